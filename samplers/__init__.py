@@ -1,0 +1,7 @@
+"""Which samples, in which order: batch samplers whose order is a function of (seed, epoch, position)."""
+
+from samplers.base import BatchSampler
+from samplers.dynamic import DistributedDynamicBatchSampler
+from samplers.fixed import StatefulDistributedSampler
+
+__all__ = ["BatchSampler", "DistributedDynamicBatchSampler", "StatefulDistributedSampler"]
