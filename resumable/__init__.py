@@ -1,0 +1,70 @@
+"""PyTorch training that you can kill at any moment: the resumed run ends on the same bits."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from resumable import bundle
+from resumable.errors import (
+    DamagedBundle,
+    Diverged,
+    NewerFormat,
+    ResumableError,
+    SampleError,
+    SettingsChanged,
+    UnstorableState,
+)
+from resumable.progress import Progress
+from resumable.scoring import EarlyStop
+from resumable.view import RunView, read
+
+if TYPE_CHECKING:
+    from resumable import optim
+    from resumable.engines import LossScale
+    from resumable.loader import Loader
+    from resumable.output import Mean, Output, Sum
+    from resumable.run import Run
+    from resumable.step import Step
+
+__all__ = [
+    "DamagedBundle",
+    "Diverged",
+    "EarlyStop",
+    "Loader",
+    "LossScale",
+    "Mean",
+    "NewerFormat",
+    "Output",
+    "Progress",
+    "ResumableError",
+    "Run",
+    "RunView",
+    "SampleError",
+    "SettingsChanged",
+    "Step",
+    "Sum",
+    "UnstorableState",
+    "bundle",
+    "optim",
+    "read",
+]
+
+# These need torch, which takes seconds to import. Reading a run's status should not wait for it.
+_ON_USE = {
+    "Loader": "loader",
+    "LossScale": "engines",
+    "Mean": "output",
+    "Output": "output",
+    "Run": "run",
+    "Step": "step",
+    "Sum": "output",
+    "optim": "optim",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _ON_USE:
+            raise AttributeError(f"module 'resumable' has no attribute {name!r}")
+        module = importlib.import_module(f"resumable.{_ON_USE[name]}")
+        globals()[name] = module if name == "optim" else getattr(module, name)
+        return globals()[name]

@@ -1,0 +1,34 @@
+"""Bundles: nested state as safetensors and JSON, checksummed, and committed at once by a manifest.
+
+The functions import their work on use, so that reading a run's status does not wait for torch.
+"""
+
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+
+def save(path: str | PathLike[str], state: Any) -> None:
+    """Store tensors and plain values in the folder `path`, durably. A bundle there stays whole until replaced."""
+    from resumable.bundle.write import Part, commit, free_generation
+
+    folder = Path(path)
+    part = Part(state, generation=free_generation(folder))
+    commit(folder, [part.write(folder)], info={}, generation=part.generation)
+
+
+def load(path: str | PathLike[str], into: Any = None) -> Any:
+    """The stored state, on the CPU. Tensors found at the same place in `into` are filled and returned instead.
+
+    Checksums and shapes are checked before anything in `into` is touched.
+    """
+    from resumable.bundle.read import Bundle
+
+    return Bundle(Path(path)).load(into=into)
+
+
+def digest(state: Any) -> str:
+    """A hash of every bit of a state, to compare two of them."""
+    from resumable.bundle.tree import digest
+
+    return digest(state)

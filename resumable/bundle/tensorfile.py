@@ -1,0 +1,98 @@
+"""safetensors files as streams.
+
+The library's own calls cannot checksum while they write or read into a tensor that exists, and both halve the cost
+of a large bundle. The layout is the library's: the header's length, a JSON header, then the tensors' bytes.
+"""
+
+import ctypes
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+import torch
+import xxhash
+
+from resumable.bundle.manifest import FileRecord
+from resumable.errors import DamagedBundle
+
+DTYPE_CODES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.complex64: "C64",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint64: "U64",
+    torch.uint32: "U32",
+    torch.uint16: "U16",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+# Small enough to be in the processor's cache still when it is written, having just been hashed.
+_CHUNK = 1 << 19
+
+
+def can_hold(value: object) -> bool:
+    dense = isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_meta
+    return dense and value.dtype in DTYPE_CODES  # type: ignore[attr-defined]
+
+
+def chunks(tensor: torch.Tensor) -> Iterator[memoryview]:
+    """A tensor's bytes in row-major order. Each chunk is valid until the next is asked for."""
+    plain = tensor if _is_plain(tensor) else tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    memory = _memory(plain)
+    for start in range(0, len(memory), _CHUNK):
+        yield memory[start : start + _CHUNK]
+
+
+def write(path: Path, tensors: Mapping[str, torch.Tensor]) -> FileRecord:
+    # Widest elements first, so that every tensor is aligned for readers that map the file.
+    ordered = sorted(tensors.items(), key=lambda item: -item[1].element_size())
+    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for key, tensor in ordered:
+        start, end = end, end + tensor.nbytes
+        entries[key] = {"dtype": DTYPE_CODES[tensor.dtype], "shape": tensor.shape, "data_offsets": (start, end)}
+    header = json.dumps(entries).encode()
+    header += b" " * (-len(header) % 8)
+    header = len(header).to_bytes(8, "little") + header
+    checksum = xxhash.xxh3_64(header)
+    with path.open("wb") as file:
+        file.write(header)
+        for _, tensor in ordered:
+            for chunk in chunks(tensor):
+                checksum.update(chunk)
+                file.write(chunk)
+        file.flush()
+        os.fsync(file.fileno())
+    return {"size": len(header) + end, "xxh3": checksum.hexdigest()}
+
+
+def read(path: Path, targets: Iterable[tuple[str, torch.Tensor]]) -> None:
+    """Fill each target with the tensor stored under its key."""
+    with path.open("rb") as file:
+        header_size = int.from_bytes(file.read(8), "little")
+        entries = json.loads(file.read(header_size))
+        for key, target in targets:
+            start, end = entries[key]["data_offsets"]
+            landing = target if _is_plain(target) else torch.empty(target.shape, dtype=target.dtype, device="cpu")
+            file.seek(8 + header_size + start)
+            if end - start != target.nbytes or file.readinto(_memory(landing)) != target.nbytes:
+                raise DamagedBundle(f"{path} does not hold all of {key}")
+            if landing is not target:
+                target.detach().copy_(landing)
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+
+
+def _memory(tensor: torch.Tensor) -> memoryview:
+    # Going through NumPy would forbid the tensor's owner ever to resize it.
+    return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")

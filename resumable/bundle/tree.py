@@ -1,0 +1,174 @@
+"""Nested state to JSON and back, with its types intact and nothing pickled.
+
+What JSON lacks becomes an object whose "$" names its kind. Tensors are handed to the caller, who stores them.
+"""
+
+import json
+import math
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from resumable.bundle.tensorfile import can_hold, chunks
+from resumable.errors import UnstorableState
+
+Place = tuple[Any, ...]
+
+_MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
+_COLLECTIONS: dict[str, Any] = {"tuple": tuple, "Size": torch.Size, "set": set, "frozenset": frozenset}
+_FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set, str)}
+DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
+# Kinds that are stored as one string: (type, to text, from text).
+_TEXTS: dict[str, tuple[type, Callable[[Any], str], Callable[[str], Any]]] = {
+    "float": (float, repr, float),
+    "complex": (complex, repr, complex),
+    "bytes": (bytes, bytes.hex, bytes.fromhex),
+    "path": (PurePath, str, Path),
+    "device": (torch.device, str, torch.device),
+    "dtype": (torch.dtype, lambda dtype: str(dtype).removeprefix("torch."), DTYPES.__getitem__),
+}
+_MAX_DEPTH = 100
+
+
+@dataclass(frozen=True)
+class Shard:
+    """The block of a tensor of `shape` that starts at `offset`. Ranks store blocks; the bundle holds the whole."""
+
+    tensor: torch.Tensor
+    offset: tuple[int, ...]
+    shape: tuple[int, ...]
+
+
+def describe(place: Place) -> str:
+    return "state" + "".join(f"[{key!r}]" for key in place)
+
+
+def encode(value: Any, store: Callable[[Place, torch.Tensor], Any], place: Place = ()) -> Any:
+    """`store` takes each tensor and returns a JSON object that says where it is."""
+    kind = type(value)
+    if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
+        return value
+    if len(place) > _MAX_DEPTH:
+        raise UnstorableState(f"{describe(place[:4])}... contains itself, or is nested over {_MAX_DEPTH} deep.")
+
+    def child(key: Any, item: Any) -> Any:
+        return encode(item, store, (*place, key))
+
+    if kind in (torch.Tensor, torch.nn.Parameter, Shard):
+        return _encode_tensor(value, store, place)
+    if kind is list:
+        return [child(index, item) for index, item in enumerate(value)]
+    if kind is dict and "$" not in value and all(type(key) is str for key in value):
+        return {key: child(key, item) for key, item in value.items()}
+    if kind in _MAPPINGS.values():
+        return {"$": kind.__name__, "items": [[child("a key", key), child(key, item)] for key, item in value.items()]}
+    if kind is defaultdict and value.default_factory in _FACTORIES.values():
+        return {"$": "defaultdict", "factory": value.default_factory.__name__, "items": encode({**value}, store, place)}
+    if kind is deque:
+        return {"$": "deque", "maxlen": value.maxlen, "items": encode(list(value), store, place)}
+    if kind in _COLLECTIONS.values():
+        items = sorted(value, key=repr) if kind in (set, frozenset) else list(value)
+        return {"$": kind.__name__, "items": encode(items, store, place)}
+    if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufcSUMm":
+        data = torch.from_numpy(np.ascontiguousarray(value).reshape(-1).view(np.uint8).copy())
+        node = {"dtype": value.dtype.str, "shape": list(value.shape), "bytes": _encode_tensor(data, store, place)}
+        return {"$": "ndarray" if kind is np.ndarray else "npscalar", **node}
+    for name, (text_kind, to_text, _) in _TEXTS.items():
+        if isinstance(value, text_kind):
+            return {"$": name, "text": to_text(value)}
+    raise UnstorableState(
+        f"{describe(place)} is a {kind.__qualname__}, which cannot be stored without pickling. "
+        "Keep state as tensors, arrays, numbers, strings, lists and dicts."
+    )
+
+
+def _encode_tensor(value: torch.Tensor | Shard, store: Callable[[Place, torch.Tensor], Any], place: Place) -> Any:
+    tensor = value.tensor if isinstance(value, Shard) else value
+    if tensor.is_sparse:
+        parts = {"indices": tensor._indices(), "values": tensor._values(), "size": list(tensor.shape)}
+        return {"$": "sparse", "parts": encode({**parts, "is_coalesced": tensor.is_coalesced()}, store, place)}
+    if tensor.dtype == torch.complex128:
+        return {"$": "complex128", "pairs": _encode_tensor(torch.view_as_real(tensor.resolve_conj()), store, place)}
+    if not can_hold(tensor):
+        raise UnstorableState(
+            f"{describe(place)} is a {tensor.layout} tensor of {tensor.dtype} on {tensor.device}, "
+            "which safetensors cannot hold. Keep it as a dense tensor of a standard type."
+        )
+    piece = store(place, tensor)
+    if isinstance(value, Shard):
+        piece = {**piece, "offset": list(value.offset), "shape": list(tensor.shape)}
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    return {"$": "tensor", "dtype": dtype, "shape": list(value.shape), "pieces": [piece]}
+
+
+def children(node: Any) -> dict[Any, Any]:
+    """The entries of an encoded mapping whose keys are plain, still encoded."""
+    return dict(node["items"]) if "$" in node else node
+
+
+def decode(node: Any, fetch: Callable[[Place, Any, Any], torch.Tensor], into: Any = None, place: Place = ()) -> Any:
+    """`fetch` takes a tensor's place, its node and what `into` holds there, and returns the tensor."""
+    if not isinstance(node, list | dict):
+        return node
+
+    def child(key: Any, item: Any) -> Any:
+        if isinstance(into, dict):
+            target = into.get(key)
+        else:
+            target = into[key] if isinstance(into, list | tuple | deque) and key in range(len(into)) else None
+        return decode(item, fetch, target, (*place, key))
+
+    if isinstance(node, list):
+        return [child(index, item) for index, item in enumerate(node)]
+    kind = node.get("$")
+    if kind is None:
+        return {key: child(key, item) for key, item in node.items()}
+    if kind == "tensor":
+        return fetch(place, node, into)
+    if kind in _MAPPINGS:
+        pairs = ((decode(key, fetch), item) for key, item in node["items"])
+        return _MAPPINGS[kind]({key: child(key, item) for key, item in pairs})
+    if kind in _TEXTS:
+        return _TEXTS[kind][2](node["text"])
+    if kind in ("ndarray", "npscalar"):
+        data = decode(node["bytes"], fetch).numpy()
+        array = np.ndarray(node["shape"], node["dtype"], buffer=data)
+        return array if kind == "ndarray" else array[()]
+    if kind == "sparse":
+        return torch.sparse_coo_tensor(**decode(node["parts"], fetch), check_invariants=False)
+    if kind == "complex128":
+        pairs_into = torch.view_as_real(into) if getattr(into, "dtype", None) == torch.complex128 else None
+        return torch.view_as_complex(decode(node["pairs"], fetch, pairs_into, place))
+    items = decode(node["items"], fetch, into, place)
+    if kind == "defaultdict":
+        return defaultdict(_FACTORIES[node["factory"]], items)
+    return deque(items, node["maxlen"]) if kind == "deque" else _COLLECTIONS[kind](items)
+
+
+def merge(tree: Any, other: Any) -> Any:
+    """Add another rank's entries and blocks to `tree`. Where both hold a plain value, `tree`'s stands."""
+    if isinstance(tree, dict) and isinstance(other, dict):
+        if tree.get("$") == "tensor" and "offset" in tree["pieces"][0]:
+            tree["pieces"] += other["pieces"]
+        elif "$" not in tree:
+            for key, item in other.items():
+                tree[key] = merge(tree[key], item) if key in tree else item
+    return tree
+
+
+def digest(state: Any) -> str:
+    checksum = xxhash.xxh3_128()
+
+    def absorb(place: Place, tensor: torch.Tensor) -> Any:
+        for chunk in chunks(tensor):
+            checksum.update(chunk)
+        return {}
+
+    checksum.update(json.dumps(encode(state, absorb)).encode())
+    return checksum.hexdigest()

@@ -1,0 +1,125 @@
+"""Writing a bundle: each rank writes its part, then one of them commits them all."""
+
+import functools
+import json
+import re
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypedDict
+
+import torch
+import xxhash
+
+from resumable.bundle import tensorfile, tree
+from resumable.bundle.manifest import IO_THREADS, OWN_FILE, FileRecord, Manifest, own_files
+from resumable.storage import make_folder, publish, seal, unseal
+
+# A file is closed at this size, so that a large state is written and checked on several threads.
+_FILE_BYTES = 128 << 20
+# Each top-level entry gets files of its own, as long as that makes few files.
+_MAX_GROUPS = 32
+_RECEIPT_TIMEOUT = 1800.0
+
+Staging = dict[tuple[str, str], torch.Tensor]
+
+
+class Receipt(TypedDict):
+    """What one rank has put on the disk."""
+
+    tree: Any
+    files: dict[str, FileRecord]
+
+
+class Part:
+    """One rank's state, laid out in files but not yet written. Making one fails on what cannot be stored."""
+
+    def __init__(self, state: Any, rank: int = 0, generation: int = 0) -> None:
+        self.rank, self.generation = rank, generation
+        self._files: dict[str, dict[str, torch.Tensor]] = {}
+        self._open: dict[str, tuple[str, int]] = {}
+        # The tensor is kept, so that no later one can take its address and be taken for it.
+        self._seen: dict[Any, tuple[dict[str, str], torch.Tensor]] = {}
+        self._tree = tree.encode(state, self._place)
+
+    def _place(self, place: tree.Place, tensor: torch.Tensor) -> dict[str, str]:
+        address = (tensor.device, tensor.data_ptr(), tensor.is_conj(), tensor.is_neg())
+        identity = (*address, tensor.dtype, tensor.shape, tensor.stride())
+        if identity in self._seen and tensor.numel():
+            return self._seen[identity][0]  # Tied weights are stored once.
+        group = re.sub(r"[^a-z0-9-]", "_", str(place[0]).lower())[:64] if len(place) > 1 else ""
+        if group and (group in self._open or len(self._open) < _MAX_GROUPS):
+            place = place[1:]
+        else:
+            group = "tensors"
+        name, size = self._open.get(group, ("", _FILE_BYTES))
+        if size >= _FILE_BYTES:
+            name, size = f"{group}.g{self.generation}-r{self.rank}-{len(self._files)}.safetensors", 0
+            self._files[name] = {}
+        self._open[group] = name, size + tensor.nbytes
+        key = ".".join(map(str, place))
+        if key in self._files[name] or key == "__metadata__":
+            key = f"{key}#{len(self._files[name])}"
+        self._files[name][key] = tensor
+        piece = {"file": name, "key": key} if tensor.is_cpu else {"file": name, "key": key, "from": tensor.device.type}
+        self._seen[identity] = piece, tensor
+        return piece
+
+    def snapshot(self, staging: Staging) -> None:
+        """Copy the tensors, so that training may go on while they are written. `staging` is reused by each save."""
+        for unused in staging.keys() - {(name, key) for name, tensors in self._files.items() for key in tensors}:
+            del staging[unused]
+        devices = set()
+        for name, tensors in self._files.items():
+            for key, tensor in tensors.items():
+                copy = staging.get((name, key))
+                if copy is None or copy.shape != tensor.shape or copy.dtype != tensor.dtype:
+                    copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
+                tensors[key] = staging[name, key] = copy.copy_(tensor.detach(), non_blocking=tensor.is_cuda)
+                devices.add(tensor.device)
+        for device in devices:
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)
+        self._seen.clear()
+
+    def write(self, folder: Path) -> Receipt:
+        make_folder(folder)
+        with ThreadPoolExecutor(IO_THREADS) as pool:
+            records = pool.map(tensorfile.write, [folder / name for name in self._files], self._files.values())
+            return {"tree": self._tree, "files": dict(zip(self._files, records, strict=True))}
+
+    def hand_in(self, folder: Path) -> None:
+        """Write, and leave the receipt for the rank that commits. Files carry it: no collective runs in a thread."""
+        publish(_receipt_path(folder, self.rank), seal(dict(self.write(folder))))
+
+
+def await_receipt(folder: Path, rank: int, give_up: threading.Event) -> Receipt:
+    """Wait for a rank's part, which a shared file system may show late."""
+    path, deadline, pause = _receipt_path(folder, rank), time.monotonic() + _RECEIPT_TIMEOUT, 0.002
+    while not (path.exists() and (record := unseal(path.read_bytes()))):
+        if give_up.wait(pause) or time.monotonic() > deadline:
+            raise TimeoutError(f"rank {rank} did not write its part of {folder}")
+        pause = min(2 * pause, 0.25)
+    return {"tree": record["tree"], "files": record["files"]}
+
+
+def commit(folder: Path, receipts: list[Receipt], info: dict[str, Any], generation: int = 0) -> None:
+    state_file = f"state.g{generation}.json"
+    data = json.dumps(functools.reduce(tree.merge, (receipt["tree"] for receipt in receipts))).encode()
+    publish(folder / state_file, data)
+    files = {name: record for receipt in receipts for name, record in receipt["files"].items()}
+    files[state_file] = {"size": len(data), "xxh3": xxhash.xxh3_64_hexdigest(data)}
+    Manifest(folder, info, state_file, files).write()
+    for path in own_files(folder):
+        if path.name not in files:
+            path.unlink()  # Receipts, and the bundle that this one replaces.
+
+
+def free_generation(folder: Path) -> int:
+    """A number that no file here carries, so that writing never touches the bundle that is still in force."""
+    return max((int(match[1]) + 1 for path in folder.glob("*") if (match := OWN_FILE.fullmatch(path.name))), default=0)
+
+
+def _receipt_path(folder: Path, rank: int) -> Path:
+    return folder / f"receipt.g0-r{rank}-0.json"

@@ -1,0 +1,102 @@
+"""Which bundles a run has, and which of them it keeps."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from resumable.bundle.manifest import Manifest, is_committed
+from resumable.errors import DamagedBundle, ResumableError
+
+_NAME = re.compile(r"step-(\d{8,})-start-(\d+)(-weights)?")
+
+
+class Entry(NamedTuple):
+    """A bundle's name. A start saves a step once at most, so nothing is ever written over. Sorts oldest first."""
+
+    start: int
+    step: int
+    # Left by a `break`: the weights can be read, but a run cannot go on from them.
+    weights_only: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"step-{self.step:08d}-start-{self.start}" + "-weights" * self.weights_only
+
+
+# The bundles that are kept, oldest first: [start, step, the standing of its score or None]. Each manifest holds this
+# list as of its own commit, so the ranking survives a resume, and bundles that the run went back on are not in it.
+Kept = list[list[Any]]
+
+
+@dataclass(frozen=True)
+class Retention:
+    last: int
+    best: int
+
+    def select(self, kept: Kept) -> Kept:
+        best = ranked(kept)[: self.best]
+        return [item for number, item in enumerate(kept) if number >= len(kept) - self.last or item in best]
+
+    def admits(self, kept: Kept, standing: Iterable[float]) -> bool:
+        return sum(item[2] <= list(standing) for item in ranked(kept)) < self.best
+
+
+def ranked(kept: Kept) -> Kept:
+    """Those with a score, best first; of equals, the earlier."""
+    return sorted((item for item in kept if item[2] is not None), key=lambda item: item[2])
+
+
+class Catalogue:
+    def __init__(self, run: Path) -> None:
+        self.folder = run / "bundles"
+
+    def path(self, entry: Entry) -> Path:
+        return self.folder / entry.name
+
+    def folders(self) -> list[Entry]:
+        """Newest first, committed or not."""
+        matches = (_NAME.fullmatch(path.name) for path in self.folder.glob("step-*"))
+        return sorted((Entry(int(m[2]), int(m[1]), bool(m[3])) for m in matches if m), reverse=True)
+
+    def committed(self) -> list[Entry]:
+        return [entry for entry in self.folders() if is_committed(self.path(entry))]
+
+    def current(self) -> list[Entry]:
+        """The bundles that a resume may use, newest first. One that a manifest lists but is gone is among them."""
+        unreadable: list[Entry] = []
+        for entry in self.committed():
+            if not entry.weights_only:
+                if (kept := self._kept_by(entry)) is not None:
+                    return unreadable + [Entry(start, step) for start, step, _ in reversed(kept)]
+                unreadable.append(entry)
+        return unreadable
+
+    def kept(self) -> Kept:
+        return next(filter(None, map(self._kept_by, self.current())), [])
+
+    def _kept_by(self, entry: Entry) -> Kept | None:
+        try:
+            return Manifest.read(self.path(entry)).info["kept"]
+        except DamagedBundle:
+            return None
+
+    def find(self, which: int | str, best_step: int | None) -> Entry:
+        """By step, by name, or "best"."""
+        committed = self.committed()
+        if which == "best":
+            # The ledger knows of a closing validation, but may also be ahead of the bundles.
+            steps = [best_step, *(item[1] for item in ranked(self.kept())[:1])]
+            usable = [entry for entry in [*committed[:1], *self.current()] if entry in committed]
+            found = [entry for step in steps for entry in usable if entry.step == step]
+            if not found:
+                raise ResumableError(
+                    f"{self.folder.parent} has no best bundle. That takes a finite monitored score, and keep_best > 0."
+                )
+            return found[0]
+        for entry in committed:
+            if str(which) in (str(entry.step), entry.name):
+                return entry
+        names = ", ".join(entry.name for entry in reversed(committed)) or "none"
+        raise ResumableError(f"{self.folder.parent} has no bundle {which!r}. Its bundles: {names}.")

@@ -1,0 +1,152 @@
+"""Whole models and optimizers as state, keyed by the plain model's names."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from resumable.bundle import digest
+from resumable.bundle.read import Bundle
+from resumable.engines.buffers import assign
+
+# Where a buffer lives. Its module may put another tensor there at any time.
+Slot = tuple[nn.Module, str]
+
+_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
+
+
+def plain(name: str) -> str:
+    """A name without what torch.compile and activation checkpointing add to it."""
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+
+
+class ModelState:
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self._initial_scratch = {name: digest(buffer) for name, buffer in self._scratch().items()}
+
+    def parameters(self) -> dict[str, nn.Parameter]:
+        return {plain(name): parameter for name, parameter in self.model.named_parameters()}
+
+    def weights(self) -> dict[str, Any]:
+        return {plain(name): value for name, value in self.model.state_dict().items()}
+
+    def load_weights(self, bundle: Bundle, name: str) -> None:
+        live = self.model.state_dict()
+        saved = bundle.load(name, into={plain(key): value for key, value in live.items()}, strict=False)
+        slots = self._buffer_slots()
+        for key, value in saved.items():
+            if key in slots and (getattr(*slots[key]) is None or getattr(*slots[key]).shape != value.shape):
+                self._set_buffer(*slots[key], value)  # A buffer that grew. A parameter's shape is a setting.
+        live = self.model.state_dict()
+        for key, value in live.items():
+            stored = saved.get(plain(key), value)
+            if not isinstance(value, torch.Tensor) or key.endswith("_extra_state") or stored.shape == value.shape:
+                live[key] = stored
+        # The tensors are filled already. This is for extra state, and for modules that act on being loaded.
+        self.model.load_state_dict(live)
+
+    def modes(self) -> dict[str, list[str]]:
+        """What a loop may have switched on its way, and no state dict holds."""
+        return {
+            "frozen": [name for name, parameter in self.parameters().items() if not parameter.requires_grad],
+            "eval": sorted({plain(name) for name, module in self.model.named_modules() if not module.training}),
+        }
+
+    def load_modes(self, modes: dict[str, list[str]]) -> None:
+        frozen, evaluating = set(modes["frozen"]), set(modes["eval"])
+        for name, parameter in self.parameters().items():
+            parameter.requires_grad_(name not in frozen)
+        for name, module in self.model.named_modules():
+            module.training = plain(name) not in evaluating
+
+    def changed_scratch(self) -> dict[str, torch.Tensor]:
+        """Non-persistent buffers are mostly constants. One that has changed is state."""
+        return {
+            name: buffer
+            for name, buffer in self._scratch().items()
+            if digest(buffer) != self._initial_scratch.get(name)
+        }
+
+    def load_scratch(self, buffers: dict[str, torch.Tensor]) -> None:
+        slots = self._buffer_slots()
+        for name in buffers.keys() & slots.keys():
+            self._set_buffer(*slots[name], buffers[name])
+
+    def persistent_slots(self) -> list[Slot]:
+        return [
+            (part, name) for part, name in self._buffer_slots().values() if name not in part._non_persistent_buffers_set
+        ]
+
+    def _scratch(self) -> dict[str, torch.Tensor]:
+        return {
+            key: buffer
+            for key, (part, name) in self._buffer_slots().items()
+            if name in part._non_persistent_buffers_set and (buffer := part._buffers[name]) is not None
+        }
+
+    def _buffer_slots(self) -> dict[str, Slot]:
+        modules = self.model.named_modules()
+        return {plain(f"{path}.{name}").lstrip("."): (part, name) for path, part in modules for name in part._buffers}
+
+    def _set_buffer(self, module: nn.Module, name: str, value: torch.Tensor) -> None:
+        if (buffer := module._buffers[name]) is None:
+            module._buffers[name] = value.to(next(self.model.parameters(), value).device)
+        else:
+            assign(buffer, value)
+
+
+def buffers_in(slots: list[Slot]) -> list[torch.Tensor]:
+    return [buffer for module, name in slots if (buffer := module._buffers[name]) is not None]
+
+
+def group_names(optimizer: Optimizer, names: dict[nn.Parameter, str]) -> list[list[str]]:
+    return [[names[parameter] for parameter in group["params"]] for group in optimizer.param_groups]
+
+
+def optimizer_state(optimizer: Optimizer, names: dict[nn.Parameter, str]) -> dict[str, Any]:
+    """Rates and other hyperparameters are not here: the optimizer's schedule keeps them, on every engine."""
+    packed, members = optimizer.state_dict(), group_names(optimizer, names)
+    by_number = _names_by_number(packed.pop("param_groups"), members)
+    state = packed.pop("state")
+    return {
+        "state": {by_number[key]: value for key, value in state.items() if key in by_number},
+        "members": members,
+        "shapes": {names[p]: list(p.shape) for group in optimizer.param_groups for p in group["params"]},
+        "shared": {key: value for key, value in state.items() if key not in by_number},
+        "other": packed,
+    }
+
+
+def load_optimizer(
+    optimizer: Optimizer, saved: dict[str, Any], names: dict[nn.Parameter, str], regrouped: bool
+) -> None:
+    parameters = {name: parameter for parameter, name in names.items()}
+    for added in [] if regrouped else saved["members"][len(optimizer.param_groups) :]:
+        optimizer.add_param_group({"params": [parameters[name] for name in added]})
+    groups = optimizer.state_dict()["param_groups"]
+    by_number = _names_by_number(groups, group_names(optimizer, names))
+    state = {
+        number: saved["state"][name]
+        for number, name in by_number.items()
+        if name in saved["state"] and saved["shapes"][name] == list(parameters[name].shape)
+    }
+    optimizer.load_state_dict({**saved["other"], "state": {**state, **saved["shared"]}, "param_groups": groups})
+    # load_state_dict casts every tensor to its parameter's dtype, mangles strings, and forgets memory layouts.
+    for number, entries in state.items():
+        parameter = parameters[by_number[number]]
+        live = optimizer.state[parameter]
+        for key, value in entries.items() if isinstance(entries, dict) else ():
+            if isinstance(value, str):
+                live[key] = value
+            elif isinstance(value, torch.Tensor) and isinstance(live.get(key), torch.Tensor):
+                if live[key].dtype != value.dtype:
+                    live[key] = value.to(live[key].device)
+                if value.shape == parameter.shape and not parameter.is_contiguous():
+                    live[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+
+
+def _names_by_number(packed_groups: list[dict[str, Any]], members: list[list[str]]) -> dict[int, str]:
+    pairs = zip(packed_groups, members, strict=True)
+    return {number: name for group, names in pairs for number, name in zip(group["params"], names, strict=True)}

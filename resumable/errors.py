@@ -1,0 +1,29 @@
+"""Errors whose message names a cause and a cure."""
+
+
+class ResumableError(RuntimeError):
+    """The base of every error below, and the error for a mistake in how the library is called."""
+
+
+class SettingsChanged(ResumableError):
+    """A resume would continue the run under other settings or data than it was saved with."""
+
+
+class DamagedBundle(ResumableError):
+    """Stored state is missing, or does not match its checksum."""
+
+
+class NewerFormat(ResumableError):
+    """A later release wrote this. It is not damage, so there is no falling back past it."""
+
+
+class UnstorableState(ResumableError):
+    """Some state could only be stored by pickling it."""
+
+
+class SampleError(ResumableError):
+    """The data set or the collate function raised."""
+
+
+class Diverged(ResumableError):
+    """Too many steps in a row were skipped."""

@@ -1,0 +1,196 @@
+"""Loading batches so that each depends on its position in the run, and not on the process that loads it."""
+
+import traceback
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from dataclasses import dataclass, fields, is_dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, Subset, default_collate
+
+from resumable.errors import ResumableError, SampleError
+from resumable.randomness import preserved, seed_host
+from samplers import BatchSampler, StatefulDistributedSampler
+
+
+class Ticket(NamedTuple):
+    """An order for one micro-batch, with all that its randomness is keyed by."""
+
+    seed: int
+    purpose: str
+    epoch: int
+    step: int
+    slot: int
+    samples: list[int]
+
+    def position(self, use: str) -> tuple[int | str, ...]:
+        return self.seed, self.purpose, use, self.epoch, self.step, self.slot
+
+
+class Loader:
+    """A data set, the sampler that orders it, and DataLoader's options, such as `num_workers` and `pin_memory`.
+
+    `Loader(dataset, batch_size=32)` is short for a `StatefulDistributedSampler` of that size.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        sampler: BatchSampler | None = None,
+        *,
+        batch_size: int | None = None,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        **options: Any,
+    ) -> None:
+        if isinstance(dataset, IterableDataset):
+            raise ResumableError("An IterableDataset has no position to resume from. Give a data set with __getitem__.")
+        if sampler is None and batch_size is not None:
+            sampler = StatefulDistributedSampler(dataset, batch_size)
+        elif not isinstance(sampler, BatchSampler) or batch_size is not None:
+            raise ResumableError(
+                "Give Loader either batch_size= or a sampler: "
+                "StatefulDistributedSampler or DistributedDynamicBatchSampler, from `samplers`."
+            )
+        if hasattr(dataset, "__len__") and len(dataset) != sampler.num_samples:
+            raise ResumableError(f"The data set has {len(dataset)} samples, but its sampler has {sampler.num_samples}.")
+        if taken := sorted(options.keys() & {"shuffle", "drop_last", "batch_sampler", "generator", "in_order"}):
+            raise ResumableError(f"Loader takes no {taken[0]}=: the sampler alone decides the order.")
+        if not options.get("num_workers"):
+            # The number of workers is free to change, also to none.
+            for option in ("persistent_workers", "prefetch_factor", "multiprocessing_context", "timeout"):
+                options.pop(option, None)
+        if hasattr(dataset, "set_epoch"):
+            options.pop("persistent_workers", None)  # They would keep the first epoch's copy of the data set.
+        self.dataset, self.sampler = dataset, sampler
+        self._fetcher, self._options, self._queue = _Fetcher(dataset, collate_fn or default_collate), options, _Queue()
+        self._loader: DataLoader[Any] | None = None
+        self._data_loader()  # Refuses bad options now.
+
+    def fetch(self, tickets: Iterable[Ticket]) -> Generator[Any, None, None]:
+        """The batch for each ticket, in order. Workers start when the first is asked for."""
+        self._queue.tickets = iter(tickets)
+        if self._options.get("num_workers") or self._options.get("pin_memory"):
+            batches: Iterable[Any] = self._data_loader()
+        else:
+            batches = map(self._fetcher.__getitem__, self._queue)
+        for batch in batches:
+            if isinstance(batch, _Failure):
+                error = SampleError(batch.message)
+                error.add_note(batch.trace)
+                raise error
+            yield batch
+
+    def close(self) -> None:
+        """End persistent workers. The loader can be used again."""
+        self._loader = None
+
+    def __len__(self) -> int:
+        return len(self.sampler)
+
+    def __iter__(self) -> Iterator[Any]:
+        """Outside a run: this rank's batches for the sampler's epoch."""
+        seed, epoch = self.sampler.seed or 0, self.sampler.epoch
+        batches = self.fetch(Ticket(seed, "train", epoch, 0, samples[0], samples) for samples in self.sampler)
+        while True:
+            with preserved(torch.device("cpu")):
+                batch = next(batches, self)
+            if batch is self:
+                return
+            yield batch
+
+    def _data_loader(self) -> DataLoader[Any]:
+        if self._loader is None:
+            # With no generator of its own, making an iterator would draw from the global one.
+            own: dict[str, Any] = {"sampler": self._queue, "collate_fn": _unchanged, "generator": torch.Generator()}
+            self._loader = DataLoader(self._fetcher, batch_size=None, **own, **self._options)
+        return self._loader
+
+
+class _Queue:
+    """DataLoader's sampler for good, since persistent workers stay with one. Each pass brings other tickets."""
+
+    tickets: Iterator[Ticket]
+
+    def __iter__(self) -> Iterator[Ticket]:
+        return self.tickets
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+@dataclass(frozen=True)
+class _Failure:
+    """Travels in place of a batch: DataLoader would bury an exception's message in a traceback."""
+
+    message: str
+    trace: str
+
+    @classmethod
+    def of(cls, what: str, error: Exception) -> "_Failure":
+        return cls(f"{what} raised {type(error).__name__}: {error}", "".join(traceback.format_exception(error)))
+
+
+class _Fetcher(torch.utils.data.Dataset[Any]):
+    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any]) -> None:
+        self.dataset, self._collate = dataset, collate
+        # A Subset offers __getitems__ even where it only loops, and looping here gives each sample its own key.
+        while type(dataset) is Subset:
+            dataset = dataset.dataset
+        self._batched = getattr(dataset, "__getitems__", None) is not None
+
+    def __getitem__(self, ticket: Ticket) -> Any:
+        # Workers compute on one thread, and the number of threads changes bits.
+        threads = torch.get_num_threads()
+        if threads > 1:
+            torch.set_num_threads(1)
+        try:
+            samples = self._read_together(ticket) if self._batched else self._read_each(ticket)
+            if isinstance(samples, _Failure):
+                return samples
+            seed_host(*ticket.position("collate"))
+            try:
+                return self._collate(samples)
+            except Exception as error:
+                return _Failure.of(f"Collating {ticket.purpose} samples {ticket.samples}", error)
+        finally:
+            if threads > 1:
+                torch.set_num_threads(threads)
+
+    def _read_each(self, ticket: Ticket) -> Any:
+        samples = []
+        for index in ticket.samples:
+            seed_host(ticket.seed, ticket.purpose, "sample", ticket.epoch, index)
+            try:
+                samples.append(self.dataset.__getitems__([index]) if self._batched else self.dataset[index])
+            except Exception as error:
+                return _Failure.of(f"Sample {index} of the {ticket.purpose} set", error)
+        return samples
+
+    def _read_together(self, ticket: Ticket) -> Any:
+        seed_host(*ticket.position("samples"))
+        try:
+            return self.dataset.__getitems__(ticket.samples)
+        except Exception as error:
+            culprit = self._read_each(ticket)
+            if isinstance(culprit, _Failure):
+                return culprit
+            return _Failure.of(f"Reading {ticket.purpose} samples {ticket.samples}", error)
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    """Move the tensors in lists, tuples, dicts and dataclasses, and any object that has a `.to`."""
+    if device.type == "cpu":
+        return batch
+    if isinstance(batch, torch.Tensor):
+        return batch.to(device, non_blocking=True)
+    if hasattr(batch, "to"):
+        return batch.to(device)
+    if isinstance(batch, Mapping):
+        return {key: to_device(item, device) for key, item in batch.items()}
+    if isinstance(batch, list | tuple):
+        items = [to_device(item, device) for item in batch]
+        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
+    if is_dataclass(batch) and not isinstance(batch, type):
+        return replace(batch, **{f.name: to_device(getattr(batch, f.name), device) for f in fields(batch) if f.init})
+    return batch

@@ -1,0 +1,197 @@
+"""The steps of a run, and all that happens between two of them: record, judge, save, stop."""
+
+import contextlib
+import time
+from collections.abc import Generator, Mapping
+from pathlib import Path
+
+from resumable.catalogue import Entry, Retention
+from resumable.cluster.world import agreed
+from resumable.errors import Diverged, ResumableError
+from resumable.ledger import storable
+from resumable.options import Options
+from resumable.parts import Parts
+from resumable.randomness import seed_all
+from resumable.recorder import Recorder
+from resumable.saver import Cadence, Saver
+from resumable.scoring import Judge, Standing
+from resumable.start import Start
+from resumable.step import Step
+
+EXIT_PREEMPTED = 75  # EX_TEMPFAIL: try again later.
+
+
+class Loop:
+    def __init__(
+        self, folder: Path, parts: Parts, start: Start, options: Options, uniform: bool, verbose: bool
+    ) -> None:
+        self._parts, self._world, self._start, self.options, self._uniform = parts, parts.world, start, options, uniform
+        self.progress, self._feed = start.progress, start.feed
+        self.step: Step | None = None
+        self.requests: set[str] = set()
+        self.scores: dict[str, float] = start.scores  # Of validations of the weights as they are now.
+        self._judge = Judge(options["monitor"] or "valid/loss", options["mode"], options["early_stop"])
+        self._cadence = Cadence(options["save_every"])
+        self._limits = [options["epochs"], options["max_steps"]]
+        self._stopped = start.past.get("stopped_within") == self._limits and not start.goes_back
+        self._saved_step = self.progress.step if start.resumed and not start.goes_back else None
+        self._left = self._warned = False
+        self._began = self._validating = 0.0
+        self.outcome = self._ending()  # (status, cause), once the loop is over.
+
+        if not self.outcome:
+            start.check_data()
+        # Launching a finished run again records nothing.
+        repeats = self.outcome and start.adopt_ending()
+        self._cleanup = contextlib.ExitStack()
+        self._cleanup.enter_context(parts.engine.training(options["equal_shares"]))
+        retention = Retention(options["keep_last"], options["keep_best"])
+        self._saver = Saver(folder, start.number, self._world, retention, start.kept, start.past.get("pruned", []))
+        self._recorder = Recorder(self._world, self._total_steps(), options["log_every"], verbose)
+        self._world.together(lambda: None if repeats else self._recorder.open(folder, start))
+        if repeats:
+            self._recorder.say(f"{folder} has finished, at step {self.progress.step:,}. To go on, raise its limit.")
+        if start.goes_back:
+            self._save(start.standing)
+
+    def steps(self) -> Generator[Step, None, None]:
+        while not self.outcome:
+            self._began, self._validating = time.perf_counter(), 0.0
+            if self._world.rank == 0 and self._cadence.is_due(self.progress.step + 1):
+                self.requests.add("save")
+            self.scores = {}
+            share = self._feed.take()
+            self.step = Step(self._parts, share, self.progress, self._start.plan.length, self._uniform, self.requests)
+            try:
+                yield self.step
+            except GeneratorExit:
+                # A `break` or an exception. Undo half a step now, before the user's next lines see it.
+                self._left = True
+                self.step._abandon()
+                raise
+            if self._left:
+                raise ResumableError("The run has ended. Take its steps inside `with rs.Run(...)`.")
+            self._between_steps(self.step)
+        self._saver.wait()
+        if self.outcome[0] == "preempted":
+            raise SystemExit(EXIT_PREEMPTED)
+        self._feed.close()
+        seed_all(self._world.device, self._parts.seed, "after", self.progress.step)
+
+    def _between_steps(self, step: Step) -> None:
+        standing, requests = self._count(step)
+        if self.progress.skips_in_a_row >= self.options["max_skips"]:
+            assert step._skip
+            raise agreed(
+                Diverged(
+                    f"The run has diverged: {self.progress.skips_in_a_row} steps in a row were skipped, the last "
+                    f"because {step._skip['cause']}. The ledger names their samples. Mend the cause, such as too high "
+                    "a rate, and resume; or raise max_skips."
+                )
+            )
+        self._stopped = "stop" in requests
+        self.outcome = self._ending() or (("preempted", "it was asked to") if "preempt" in requests else None)
+        complaint = self._missing_score()
+        if self.outcome or "save" in requests or self._saver.wants(standing) or (complaint and self._uniform):
+            self._save(standing)
+        else:
+            self._saver.check()
+        if complaint and self._uniform:
+            self._saver.wait()
+            raise agreed(ResumableError(complaint))
+        if complaint and not self._warned:
+            self._warned = True
+            self._recorder.say(complaint, important=True)
+
+    def _count(self, step: Step) -> tuple[Standing | None, set[str]]:
+        """Move the cursor past a step, and put it in the ledger."""
+        record, requests = step._finish()
+        self.step = None
+        seconds = time.perf_counter() - self._began
+        record["seconds"] = round(self.progress.seconds + seconds, 6)
+        self.progress.advance(record)
+        standing = None
+        if judged := self._judge.monitor in record["values"]:
+            standing = self._judge.judge(self.progress, record["values"])
+            for schedule in self._parts.schedules:
+                schedule.score(self._judge.for_scheduler(self.progress, standing))
+        self._recorder.step(record, self.progress, self.scores, judged, seconds - self._validating, step._share.waited)
+        return standing, requests
+
+    def _ending(self) -> tuple[str, str] | None:
+        (epochs, max_steps), early_stop = self._limits, self.options["early_stop"]
+        if epochs and self.progress.epoch >= epochs:
+            return "completed", f"it reached epochs={epochs}"
+        if max_steps and self.progress.step >= max_steps:
+            return "completed", f"it reached max_steps={max_steps}"
+        if early_stop and early_stop.has_run_out(self.progress):
+            return "early_stopped", f"{self._judge.monitor} last improved at step {self.progress.improved_step:,}"
+        return ("early_stopped", "run.stop() was called") if self._stopped else None
+
+    def _total_steps(self) -> int | None:
+        (epochs, max_steps), progress = self._limits, self.progress
+        by_epochs = epochs and self._start.plan.total_steps(epochs, progress.step, progress.epoch, progress.cur_step)
+        return min(filter(None, (by_epochs, max_steps)), default=None)
+
+    def _missing_score(self) -> str | None:
+        """A misspelt monitor would otherwise mean no best bundle and no early stop, in silence."""
+        wanted = bool(self.options["monitor"] or self.options["early_stop"])
+        wanted = wanted or any(schedule.follows_score for schedule in self._parts.schedules)
+        never_scored = self.progress.best_step is None and not self.progress.stale_validations
+        if wanted and self.scores and never_scored:
+            return f"monitor is {self._judge.monitor!r}, but validation gave only {', '.join(self.scores)}."
+        return None
+
+    def _save(self, standing: Standing | None, weights_only: bool = False) -> None:
+        entry = Entry(self._start.number, self.progress.step, weights_only)
+        info = {**self._start.description, "start": entry.start, "step": entry.step, "seconds": self.progress.seconds}
+        if weights_only:
+            state = self._parts.engine.weights()
+        else:
+            state = self._parts.state(self.progress)
+            # Reading ahead comes first, as a new epoch can bring a new layout.
+            info["next_batch"] = self._feed.fingerprint()
+            info |= {"layout": self._start.plan.layout, "scores": storable(self.scores)}
+            info["stopped_within"] = self._limits if self._stopped else None
+        self._saver.save(entry, state, info, standing, self._recorder)
+        self._saved_step = entry.step
+        self._cadence.saved()
+
+    def add_validation(self, values: Mapping[str, float], seconds: float) -> None:
+        new = {name: value for name, value in values.items() if name not in self.scores}
+        self.scores |= values
+        if self.step is not None:
+            self.step._add_validation(values)
+            self._validating += seconds
+        elif self.outcome and new:
+            # After the last bundle, so that a run which is extended goes on as if it had never ended here.
+            if self._judge.monitor in new:
+                self._judge.judge(self.progress, new)
+            self._recorder.closing(new, self.progress)
+
+    def settle_break(self, ending: bool) -> None:
+        """If the user's loop was left early, keep its weights for reading.
+
+        They cannot be resumed from, as there is no telling what the rest of the loop's body would have done.
+        """
+        if self.outcome or not (self._left or ending):
+            return
+        self._left = True
+        self._parts.exchange.add_up("break", self.progress.step + 1, {})
+        if self.step is not None and self.step._is_complete:
+            self._count(self.step)
+        elif self.step is not None:
+            self.step._abandon()
+            self.step, self.scores = None, {}
+        self.outcome = "interrupted", "the loop was left early; run.stop() ends it at a step that can be resumed from"
+        if self.progress.step and self._saved_step != self.progress.step:
+            self._save(None, weights_only=True)
+        self._saver.wait()
+
+    def close(self, status: str, cause: str) -> None:
+        self._left = True
+        with self._cleanup:
+            if self.step is not None:
+                self.step._autocast.close()
+            self._saver.close()
+            self._recorder.close(status, cause, self.progress, self.scores)

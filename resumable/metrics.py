@@ -1,0 +1,102 @@
+"""Weighted, NaN-aware metrics, and the collective that adds them up over the ranks."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from resumable.cluster.world import World, agreed
+from resumable.errors import ResumableError
+from resumable.output import Mean, Sum, scalar
+from samplers.keys import derive_key
+
+# (a metric's name, which of its sums)
+Key = tuple[str, str]
+Totals = dict[Key, float]
+
+_RESERVED = ("loss", "lr", "grad_norm", "loss_scale", "nonfinite")
+
+
+class Tally:
+    """The terms of each metric. They are read and added late, which spares the accelerator a wait for each batch."""
+
+    def __init__(self) -> None:
+        self._entries: list[tuple[str, Any, Any, int]] = []
+
+    def add(self, name: str, value: Any, weight: Any, samples: int) -> None:
+        """`weight` None makes it a sum. `samples` are counted as left out if the value is not finite."""
+        self._entries.append((name, value.detach() if isinstance(value, torch.Tensor) else value, weight, samples))
+
+    def add_metrics(self, prefix: str, metrics: Mapping[str, Any], weight: float, samples: int) -> None:
+        for name, metric in metrics.items():
+            if name in _RESERVED:
+                raise ResumableError(f"The metric name {name!r} is taken: the run records {prefix}/{name} itself.")
+            if isinstance(metric, Mean | Sum):
+                self.add(f"{prefix}/{name}", metric.value, metric.weight if isinstance(metric, Mean) else None, samples)
+            else:
+                self.add(f"{prefix}/{name}", metric, weight, samples)
+
+    def drain(self) -> dict[Key, list[float]]:
+        terms: dict[Key, list[float]] = defaultdict(list)
+        for name, raw_value, raw_weight, samples in self._entries:
+            value = scalar(name, raw_value)
+            weight = 1.0 if raw_weight is None else scalar(f"The weight of {name}", raw_weight)
+            counts = weight != 0 and math.isfinite(value * weight)
+            terms[name, "sum"].append(value * weight if counts else 0.0)
+            if raw_weight is not None:
+                terms[name, "weight"].append(weight if counts else 0.0)
+            if weight != 0 and not counts:
+                terms[name, "nonfinite"].append(samples)
+        self._entries.clear()
+        return terms
+
+
+def total(*parts: Mapping[Key, list[float]]) -> Totals:
+    """Exactly rounded sums, which therefore do not depend on how the terms were shared out."""
+    keys = dict.fromkeys(key for part in parts for key in part)
+    return {key: math.fsum([term for part in parts for term in part.get(key, ())]) for key in keys}
+
+
+def results(totals: Totals) -> dict[str, float]:
+    """Each metric's value, NaN if it has no finite terms, and as `name/nonfinite` the samples left out of it."""
+    values = {}
+    for (name, part), amount in totals.items():
+        if part == "sum":
+            weight = totals.get((name, "weight"), 1.0)
+            values[name] = amount / weight if weight else math.nan
+        elif part == "nonfinite":
+            values[f"{name}/nonfinite"] = amount
+    return values
+
+
+class Exchange:
+    """Adds named numbers over the ranks in one collective, although ranks may bring different names."""
+
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._keys: dict[Key, None] = {}
+
+    def add_up(self, occasion: str, step: int, own: Totals) -> Totals:
+        """Every rank must come for the same occasion, so ranks that have parted ways get an error, not a hang."""
+        if self._world.size == 1:
+            return own
+        stamp = derive_key(occasion, step) >> 11  # 53 bits, which a float holds
+        row = [stamp, len(own.keys() - self._keys), *(own.get(key, math.nan) for key in self._keys)]
+        stamps, unknowns, *columns = self._world.gather_numbers(row).T.tolist()
+        if len(set(stamps)) > 1:
+            places = self._world.gather(f"{occasion} of step {step}")
+            where = "; ".join(f"rank {places.index(place)} is at the {place}" for place in dict.fromkeys(places))
+            raise agreed(
+                ResumableError(
+                    f"The ranks have parted ways: {where}. Every rank must make the same calls: do not `break`, "
+                    "`continue` or validate on what one rank sees. run.stop() and run.save() work from any one rank."
+                )
+            )
+        if any(unknowns):
+            everyone = self._world.gather(own)
+            self._keys.update((key, None) for theirs in everyone for key in theirs)
+            columns = [[theirs.get(key, math.nan) for theirs in everyone] for key in self._keys]
+        terms = ([term for term in column if not math.isnan(term)] for column in columns)
+        return {key: math.fsum(column) for key, column in zip(self._keys, terms, strict=True) if column}

@@ -1,0 +1,5 @@
+"""Learning-rate schedules."""
+
+from resumable.optim.schedules import WarmupLR
+
+__all__ = ["WarmupLR"]

@@ -1,0 +1,90 @@
+"""What a loss function returns."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+import torch
+
+from resumable.errors import ResumableError
+
+Number = torch.Tensor | float
+_IGNORED_LABEL = -100
+
+
+@dataclass(frozen=True)
+class Mean:
+    """A metric that is a mean over something other than the loss's weight."""
+
+    value: Number
+    weight: Number
+
+
+@dataclass(frozen=True)
+class Sum:
+    """As a metric, a total to add up. As a loss, the sum over `weight` items in place of their mean."""
+
+    value: Number
+
+
+@dataclass(frozen=True)
+class Output:
+    """A batch's mean loss, and the weight behind it: samples (the default), tokens or frames.
+
+    `metrics` are means of the same weight, unless given as `Mean` or `Sum`. `predictions` has one entry for each
+    sample, and reaches the `evaluate` function of a validation.
+    """
+
+    loss: torch.Tensor | Sum
+    weight: Number | None = None
+    _: KW_ONLY
+    metrics: Mapping[str, Number | Mean | Sum] = field(default_factory=dict)
+    predictions: Sequence[Any] | torch.Tensor | None = None
+
+
+def understand(result: Any, batch: Any, samples: int) -> tuple[torch.Tensor, float, Output]:
+    """The mean loss, its weight and the rest, from anything that a loss function may return."""
+    if isinstance(result, Output):
+        output = result
+    elif isinstance(result, torch.Tensor | Sum):
+        output = Output(result)
+    elif isinstance(getattr(result, "loss", None), torch.Tensor):
+        output = Output(result.loss, _label_count(result, batch))
+    else:
+        raise ResumableError(
+            f"The loss function returned a {type(result).__name__}. Return a loss tensor, "
+            "rs.Output(loss, weight=..., metrics=...), or a Hugging Face output that has a .loss."
+        )
+    weight = samples if output.weight is None else scalar("The weight", output.weight)
+    if not 0 <= weight < math.inf:
+        raise ResumableError(f"The weight is {weight}. It counts samples, tokens or frames: it is finite and from 0.")
+    loss = output.loss.value if isinstance(output.loss, Sum) else output.loss
+    if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+        found = f"has shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else f"is a {type(loss).__name__}"
+        raise ResumableError(f"The loss {found}. It must be a tensor of one number: the mean, or rs.Sum(total).")
+    return loss / (weight or 1) if isinstance(output.loss, Sum) else loss, weight, output
+
+
+def scalar(what: str, value: Any) -> float:
+    try:
+        return float(value.item() if isinstance(value, torch.Tensor) else value)
+    except (TypeError, ValueError, RuntimeError):
+        found = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, torch.Tensor) else repr(value)
+        raise ResumableError(f"{what} must be one number, not {found}.") from None
+
+
+def _label_count(result: Any, batch: Any) -> torch.Tensor | None:
+    """How many labels a Hugging Face loss is the mean of; None where that is one for each sample."""
+    labels, logits = batch.get("labels") if isinstance(batch, Mapping) else None, getattr(result, "logits", None)
+    if logits is not None and logits.ndim < 3:
+        return None
+    if labels is None:
+        raise ResumableError(
+            "This output's .loss is weighted by its labels, but the batch has no 'labels' entry. "
+            "Add one, or return rs.Output(output.loss, weight=...)."
+        )
+    if labels.is_floating_point() or (logits is not None and logits.shape[:2] != labels.shape):
+        return None
+    # A causal model predicts each label from the position before it, so the first is never predicted.
+    return ((labels[..., 1:] if "CausalLM" in type(result).__name__ else labels) != _IGNORED_LABEL).sum()

@@ -1,0 +1,135 @@
+"""All that a run trains and tracks, as one thing to compare, save and restore."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from resumable.bundle.read import Bundle
+from resumable.cluster.world import World
+from resumable.engines import Engine
+from resumable.errors import ResumableError
+from resumable.metrics import Exchange
+from resumable.progress import Progress
+from resumable.schedule import Pace, Schedule
+from resumable.settings import Settings
+from resumable.tracked import Tracked, arrange, locate
+
+MakeOptimizer = Callable[[Any], Optimizer | Sequence[Optimizer]]
+MakeScheduler = Callable[[Optimizer], LRScheduler | None]
+
+# A model's name is a key at the top of a bundle and of the settings, beside these.
+_RESERVED = {"run", "modes", "ranks", "local", "tracked", "optimizer", "scheduler", "config", "train", "data"}
+
+
+class Parts:
+    def __init__(self, world: World, engine: Engine, seed: int) -> None:
+        self.world, self.engine, self.seed = world, engine, seed
+        self.exchange = Exchange(world)
+        self.models: dict[str, nn.Module] = {}
+        self.schedules: list[Schedule] = []
+        self.tracked: dict[str, Tracked] = {}
+
+    def prepare(
+        self,
+        name: str | None,
+        model: nn.Module | Callable[[], nn.Module],
+        optimizer: MakeOptimizer | None,
+        scheduler: MakeScheduler | None,
+        pace: Pace,
+    ) -> tuple[nn.Module, Any]:
+        name = name or (f"model{len(self.models) + 1}" if self.models else "model")
+        if name in self.models or name in _RESERVED or not name.isidentifier():
+            raise ResumableError(f"A model cannot be named {name!r}. Choose an identifier that is not taken.")
+        for what, given, example in (
+            ("optimizer", optimizer, "model: AdamW(model.parameters())"),
+            ("scheduler", scheduler, "optimizer: StepLR(optimizer, 10)"),
+        ):
+            if given is not None and not callable(given):
+                raise ResumableError(f"Give a function that builds the {what}, such as `lambda {example}`.")
+        key = f"{name}.optimizer" if self.schedules else "optimizer"
+        made: Any = None
+
+        def make_optimizers(module: nn.Module) -> dict[str, Optimizer]:
+            nonlocal made
+            if optimizer is None:
+                return {}
+            made = optimizer(module)
+            several = made if isinstance(made, list | tuple) else [made]
+            if not all(isinstance(each, Optimizer) for each in several):
+                raise ResumableError(
+                    f"The optimizer function returned {made!r}. It must return one or more optimizers."
+                )
+            return {f"{key}{number + 1 if number else ''}": each for number, each in enumerate(several)}
+
+        self.models[name], optimizers = self.engine.prepare(name, model, make_optimizers)
+        if optimizers and not self.models[name].training:
+            self.models[name].train()  # Pretrained models often come in evaluation mode.
+        for full_name, each in optimizers.items():
+            tag = f"train/{full_name.removesuffix('.optimizer')}" if self.schedules else "train"
+            self.schedules.append(Schedule(full_name, tag, each, scheduler(each) if scheduler else None, pace))
+        return self.models[name], made
+
+    def track(self, name: str, value: Any, per_rank: bool | None) -> Tracked | None:
+        """None for a scheduler, which is saved with its optimizer."""
+        if name in self.tracked:
+            raise ResumableError(f"{name!r} is tracked already. Give each thing its own name.")
+        for schedule in self.schedules:
+            if isinstance(value, LRScheduler) and value.optimizer is schedule.optimizer and not schedule.scheduler:
+                schedule.scheduler, schedule.pace = value, "user"
+                return None
+        self.tracked[name] = Tracked(name, value, per_rank)
+        return self.tracked[name]
+
+    def settings(self) -> Settings:
+        settings = self.engine.settings()
+        for schedule in self.schedules:
+            settings |= schedule.settings()
+        return settings | {tracked.key: True for tracked in self.tracked.values()}
+
+    def counts(self) -> dict[str, dict[str, int]]:
+        return {
+            name: {
+                "parameters": sum(parameter.numel() for parameter in model.parameters()),
+                "trainable": sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad),
+            }
+            for name, model in self.models.items()
+        }
+
+    def align(self, saved: Settings, present: Settings, bundle: Bundle | None) -> None:
+        """Make two sets of settings fit to compare: without differences that mean nothing, and with hidden ones."""
+        stored = bundle.load("run", "schedules") if bundle else {}
+        for schedule in self.schedules:
+            schedule.comparable(saved, present)
+            for key, values in schedule.hidden_change(stored[schedule.name]).items() if schedule.name in stored else ():
+                saved[key], present[key] = values
+        if bundle and any(key.startswith("tracked.") for key in bundle.keys("ranks", "0")):
+            saved["ranks"], present["ranks"] = bundle.manifest.info["environment"]["ranks"], self.world.size
+
+    def state(self, progress: Progress) -> dict[str, Any]:
+        """This rank's part of a bundle. Every rank calls it."""
+        own = self.world.together(lambda: {each.key: (each.state(), each.per_rank) for each in self.tracked.values()})
+        state = {**self.engine.state(), **arrange({**own, "local": (self.engine.local_state(), None)}, self.world)}
+        if self.world.rank == 0:
+            state["run"] = {
+                "progress": {name: value for name, value in vars(progress).items() if name != "seconds"},
+                "schedules": {schedule.name: schedule.state_dict() for schedule in self.schedules},
+                "precision": self.engine.precision.state_dict(),
+            }
+        return state
+
+    def restore(self, bundle: Bundle, changed: set[str]) -> Progress:
+        run = bundle.load("run")
+        progress = Progress(**run["progress"], seconds=bundle.manifest.info["seconds"])
+        local = locate(bundle, "local", self.world.rank) or ("ranks", "0", "local")
+        self.engine.load(bundle, bundle.load(*local), changed)
+        self.engine.precision.load_state_dict(run["precision"])
+        elapsed: dict[Pace, int] = {"update": progress.updates, "epoch": progress.epoch, "user": 0}
+        for schedule in self.schedules:
+            if schedule.name in run["schedules"]:
+                schedule.load_state_dict(run["schedules"][schedule.name], changed, elapsed)
+        for tracked in self.tracked.values():
+            tracked.restore(bundle, self.world)
+        return progress

@@ -1,0 +1,87 @@
+"""A step is a fixed, global list of micro-batches. Ranks only share it out."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from resumable.errors import ResumableError
+from samplers.base import Batch, BatchSampler, split
+
+
+class Plan:
+    """The training steps of every epoch.
+
+    `layout` says which samples make a step. It normally matches the sampler and `micro_batches`, but a resume with
+    another batch size keeps the saved one and only cuts its steps differently: for good if a step holds as much as
+    before, and otherwise until the epoch ends. Either way no sample is repeated or lost.
+    """
+
+    def __init__(self, sampler: BatchSampler, seed: int, micro_batches: int, equal_shares: int = 1) -> None:
+        if micro_batches % equal_shares:
+            raise ResumableError(
+                f"equal_shares needs micro_batches ({micro_batches}) to be a multiple of the ranks ({equal_shares})."
+            )
+        self.seed, self.micro_batches = seed, micro_batches
+        self._sampler, self._shares, self._fill = sampler, equal_shares, equal_shares > 1
+        self._order_seed = seed if sampler.seed is None else sampler.seed
+        holds = sampler.capacity * micro_batches
+        self._own: dict[str, Any] = {"limits": sampler.limits, "width": micro_batches, "holds": holds}
+        self._use(self._own)
+        if not self.length:
+            raise ResumableError(
+                f"{sampler.num_samples} samples do not fill one step of {micro_batches} micro-batches. "
+                "Make the batches smaller, or turn off drop_last."
+            )
+
+    def _use(self, layout: dict[str, Any]) -> None:
+        self.layout = layout
+        self._source = self._sampler if layout == self._own else self._sampler.with_limits(layout["limits"])
+        self.length = self._source.step_count(layout["width"], fill=self._fill)
+
+    def resume(self, layout: dict[str, Any], cur_step: int) -> None:
+        if layout["limits"].keys() == self._own["limits"].keys() and (cur_step or self._equivalent(layout)):
+            self._use(layout)
+
+    def start_epoch(self) -> None:
+        if self.is_provisional:
+            self._use(self._own)
+
+    @property
+    def is_provisional(self) -> bool:
+        return not self._equivalent(self.layout)
+
+    def _equivalent(self, layout: dict[str, Any]) -> bool:
+        if layout["width"] == self._own["width"]:
+            return layout == self._own
+        return layout["holds"] == self._own["holds"]
+
+    @property
+    def left_out(self) -> int:
+        """Samples that each epoch loses to equal shares."""
+        width, samples = self.layout["width"], self._sampler.num_samples
+        if self._sampler.limits.get("drop_last"):
+            return 0
+        return samples % (width if self.length < self._source.step_count(width) else self._shares)
+
+    def total_steps(self, epochs: int, step: int, epoch: int, cur_step: int) -> int:
+        later = self._sampler.step_count(self.micro_batches, fill=self._fill) if self.is_provisional else self.length
+        return step + max(0, self.length - cur_step + (epochs - epoch - 1) * later) if epochs > epoch else step
+
+    def steps(self, epoch: int, start: int) -> Iterator[list[Batch]]:
+        recut = self.layout != self._own
+        for samples, size in self._source.steps(self._order_seed, epoch, self.layout["width"], start, fill=self._fill):
+            yield cut(samples, self._sampler.largest_batch(samples) if recut else size, self._shares)
+
+
+def cut(samples: Batch, batch_size: int, shares: int) -> list[Batch]:
+    """As few micro-batches as hold the samples, in `shares` runs that match batch for batch."""
+    each = len(samples) // shares
+    count = -(-each // batch_size)
+    if not each:
+        return []
+    return [batch for share in range(shares) for batch in split(samples[share * each : (share + 1) * each], count)]
+
+
+def slots_of(rank: int, ranks: int, count: int) -> range:
+    """Which of a step's `count` micro-batches a rank runs. Rank 0, whose buffers count, is never idle."""
+    size, extra = divmod(count, ranks)
+    return range(rank * size + min(rank, extra), (rank + 1) * size + min(rank + 1, extra))

@@ -1,0 +1,117 @@
+"""When to save, and saving in the background."""
+
+import re
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from resumable.bundle import manifest
+from resumable.bundle.write import Part, Staging, await_receipt, commit
+from resumable.catalogue import Catalogue, Entry, Kept, Retention
+from resumable.cluster.world import World
+from resumable.errors import ResumableError
+from resumable.recorder import Recorder
+from resumable.scoring import Standing
+
+# Seconds that a failing run waits for the other ranks' parts of a save.
+_LAST_WAIT = 5.0
+_SECONDS = {"s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
+
+
+class Cadence:
+    """Every so many steps, or every so long: "90s", "15min", "2h". None saves only best and last states."""
+
+    def __init__(self, every: int | str | None, clock: Callable[[], float] = time.monotonic) -> None:
+        self._steps, self._seconds, self._clock, self._last = 0, 0.0, clock, clock()
+        if every is not None:
+            match = re.fullmatch(r"(\d+)|(\d*\.?\d+) *(s|sec|m|min|h)", str(every).strip())
+            if not match or not float(match[1] or match[2]):
+                raise ResumableError(f'save_every is a number of steps, or a time such as "15min"; not {every!r}.')
+            self._steps, self._seconds = (int(match[1]), 0.0) if match[1] else (0, float(match[2]) * _SECONDS[match[3]])
+
+    def is_due(self, step: int) -> bool:
+        if self._steps:
+            return step % self._steps == 0
+        return bool(self._seconds) and self._clock() - self._last >= self._seconds
+
+    def saved(self) -> None:
+        self._last = self._clock()
+
+
+class Saver:
+    """Each rank writes its part in a thread; rank 0's thread commits, and only then prunes. One save at a time."""
+
+    def __init__(self, run: Path, start: int, world: World, retention: Retention, kept: Kept, pruned: Kept) -> None:
+        self._catalogue, self._start, self._world, self._retention = Catalogue(run), start, world, retention
+        committed = world.on_first(self._catalogue.committed)
+        self._kept: Kept = [item for item in kept if Entry(*item[:2]) in committed]
+        # What a kill left: bundles that were due to be pruned, and ones that were never committed.
+        self._litter = [Entry(*item) for item in pruned]
+        self._litter += [entry for entry in self._catalogue.folders() if entry not in committed or entry.weights_only]
+        self._staging: Staging = {}
+        self._thread, self._give_up = ThreadPoolExecutor(1, "resumable-save"), threading.Event()
+        self._pending: tuple[Entry, Future[None]] | None = None
+
+    def wants(self, standing: Standing | None) -> bool:
+        return standing is not None and self._retention.admits(self._kept, standing)
+
+    def save(
+        self, entry: Entry, state: dict[str, Any], info: dict[str, Any], standing: Standing | None, recorder: Recorder
+    ) -> None:
+        """Returns once the state is copied. Every rank calls it."""
+        self.wait()
+        part = self._world.together(lambda: Part(state, self._world.rank))
+        writers = [rank for rank, writes in enumerate(self._world.gather(bool(state))) if writes and rank]
+        part.snapshot(self._staging)
+        folder, pruned = self._catalogue.path(entry), []
+        if not entry.weights_only:
+            candidates = [*self._kept, [entry.start, entry.step, list(standing) if standing else None]]
+            self._kept = self._retention.select(candidates)
+            pruned = [*self._litter, *(Entry(*item[:2]) for item in candidates if item not in self._kept)]
+            info, self._litter = {**info, "kept": self._kept, "pruned": pruned[len(self._litter) :]}, []
+
+        def write_and_commit() -> None:
+            receipts = [part.write(folder), *(await_receipt(folder, rank, self._give_up) for rank in writers)]
+            recorder.sync()  # History up to this step is on the disk before anything can resume from it.
+            commit(folder, receipts, info)
+            recorder.saved(entry)
+            for old in pruned:
+                manifest.remove(self._catalogue.path(old))
+
+        if self._world.rank == 0:
+            self._pending = entry, self._thread.submit(write_and_commit)
+        elif state:
+            self._pending = entry, self._thread.submit(part.hand_in, folder)
+
+    def check(self) -> None:
+        """Raise if the save in the background has failed."""
+        if self._pending and self._pending[1].done():
+            self._collect()
+
+    def wait(self) -> None:
+        """Until the last save is committed. Every rank calls it, and every rank hears of a failure."""
+        # The others go first: rank 0 would wait in vain for a part that could not be written.
+        self._world.together(lambda: self._collect() if self._world.rank else None)
+        self._world.on_first(self._collect)
+
+    def _collect(self) -> None:
+        if self._pending:
+            (entry, result), self._pending = self._pending, None
+            try:
+                result.result()
+            except OSError as error:
+                raise ResumableError(
+                    f"Saving {self._catalogue.path(entry)} failed: {error}. Earlier bundles are intact: "
+                    "mend the storage and resume."
+                ) from error
+
+    def close(self) -> None:
+        """A save under way is finished, unless it waits for a rank that may be dead."""
+        timer = threading.Timer(_LAST_WAIT, self._give_up.set)
+        timer.start()
+        self._thread.shutdown()
+        timer.cancel()
+        self._staging.clear()

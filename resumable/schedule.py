@@ -1,0 +1,139 @@
+"""An optimizer's rates and other hyperparameters over time."""
+
+import copy
+import inspect
+import warnings
+from typing import Any, Literal
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
+
+from resumable.errors import ResumableError
+from resumable.settings import Settings, plain
+
+Pace = Literal["update", "epoch", "user"]
+
+# A scheduler's copies of the rate, which is the optimizer's setting.
+_DERIVED = ("base_lrs", "_last_lr")
+
+
+class Schedule:
+    """One optimizer, with its scheduler if it has one. `tag` is where its loss and rates go in the history."""
+
+    def __init__(self, name: str, tag: str, optimizer: Optimizer, scheduler: LRScheduler | None, pace: Pace) -> None:
+        if pace not in ("update", "epoch"):
+            raise ResumableError(f"schedule_by is 'update' or 'epoch', not {pace!r}.")
+        self.name, self.tag, self.optimizer, self.scheduler = name, tag, optimizer, scheduler
+        self.pace: Pace = pace
+        self._scheduler_name = "scheduler".join(name.rsplit("optimizer", 1))
+        self._ticks = 0
+        closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+        self.needs_closure = closure is not None and closure.default is inspect.Parameter.empty
+
+    @property
+    def follows_score(self) -> bool:
+        return isinstance(self.scheduler, ReduceLROnPlateau) and self.pace != "user"
+
+    def rates(self) -> dict[str, float]:
+        rates = [float(group["lr"]) for group in self.optimizer.param_groups if group.get("lr") is not None]
+        return {f"{self.tag}/lr/{number}" if number else f"{self.tag}/lr": rate for number, rate in enumerate(rates)}
+
+    def tick(self, occasion: Pace) -> None:
+        if self.scheduler and occasion == self.pace and not self.follows_score:
+            self.scheduler.step()
+            self._ticks += 1
+
+    def score(self, value: float) -> None:
+        if self.follows_score:
+            self.scheduler.step(value)  # type: ignore[union-attr, arg-type]
+
+    def settings(self) -> Settings:
+        """To be called before any state is loaded."""
+        groups = self._groups()
+        for group in groups:
+            if "lr" in group:
+                group["lr"] = group.pop("initial_lr", group["lr"])
+        settings: Settings = {f"{self.name}.class": type(self.optimizer).__name__}
+        for key in dict.fromkeys(key for group in groups for key in group):
+            values = [plain(group.get(key)) for group in groups]
+            settings[f"{self.name}.{key}"] = values[0] if len(values) == 1 else values
+        if self.scheduler:
+            settings |= {
+                f"{self._scheduler_name}.class": type(self.scheduler).__name__,
+                f"{self._scheduler_name}.schedule_by": self.pace,
+                **{f"{self._scheduler_name}.{key}": item for key, item in _underived(plain(self._state())).items()},
+            }
+        return settings
+
+    def comparable(self, saved: Settings, present: Settings) -> None:
+        """Drop the options that only one side has: another torch has other ones. Another class still shows."""
+        for key in saved.keys() ^ present.keys():
+            owner, _, option = key.rpartition(".")
+            if owner in (self.name, self._scheduler_name) and option != "class":
+                saved.pop(key, None)
+                present.pop(key, None)
+
+    def hidden_change(self, saved: dict[str, Any]) -> Settings:
+        """The rates that the function behind a LambdaLR now gives for the saved step, if they are other ones.
+
+        Such a function is not state, so a new run length inside it would show only as a jump in the rate.
+        """
+        before = saved["factors"]
+        if before is None or (now := self._factors(saved["scheduler"]["last_epoch"])) in (None, before):
+            return {}
+        return {f"{self._scheduler_name}.factor": (before, now)}
+
+    def state_dict(self) -> dict[str, Any]:
+        factors = self._factors(self.scheduler.last_epoch) if isinstance(self.scheduler, LambdaLR) else None
+        ticks = getattr(self.scheduler, "last_epoch", 0) if self.pace == "user" else self._ticks
+        return {"groups": self._groups(), "scheduler": self._state(), "ticks": ticks, "factors": factors}
+
+    def load_state_dict(self, saved: dict[str, Any], changed: set[str], elapsed: dict[Pace, int]) -> None:
+        """A setting named in `changed` keeps its present value; a schedule goes on as if it had always had it."""
+        options, scheduler_options = (
+            {key.rpartition(".")[2] for key in changed if key.rpartition(".")[0] == owner}
+            for owner in (self.name, self._scheduler_name)
+        )
+        if self.scheduler and not self.follows_score:
+            same_pace = saved["scheduler"] and "schedule_by" not in scheduler_options
+            self._ticks = saved["ticks"] if same_pace else elapsed[self.pace]
+        if self.scheduler and (options or scheduler_options) and not isinstance(self.scheduler, ReduceLROnPlateau):
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+                for _ in range(self._ticks):
+                    self.scheduler.step()
+            return
+        if not options & {"class", "groups"} and "class" not in scheduler_options:
+            for group, before in zip(self.optimizer.param_groups, saved["groups"], strict=True):
+                group.update({key: _like(group.get(key), item) for key, item in before.items() if key not in options})
+            if self.scheduler:
+                kept = {key: item for key, item in saved["scheduler"].items() if key not in scheduler_options}
+                self.scheduler.load_state_dict({**self.scheduler.state_dict(), **kept})
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return [_storable(group, "params", "param_names") for group in self.optimizer.param_groups]
+
+    def _state(self) -> dict[str, Any]:
+        return _storable(self.scheduler.state_dict()) if self.scheduler else {}
+
+    def _factors(self, ticks: int) -> list[float] | None:
+        if not isinstance(self.scheduler, LambdaLR):
+            return None
+        # Asking must not move a callable that counts its calls. Ten digits pass over another machine's libm.
+        return [float(f"{float(function(ticks)):.10g}") for function in copy.deepcopy(self.scheduler.lr_lambdas)]
+
+
+def _storable(entries: dict[str, Any], *left_out: str) -> dict[str, Any]:
+    """Functions are code, which the script builds again."""
+    return {key: item for key, item in entries.items() if key not in left_out and not callable(item)}
+
+
+def _underived(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _underived(item) for key, item in value.items() if key not in _DERIVED}
+    return [_underived(item) for item in value] if isinstance(value, list) else value
+
+
+def _like(present: Any, saved: Any) -> Any:
+    """A rate kept as a tensor stays on its device."""
+    return saved.to(present.device) if hasattr(present, "device") and hasattr(saved, "to") else saved

@@ -1,0 +1,113 @@
+"""A run's settings as flat, plain values, and the refusal to resume under other ones."""
+
+import enum
+import math
+import os
+import re
+from argparse import Namespace
+from collections.abc import Iterable, Mapping
+from dataclasses import fields, is_dataclass
+from pathlib import Path
+from typing import Any
+
+from resumable.errors import ResumableError, SettingsChanged
+
+Settings = dict[str, Any]
+
+# Config keys that say how the script was launched, or that by the promise change nothing.
+_FREE_KEYS = {"resume", "may_change", "local_rank", "workers", "num_workers", "save_every", "log_every"}
+_ABSENT = "(not set)"
+
+
+def plain(value: Any) -> Any:
+    """A JSON value that is equal in two processes whenever `value` is."""
+    if isinstance(value, enum.Enum):
+        return value.name
+    if value is None or isinstance(value, bool | int | str):
+        return value
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else str(value)
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Namespace):
+        return plain(vars(value))
+    if is_dataclass(value) and not isinstance(value, type):
+        return {field.name: plain(getattr(value, field.name)) for field in fields(value)}
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, set | frozenset):
+        return sorted(map(plain, value), key=repr)
+    if hasattr(value, "tolist") and not isinstance(value, type):
+        return plain(value.tolist())
+    if isinstance(value, Iterable) and hasattr(value, "__len__") and not isinstance(value, type | bytes):
+        return [plain(item) for item in value]
+    return getattr(value, "__qualname__", None) or re.sub(r" at 0x[0-9a-f]+", "", repr(value))
+
+
+def flatten(prefix: str, value: Any) -> Settings:
+    if not isinstance(value, dict):
+        return {prefix: value}
+    return {name: leaf for key, item in value.items() for name, leaf in flatten(f"{prefix}.{key}", item).items()}
+
+
+def from_config(config: Any, run: Path) -> tuple[Settings, set[str]]:
+    """The config's settings, and those of them that are free to change."""
+    values = plain({} if config is None else config)
+    if not isinstance(values, dict):
+        raise ResumableError(f"config is a dict, such as vars(args), or a dataclass; not a {type(config).__name__}.")
+    settings = flatten("config", values)
+    here = os.path.realpath(run)
+    return settings, {
+        key
+        for key, value in settings.items()
+        if key.rpartition(".")[2] in _FREE_KEYS
+        or (isinstance(value, str) and "\0" not in value and os.path.realpath(value) == here)
+    }
+
+
+def data_settings(sampler: Settings) -> Settings:
+    """What the training data is goes under `data`, and how it is batched under `train`."""
+    return {f"{'data' if key in ('samples', 'lengths') else 'train'}.{key}": value for key, value in sampler.items()}
+
+
+class Permission:
+    """The changes that the user has named as intended: `"lr"` covers `config.lr` and `optimizer.lr`."""
+
+    def __init__(self, names: Iterable[str] | None, free: set[str]) -> None:
+        self._names = [names] if isinstance(names, str) else list(names or ())
+        self._free = free
+
+    def covers(self, key: str) -> bool:
+        return any(f".{name}." in f".{key}." for name in self._names)
+
+    def check(self, saved: Settings, present: Settings) -> dict[str, str]:
+        """Describes each intended change, by key. Any other is refused."""
+        changes = {
+            key: _describe(key, saved.get(key, _ABSENT), present.get(key, _ABSENT))
+            for key in {**saved, **present}
+            if key not in self._free and saved.get(key, _ABSENT) != present.get(key, _ABSENT)
+        }
+        self.require(changes)
+        return changes
+
+    def require(self, changes: dict[str, str]) -> None:
+        if changes := {key: text for key, text in changes.items() if not self.covers(key)}:
+            names = [*self._names, *(key.removeprefix("config.") for key in changes)]
+            raise SettingsChanged(
+                "This is not the run that was saved:\n"
+                + "".join(f"  {text}\n" for text in changes.values())
+                + f"Nothing was changed. Undo the difference, or name it as intended: Run(..., may_change={names})."
+            )
+
+
+def _describe(key: str, saved: Any, present: Any) -> str:
+    if isinstance(saved, dict) and isinstance(present, dict):
+        names = [name for name in {**saved, **present} if saved.get(name) != present.get(name)]
+        shown = [_describe(name, saved.get(name, _ABSENT), present.get(name, _ABSENT)) for name in names[:3]]
+        return f"{key}: {'; '.join(shown)}" + (f"; and {len(names) - 3} more" if len(names) > 3 else "")
+    return f"{key} was {_short(saved)} and is now {_short(present)}"
+
+
+def _short(value: Any) -> str:
+    text = _ABSENT if value is _ABSENT else repr(value)
+    return text if len(text) <= 120 else text[:117] + "..."

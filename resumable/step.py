@@ -1,0 +1,285 @@
+"""One step, as the training loop sees it: batches, backward, update."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from torch.optim import Optimizer
+
+from resumable.cluster.world import agreed
+from resumable.errors import ResumableError
+from resumable.feed import Share
+from resumable.loader import Ticket, to_device
+from resumable.metrics import Tally, Totals, results, total
+from resumable.output import Mean, Number, Sum, understand
+from resumable.parts import Parts
+from resumable.progress import Progress
+from resumable.randomness import seed_all
+from resumable.schedule import Schedule
+
+
+class _NotFinite(Exception):
+    """Ends an update that must not be applied."""
+
+
+class Step:
+    """Iterating gives this rank's micro-batches, on the device and under autocast. It may be done more than once."""
+
+    def __init__(
+        self, parts: Parts, share: Share, progress: Progress, epoch_length: int, uniform: bool, requests: set[str]
+    ) -> None:
+        self.number = progress.step + 1  # Counted from 1, as in the history.
+        self.epoch, self.cur_step = progress.epoch, progress.cur_step
+        self.ends_epoch = self.cur_step + 1 >= epoch_length
+        self.samples = [index for batch in share.everyones for index in batch]  # Of the whole step, on all ranks.
+        self._parts, self._engine, self._share = parts, parts.engine, share
+        self._uniform, self._requests = uniform, requests
+        self._autocast = contextlib.ExitStack()
+        self._ticket: Ticket | None = None
+        self._passes = self._exchanges = 0
+        self._iterating = self._validated = self._abandoned = False
+        self._tally = Tally()
+        self._totals: Totals = {}
+        self._values: dict[str, float] = {}
+        self._losses: list[tuple[Any, list[int]]] = []
+        # For each optimizer with gradients, all those that its backward calls name.
+        self._pending: dict[Schedule, list[Schedule]] = {}
+        self._done: list[Schedule] = []
+        self._updated: list[Schedule] = []
+        self._skip: dict[str, Any] | None = None
+        self._engine.begin_step()
+        self._seed_shared()
+
+    @property
+    def skipped(self) -> bool:
+        """Whether a loss or gradient was not finite. A skipped step changes no weight, optimizer or buffer."""
+        return self._skip is not None
+
+    def every(self, steps: int) -> bool:
+        return self.number % steps == 0
+
+    def __len__(self) -> int:
+        return len(self._share.tickets)
+
+    def __iter__(self) -> Iterator[Any]:
+        device = self._parts.world.device
+        self._passes += 1
+        self._iterating = True
+        try:
+            for number, ticket in enumerate(self._share.tickets):
+                self._autocast.close()
+                batch = to_device(self._share.batch(number), device)
+                self._ticket = ticket
+                seed_all(device, *ticket.position("forward"), self._passes)
+                self._autocast.enter_context(self._engine.precision.autocast())
+                yield batch
+        finally:
+            self._iterating = False
+        self._leave_batches()
+
+    def backward(self, result: Any, optimizer: Optimizer | None = None) -> None:
+        """Add a loss's gradient, for one optimizer or for all. The step's gradient is the weighted mean of these."""
+        schedules = self._choose(optimizer)
+        for schedule in schedules:
+            if self._pending.setdefault(schedule, schedules) != schedules:
+                raise ResumableError(
+                    f"Name the optimizer in every step.backward() that is for {schedule.name}, or in none."
+                )
+        if self._ticket:
+            samples, batch = self._ticket.samples, self._share.batch(self._share.tickets.index(self._ticket))
+        else:
+            samples, batch = [index for ticket in self._share.tickets for index in ticket.samples], None
+        loss, weight, output = understand(result, batch, len(samples))
+        if self.skipped:
+            return
+        for schedule in schedules:
+            self._tally.add(f"{schedule.tag}/loss", loss, weight, len(samples))
+        self._tally.add_metrics("train", output.metrics, weight, len(samples))
+        if weight:
+            self._losses.append((loss.detach(), samples))
+        last = self._uniform and self._ticket is not None and self._ticket is self._share.tickets[-1]
+        self._engine.backward(loss, weight, [schedule.optimizer for schedule in schedules], last)
+
+    def update(
+        self,
+        optimizer: Optimizer | None = None,
+        *,
+        clip_norm: float | None = None,
+        closure: Callable[[], None] | None = None,
+    ) -> bool:
+        """Apply the gradient of the whole step, over all ranks. False if the step is skipped, or has no weight.
+
+        `closure` repeats the step's backward calls, for an optimizer such as LBFGS that asks for them.
+        """
+        if self._iterating:
+            raise ResumableError("step.update() belongs after `for batch in step:`, not inside it.")
+        if self._validated:
+            raise ResumableError(
+                "Validate after step.update(): a score belongs to the weights that the step ends with."
+            )
+        if clip_norm is not None and not clip_norm > 0:
+            raise ResumableError(f"clip_norm must be above 0, not {clip_norm}. None turns clipping off.")
+        if self._ticket:
+            self._leave_batches()
+        schedules = self._choose(optimizer)
+        self._done += schedules
+        applied = False
+        try:
+            if not self.skipped:
+                applied = self._apply(schedules, clip_norm, closure)
+        except _NotFinite:
+            pass
+        for schedule in schedules:
+            self._pending.pop(schedule, None)
+            self._engine.clear(schedule.optimizer)
+        if self.skipped:
+            self._engine.roll_back()
+        else:
+            self._engine.settle()
+        return applied
+
+    def log(self, name: str, value: Number | Mean | Sum) -> None:
+        """Record `train/name`: the mean of the values that the ranks give in this step, unless a `Mean` or `Sum`."""
+        self._tally.add_metrics("train", {name: value}, 1.0, 1)
+
+    def _apply(self, schedules: list[Schedule], clip_norm: float | None, closure: Callable[[], None] | None) -> bool:
+        for schedule in schedules:
+            self._values |= schedule.rates()
+        if self._engine.precision.is_scaled:
+            self._values["train/loss_scale"] = self._engine.precision.scale
+        norms = self._finish_gradients(schedules, clip_norm)
+        self._values |= {f"{schedule.tag}/grad_norm": norm for schedule, norm in norms.items()}
+        for schedule in norms:
+            again = self._closure(schedule, clip_norm, closure) if schedule.needs_closure else None
+            # If a later update of this step turns out not to be finite, this one is taken back.
+            revocable = len(self._done) < len(self._parts.schedules) or any(s.needs_closure for s in schedules)
+            self._engine.apply(schedule.optimizer, revocable, again)
+            self._updated.append(schedule)
+        return bool(norms)
+
+    def _finish_gradients(self, schedules: list[Schedule], clip_norm: float | None) -> dict[Schedule, float]:
+        """Reduce, check, average and clip. Returns the gradient norm of each optimizer whose losses have weight."""
+        # The exchange notices ranks that have parted ways, so it goes first unless gradients are on their way already.
+        if not self._uniform:
+            self._exchange("update")
+        sums = {schedule: self._engine.reduce(schedule.optimizer) for schedule in schedules}
+        if self._uniform:
+            self._exchange("update")
+        if any(self._totals.get((f"{schedule.tag}/loss", "nonfinite")) for schedule in schedules):
+            own = [index for loss, samples in self._losses if not loss.isfinite() for index in samples]
+            culprits = sorted({index for theirs in self._parts.world.gather(own) for index in theirs})
+            self._skip = {"cause": "the loss is not finite", "samples": culprits}
+            raise _NotFinite
+        if not all(map(math.isfinite, sums.values())):
+            self._engine.precision.after_overflow()
+            self._skip = {"cause": "the gradient is not finite", "samples": sorted(self.samples)}
+            raise _NotFinite
+        weights = {schedule: self._totals.get((f"{schedule.tag}/loss", "weight"), 0.0) for schedule in schedules}
+        norms = {schedule: sums[schedule] / weight for schedule, weight in weights.items() if weight}
+        clip = min(1.0, clip_norm / (math.hypot(*norms.values()) + 1e-6)) if clip_norm else 1.0
+        for schedule in norms:
+            self._engine.rescale(schedule.optimizer, clip / weights[schedule])
+        return norms
+
+    def _closure(
+        self, schedule: Schedule, clip_norm: float | None, repeat: Callable[[], None] | None
+    ) -> Callable[[], float]:
+        if repeat is None or len(self._parts.schedules) > 1:
+            raise agreed(
+                ResumableError(
+                    f"{type(schedule.optimizer).__name__} evaluates the loss again. It must be the run's only "
+                    "optimizer, and step.update(closure=...) must get a function that repeats the backward calls."
+                )
+            )
+        tag, passes = f"{schedule.tag}/loss", self._passes
+        known = [results(self._totals)[tag]]
+
+        def evaluate() -> float:
+            if known:
+                return known.pop()
+            first_totals, self._totals, self._passes, self._done = self._totals, {}, passes - 1, []
+            try:
+                self._engine.clear(schedule.optimizer)
+                repeat()
+                self._finish_gradients([schedule], clip_norm)
+                return results(self._totals)[tag]
+            finally:
+                requests = {key: count for key, count in self._totals.items() if key[1] == "request"}
+                self._totals, self._done = first_totals | requests, [schedule]
+
+        return evaluate
+
+    def _exchange(self, occasion: str) -> None:
+        own = total(self._tally.drain()) | {(request, "request"): 1.0 for request in self._requests}
+        own |= {(schedule.name, "pending"): 1.0 for schedule in self._pending if occasion != "update"}
+        self._requests.clear()
+        self._exchanges += 1
+        named = f"{occasion} of {' and '.join(s.name for s in self._done)}" if occasion == "update" else occasion
+        for key, amount in self._parts.exchange.add_up(named, self.number, own).items():
+            self._totals[key] = self._totals.get(key, 0.0) + amount
+
+    def _choose(self, optimizer: Optimizer | None) -> list[Schedule]:
+        named = [s for s in self._parts.schedules if optimizer is None or s.optimizer is optimizer]
+        if not named:
+            raise ResumableError("The run does not know this optimizer. Build optimizers through run.prepare.")
+        if not (chosen := [schedule for schedule in named if schedule not in self._done]):
+            raise ResumableError(f"{named[0].name} has had its update in this step. Each has one at most.")
+        return chosen
+
+    def _leave_batches(self) -> None:
+        self._autocast.close()
+        self._ticket = None
+        self._seed_shared()
+
+    def _seed_shared(self) -> None:
+        """Code outside the batches draws the same numbers on every rank, however many batches each has run."""
+        seed_all(self._parts.world.device, self._parts.seed, "step", self.number, self._passes)
+
+    # The loop's side.
+
+    def _add_validation(self, values: Mapping[str, float]) -> None:
+        self._values |= values
+        self._validated = True
+
+    @property
+    def _is_complete(self) -> bool:
+        return len(self._done) == len(self._parts.schedules)
+
+    def _abandon(self) -> None:
+        """The loop was left in this step. Take it back, unless it has had all its updates."""
+        self._autocast.close()
+        if not self._is_complete and not self._abandoned:
+            self._engine.roll_back()
+        self._abandoned = True
+
+    def _finish(self) -> tuple[dict[str, Any], set[str]]:
+        """The step's ledger record, and what any rank has asked the run to do."""
+        self._autocast.close()
+        if not (self._uniform and self._exchanges):
+            self._exchange("end")
+            self._engine.settle()
+        if not self._done and any(part == "pending" for _, part in self._totals):
+            self._skip = {"cause": "step.update() was not called", "samples": sorted(self.samples)}
+        for schedule in self._pending:
+            self._engine.clear(schedule.optimizer)
+        values = results(self._totals) | self._values
+        weight = self._totals.get(("train/loss", "weight"), 0.0)
+        record = {"kind": "step", "step": self.number, "samples": len(self.samples), "weight": weight, "values": values}
+        if self.skipped:
+            self._engine.roll_back()
+            record["skipped"] = self._skip
+            # The mean of the finite rest would hide the event.
+            values |= {f"{s.tag}/loss": math.nan for s in self._done if f"{s.tag}/loss/nonfinite" in values}
+            values |= {f"{s.tag}/grad_norm": math.nan for s in self._done}
+        elif self._updated:
+            self._engine.precision.after_update()
+            for schedule in self._updated:
+                schedule.tick("update")
+        else:
+            record["idle"] = True
+        if self.ends_epoch:
+            record["ends_epoch"] = True
+            for schedule in self._parts.schedules:
+                schedule.tick("epoch")
+        return record, {name for name, part in self._totals if part == "request"}

@@ -1,0 +1,120 @@
+"""Reading a run, also while it is going. Only reading tensors imports torch."""
+
+import json
+import math
+import warnings
+from collections.abc import Callable
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from resumable.catalogue import Catalogue
+from resumable.errors import DamagedBundle, ResumableError
+from resumable.ledger import Ledger
+from resumable.lock import is_locked
+from resumable.progress import Progress
+
+if TYPE_CHECKING:
+    from resumable.bundle.read import Bundle
+
+T = TypeVar("T")
+
+
+def read(path: str | PathLike[str]) -> "RunView":
+    return RunView(Path(path).expanduser())
+
+
+class RunView:
+    """Read-only. Each attribute is read from the folder when it is asked for."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._ledger, self._catalogue = path, Ledger(path), Catalogue(path)
+        if not (self._ledger.starts() or self._catalogue.folders() or is_locked(path)):
+            raise ResumableError(f"There is no run in {path}." if path.is_dir() else f"There is no folder {path}.")
+
+    @property
+    def status(self) -> str:
+        """One of running, completed, early_stopped, preempted, failed and interrupted."""
+        if is_locked(self.path):
+            return "running"
+        starts = self._ledger.starts()
+        ending = self._ledger.ending(starts[-1]) if starts else None
+        return ending["status"] if ending else "interrupted"
+
+    @property
+    def progress(self) -> Progress:
+        """As of the last finished step. After a kill, that may be later than the newest bundle."""
+        return self._ledger.progress()
+
+    @property
+    def starts(self) -> list[dict[str, Any]]:
+        """Each start's record, with its cause, settings and environment, and under "stop" how it ended, if known."""
+        openings = ((start, self._ledger.opening(start)) for start in self._ledger.starts())
+        return [{**record, "start": start, "stop": self._ledger.ending(start)} for start, record in openings if record]
+
+    @property
+    def bundles(self) -> list[str]:
+        """The names of the bundles that the run keeps, oldest first."""
+        committed = self._catalogue.committed()
+        return [entry.name for entry in reversed(self._catalogue.current()) if entry in committed]
+
+    @property
+    def skips(self) -> list[dict[str, Any]]:
+        """Each skipped step, with its cause and the samples that may be to blame."""
+        return [{"step": r["step"], **r["skipped"]} for r in self._ledger.steps(b'"skipped": {') if "skipped" in r]
+
+    @property
+    def tags(self) -> list[str]:
+        return sorted({tag for record in self._ledger.steps() for tag in record["values"]})
+
+    def history(self, tag: str) -> list[tuple[int, float]]:
+        """[(step, value), ...], each step once. A value that was not finite is NaN."""
+        records = self._ledger.steps(json.dumps(tag).encode())
+        points = ((record["step"], record["values"][tag]) for record in records if tag in record["values"])
+        return [(step, math.nan if value is None else value) for step, value in points]
+
+    def weights(self, which: int | str = "last", model: str | None = None) -> dict[str, Any]:
+        """A state dict for the plain model, from the "last" or "best" bundle, or one given by step or name."""
+
+        def load(bundle: "Bundle") -> dict[str, Any]:
+            names = list(bundle.manifest.info["models"])
+            if (model or next(iter(names), None)) not in names:
+                raise ResumableError(f"The run has no model {model!r}. Its models: {', '.join(names)}.")
+            return bundle.load(model or names[0])
+
+        return self._use(which, load)
+
+    def state(self, which: int | str = "last") -> dict[str, Any]:
+        """All that a bundle holds: weights, optimizers, schedules, counters and tracked state."""
+        return self._use(which, lambda bundle: bundle.load())
+
+    def digest(self, which: int | str = "last") -> str:
+        """A hash of every bit of `state`. A resumed run's equals an unbroken one's."""
+        from resumable.bundle import digest
+
+        return digest(self.state(which))
+
+    def _use(self, which: int | str, work: Callable[["Bundle"], T]) -> T:
+        from resumable.bundle.read import Bundle
+
+        while True:
+            committed, faults = self._catalogue.committed(), []
+            if which == "last":
+                entries = list(dict.fromkeys([*committed[:1], *self._catalogue.current()]))
+            else:
+                entries = [self._catalogue.find(which, self.progress.best_step)]
+            for entry in entries:
+                try:
+                    result = work(Bundle(self._catalogue.path(entry)))
+                except (DamagedBundle, FileNotFoundError) as error:
+                    faults.append(str(error))
+                    if self._catalogue.committed() != committed:
+                        break  # A live run pruned it meanwhile.
+                    continue
+                if faults:
+                    warnings.warn(f"{'; '.join(faults)}. Reading {entry.name} instead.", stacklevel=3)
+                return result
+            else:
+                if not faults:
+                    raise ResumableError(f"{self.path} has no bundle yet.")
+                raise DamagedBundle(f"{self.path} has no sound bundle for {which!r}: {'; '.join(faults)}.")
