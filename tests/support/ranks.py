@@ -1,0 +1,90 @@
+"""Real processes, started quickly: each is forked from a server that has imported torch."""
+
+import multiprocessing
+import os
+import pickle
+import signal
+import socket
+import sys
+import tempfile
+import time
+import traceback
+from pathlib import Path
+
+import resumable as rs
+
+KILLED = "killed"
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "torch._inductor.config", "pytest", "resumable.run"])
+
+
+def rank():
+    return int(os.environ.get("RANK", "0"))
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def die_at_call(number):
+    """SIGKILL this process at its `number`th call of any function from now on: an arbitrary, repeatable instant."""
+    calls, process = iter(range(number)), os.getpid()
+    sys.setprofile(lambda *_: next(calls, None) is None and os.getpid() == process and die())
+
+
+def attempt(ranks, function, *args, timeout=120, **kwargs):
+    """What each rank returned or raised, or KILLED. A hang fails the test."""
+    with tempfile.TemporaryDirectory() as scratch:
+        port, outputs = free_port(), [Path(scratch, str(number)) for number in range(ranks)]
+        processes = [
+            _CONTEXT.Process(target=_main, args=(number, ranks, port, output, function, args, kwargs))
+            for number, output in enumerate(outputs)
+        ]
+        deadline = time.monotonic() + timeout
+        try:
+            for process in processes:
+                process.start()
+            for process in processes:
+                process.join(max(0, deadline - time.monotonic()))
+            assert not [number for number, process in enumerate(processes) if process.is_alive()], "these ranks hang"
+        finally:
+            for process in processes:
+                process.kill()
+        return [
+            KILLED if process.exitcode == -signal.SIGKILL else pickle.loads(output.read_bytes())
+            for process, output in zip(processes, outputs, strict=True)
+        ]
+
+
+def on_ranks(ranks, function, *args, **kwargs):
+    """What each rank returned."""
+    results = attempt(ranks, function, *args, **kwargs)
+    for result in results:
+        if isinstance(result, BaseException):
+            raise result
+    return results
+
+
+def all_fail(ranks, words, function, *args, kind=rs.ResumableError, **kwargs):
+    for result in attempt(ranks, function, *args, **kwargs):
+        assert isinstance(result, kind) and words in str(result), result
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _main(number, ranks, port, output, function, args, kwargs):
+    os.environ.update(RANK=str(number), LOCAL_RANK=str(number), WORLD_SIZE=str(ranks))
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    multiprocessing.set_start_method("fork", force=True)
+    try:
+        result = function(*args, **kwargs)
+    except BaseException as error:
+        error.add_note(f"On rank {number}:\n{traceback.format_exc()}")
+        result = error
+    sys.setprofile(None)
+    output.write_bytes(pickle.dumps(result))
