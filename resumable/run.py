@@ -167,6 +167,7 @@ class Run:
         loop, began = self._loop, time.perf_counter()
         if loop:
             loop.settle_break(ending=False)
+        self._parts.exchange.add_up("validation", self.progress.step + 1, {})  # Catches `if rank == 0: validate()`.
         equal_shares = loop.options["equal_shares"] if loop else True  # Not known yet, and safe for any loss.
         values = validation.validate(self._parts, model, loss, valid, evaluate, equal_shares)
         self._loaders.update(validation.named_sets(valid).values())

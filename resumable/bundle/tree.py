@@ -33,6 +33,7 @@ _TEXTS: dict[str, tuple[type, Callable[[Any], str], Callable[[str], Any]]] = {
     "device": (torch.device, str, torch.device),
     "dtype": (torch.dtype, lambda dtype: str(dtype).removeprefix("torch."), DTYPES.__getitem__),
 }
+_NUMPY_KINDS = "biufcSUMm"  # All but objects and records.
 _MAX_DEPTH = 100
 
 
@@ -75,10 +76,13 @@ def encode(value: Any, store: Callable[[Place, torch.Tensor], Any], place: Place
     if kind in _COLLECTIONS.values():
         items = sorted(value, key=repr) if kind in (set, frozenset) else list(value)
         return {"$": kind.__name__, "items": encode(items, store, place)}
-    if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufcSUMm":
+    if isinstance(value, np.generic) and value.dtype.kind in _NUMPY_KINDS:
+        array = np.array(value)
+        return {"$": "npscalar", "dtype": array.dtype.str, "hex": array.tobytes().hex()}
+    if kind is np.ndarray and value.dtype.kind in _NUMPY_KINDS:
         data = torch.from_numpy(np.ascontiguousarray(value).reshape(-1).view(np.uint8).copy())
         node = {"dtype": value.dtype.str, "shape": list(value.shape), "bytes": _encode_tensor(data, store, place)}
-        return {"$": "ndarray" if kind is np.ndarray else "npscalar", **node}
+        return {"$": "ndarray", **node}
     for name, (text_kind, to_text, _) in _TEXTS.items():
         if isinstance(value, text_kind):
             return {"$": name, "text": to_text(value)}
@@ -113,7 +117,10 @@ def children(node: Any) -> dict[Any, Any]:
 
 
 def decode(node: Any, fetch: Callable[[Place, Any, Any], torch.Tensor], into: Any = None, place: Place = ()) -> Any:
-    """`fetch` takes a tensor's place, its node and what `into` holds there, and returns the tensor."""
+    """`fetch` takes a tensor's place, its node and what `into` holds there, and returns the tensor.
+
+    That may be filled only later, so whatever is built from it here must share its memory.
+    """
     if not isinstance(node, list | dict):
         return node
 
@@ -136,10 +143,10 @@ def decode(node: Any, fetch: Callable[[Place, Any, Any], torch.Tensor], into: An
         return _MAPPINGS[kind]({key: child(key, item) for key, item in pairs})
     if kind in _TEXTS:
         return _TEXTS[kind][2](node["text"])
-    if kind in ("ndarray", "npscalar"):
-        data = decode(node["bytes"], fetch).numpy()
-        array = np.ndarray(node["shape"], node["dtype"], buffer=data)
-        return array if kind == "ndarray" else array[()]
+    if kind == "npscalar":
+        return np.frombuffer(bytes.fromhex(node["hex"]), node["dtype"])[0]
+    if kind == "ndarray":
+        return np.ndarray(node["shape"], node["dtype"], buffer=decode(node["bytes"], fetch).numpy())
     if kind == "sparse":
         return torch.sparse_coo_tensor(**decode(node["parts"], fetch), check_invariants=False)
     if kind == "complex128":

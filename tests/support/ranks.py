@@ -50,6 +50,7 @@ def attempt(ranks, function, *args, timeout=120, **kwargs):
         finally:
             for process in processes:
                 process.kill()
+        assert {process.exitcode for process in processes} <= {0, -signal.SIGKILL}, "a rank crashed"
         return [
             KILLED if process.exitcode == -signal.SIGKILL else pickle.loads(output.read_bytes())
             for process, output in zip(processes, outputs, strict=True)

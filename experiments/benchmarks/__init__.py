@@ -1,0 +1,1 @@
+"""Timings. Each prints medians of runs that were interleaved with those it is compared to."""

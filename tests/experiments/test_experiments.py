@@ -1,0 +1,72 @@
+"""The experiments, as their users launch them."""
+
+import math
+import os
+import subprocess
+import sys
+import wave
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import resumable as rs
+from experiments import language_model, speech
+
+ROOT = Path(__file__).parents[2]
+
+
+def demo(folder, *args):
+    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
+    command = [sys.executable, ROOT / "experiments" / "demo.py", *map(str, args)]
+    text = subprocess.run(command, cwd=folder, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
+    assert "The same bits." in text
+    (killed,) = folder.glob("runs/*/killed")
+    return rs.read(killed)
+
+
+@pytest.mark.slow
+def test_the_language_model_learns_and_survives_sigkill(tmp_path):
+    script = [language_model.__file__, "--max-steps=150", "--max-tokens=512", "--save-every=20"]
+    view = demo(tmp_path, "--kill-at", 50, "--", *script)
+    assert [bool(start["stop"]) for start in view.starts] == [False, True]
+    assert view.progress.best_score < math.log(26)
+
+
+def write_tone(path, pitch, rate=8000):
+    with wave.open(str(path), "wb") as file:
+        file.setparams((1, 2, rate, 0, "NONE", ""))
+        file.writeframes((9000 * np.sin(np.arange(3000 + 7 * pitch) * math.tau * pitch / rate)).astype("<i2").tobytes())
+
+
+@pytest.mark.slow
+def test_the_speech_classifier_learns_and_survives_sigkill_under_torchrun(tmp_path):
+    for digit in range(4):
+        for take in range(15):
+            write_tone(tmp_path / f"{digit}_tone_{take}.wav", 200 * 2**digit + take)
+    script = [speech.__file__, "--data", tmp_path, "--batch-size=8", "--epochs=30", "--save-every=5", "--workers=1"]
+    view = demo(tmp_path, "--ranks", 2, "--kill-at", 20, "--", *script)
+    assert view.starts[-1]["environment"]["ranks"] == 2 and view.starts[-1]["progress"]["step"] > 0
+    assert view.history("test/acc") == [(60, 1.0)]
+
+
+def test_text_reads_alike_however_it_was_saved(tmp_path):
+    (tmp_path / "clean").write_text("one líne\nanother\n", encoding="utf-8")
+    (tmp_path / "messy").write_bytes("\ufeffone líne \r\n\r\n \r\nanother".encode())
+    for name in "clean", "messy":
+        assert language_model.read_passages(tmp_path / name, 7) == ["one lí".encode(), b"ne", b"another"]
+
+
+@pytest.mark.parametrize(("data", "words"), [(b"", "at least two"), ("a\nb".encode("utf-16"), "must be a UTF-8 text")])
+def test_unusable_text_is_refused(tmp_path, data, words):
+    (tmp_path / "text").write_bytes(data)
+    with pytest.raises(SystemExit, match=words):
+        language_model.read_passages(tmp_path / "text", 8)
+
+
+def test_unusable_recordings_are_refused(tmp_path):
+    with pytest.raises(SystemExit, match="needs files like"):
+        speech.read_splits(tmp_path)
+    write_tone(tmp_path / "1_tone_0.wav", 200, rate=16000)
+    with pytest.raises(SystemExit, match=r"1_tone_0\.wav must be a 16-bit mono WAV file at 8000 Hz"):
+        speech.read_splits(tmp_path)

@@ -1,0 +1,252 @@
+"""What may change at a resume, what is refused, and going back."""
+
+import time
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.optim import lr_scheduler
+
+import resumable as rs
+from tests.support import toy
+from tests.support.ranks import all_fail, attempt, on_ranks, rank
+
+
+def wider():
+    model = toy.Net()
+    model.unused = nn.Linear(3, 4)
+    return model
+
+
+def two_groups(model):
+    return [{"params": model.first.parameters()}, {"params": model.head.parameters()}]
+
+
+class Reordered(toy.Sequences):
+    def __getitem__(self, index):
+        return super().__getitem__(22 - index)
+
+
+@pytest.mark.parametrize(
+    ("change", "words", "name"),
+    [
+        ({"run": {"seed": 2}}, "seed was 1 and is now 2", "seed"),
+        ({"run": {"precision": "bf16"}}, "precision was 'fp32' and is now 'bf16'", "precision"),
+        ({"run": {"config": {"a": {"b": 1}}}}, "config.a.b was (not set) and is now 1", "a"),
+        ({"optimizer": lambda model: toy.adamw(model, 0.5)}, "lr was [0.02, 0.02] and is now [0.5, 0.5]", "lr"),
+        ({"optimizer": lambda model: torch.optim.SGD(two_groups(model))}, "was 'AdamW' and is now 'SGD'", "optimizer"),
+        ({"scheduler": lambda o: rs.optim.WarmupLR(o, 9)}, "warmup_steps was [4, 4] and is now [9, 9]", "warmup_steps"),
+        ({"scheduler": None}, "scheduler.class was 'WarmupLR'", "scheduler"),
+        ({"model": wider}, "unused.weight was 'float32[3, 3]' and is now 'float32[4, 3]'", "model"),
+        ({"train": toy.loader(batch_size=3)}, "batch_size was 2 and is now 3", "batch_size"),
+        ({"train": toy.loader(toy.Sequences(30))}, "data.samples was 23 and is now 30", "data"),
+        ({"train": toy.loader(Reordered())}, "the first batch of step 9 is not what it was", "data"),
+        ({"micro_batches": 3}, "micro_batches was 2 and is now 3", "micro_batches"),
+        ({"clip_norm": None}, "clip_norm was 0.5 and is now None", "clip_norm"),
+        ({"mode": "max"}, "mode was 'min' and is now 'max'", "mode"),
+    ],
+)
+def test_a_change_is_refused_until_it_is_named(tmp_path, change, words, name):
+    toy.train_until(tmp_path, 8)
+    with pytest.raises(rs.SettingsChanged, match="may_change") as refusal:
+        toy.train(tmp_path, **change)
+    assert words in str(refusal.value)
+    assert (rs.read(tmp_path).status, len(rs.read(tmp_path).starts)) == ("preempted", 1)
+    toy.train_until(tmp_path, 9, **change | {"run": {**change.get("run", {}), "may_change": [name]}})
+    assert any(words in note for note in rs.read(tmp_path).starts[-1]["notes"])
+    toy.train(tmp_path, **change)  # It is the run's setting now.
+    assert rs.read(tmp_path).status == "completed"
+
+
+def test_a_new_rate_applies_at_the_present_point_of_the_schedule(tmp_path):
+    faster = {"optimizer": lambda model: toy.adamw(model, 0.1)}
+    toy.train_until(tmp_path / "changed", 8)
+    toy.train(tmp_path / "changed", run={"may_change": ["lr"]}, **faster)
+    toy.train(tmp_path / "always", **faster)
+    assert rs.read(tmp_path / "changed").history("train/lr")[8:] == rs.read(tmp_path / "always").history("train/lr")[8:]
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [lr_scheduler.CosineAnnealingLR, lambda o, length: lr_scheduler.LambdaLR(o, lambda step: 1 - step / length)],
+    ids=["cosine", "hidden in a function"],
+)
+def test_extending_a_schedule_that_knows_its_length_is_a_choice(tmp_path, schedule):
+    longer = {"max_steps": 12, "scheduler": lambda optimizer: schedule(optimizer, 12)}
+    toy.train(tmp_path / "extended", max_steps=6, scheduler=lambda optimizer: schedule(optimizer, 6))
+    with pytest.raises(rs.SettingsChanged, match="scheduler"):
+        toy.train(tmp_path / "extended", **longer)
+    for name in "extended", "always":
+        toy.train(tmp_path / name, run={"may_change": ["scheduler"]}, **longer)
+    assert (
+        rs.read(tmp_path / "extended").history("train/lr")[6:] == rs.read(tmp_path / "always").history("train/lr")[6:]
+    )
+
+
+@pytest.mark.parametrize("sampler", ["fixed", "dynamic"])
+def test_smaller_micro_batches_keep_each_steps_samples(tmp_path, sampler):
+    before = {"train": toy.loader(sampler=sampler, batch_size=4), "micro_batches": 2}
+    toy.train(tmp_path / "unbroken", **before)
+    toy.train_until(tmp_path / "changed", 2, **before)
+    sizes = []
+
+    def loss(model, batch):
+        sizes.append(len(batch["ids"]) * (5 if sampler == "fixed" else int(max(1 + batch["ids"] * 5 % 7))))
+        return toy.loss(model, batch)
+
+    after = {"train": toy.loader(sampler=sampler, batch_size=2), "micro_batches": 4, "valid": None, "loss": loss}
+    named = {"may_change": ["train", "micro_batches", "valid"]}
+    toy.with_stops(toy.train, tmp_path / "changed", run=named, stop_at="every step", **after)
+    assert toy.samples_by_step(tmp_path / "changed") == toy.samples_by_step(tmp_path / "unbroken")
+    assert max(sizes) <= 10
+
+
+def test_another_step_size_repeats_and_loses_nothing(tmp_path):
+    toy.train_until(tmp_path, 2)
+    toy.with_stops(toy.train, tmp_path, run={"may_change": ["micro_batches"]}, micro_batches=4, stop_at="every step")
+    steps = toy.samples_by_step(tmp_path)
+    assert len(steps) == 6 + 3 + 3
+    for epoch in steps[:6], steps[6:9], steps[9:]:
+        assert sorted(index for step in epoch for index in step) == list(range(23))
+
+
+def test_wrappers_leave_no_mark_on_the_names(tmp_path):
+    def wrapped():
+        model = toy.Net()
+        model.second = checkpoint_wrapper(model.second)
+        return torch.compile(model, backend="eager")
+
+    toy.train_until(tmp_path / "wrapped", 1, model=wrapped, valid=None)
+    assert list(rs.read(tmp_path / "wrapped").weights()) == list(toy.Net().state_dict())
+    for name in "wrapped", "plain":
+        toy.train(tmp_path / name, valid=None)
+    assert toy.outcome(tmp_path / "wrapped") == toy.outcome(tmp_path / "plain")
+
+
+def test_going_back_replaces_the_later_history_once(tmp_path):
+    options = {"save_every": 3, "keep_last": 10}
+    toy.train(tmp_path, **options)
+    before, view = rs.read(tmp_path).history("train/loss"), rs.read(tmp_path)
+    again = {"run": {"resume": 6, "may_change": ["lr"]}, "optimizer": lambda model: toy.adamw(model, 0.001), **options}
+    toy.train_until(tmp_path, 10, **again)
+    toy.train(tmp_path, **again)  # A requeued job repeats its command.
+    assert [start["progress"]["step"] for start in view.starts] == [0, 6, 10]
+    after = view.history("train/loss")
+    assert [step for step, _ in after] == list(range(1, 19))
+    assert after[:7] == before[:7] and after[7] != before[7]
+
+
+def test_going_back_to_a_bundle_that_is_not_there_lists_those_that_are(tmp_path):
+    toy.train(tmp_path)
+    with pytest.raises(rs.ResumableError, match=r"no bundle 5\. Its bundles: .*step-00000018"):
+        toy.train(tmp_path, run={"resume": 5})
+
+
+def with_dropout_only(path, stop_at=None):
+    def model():
+        net = toy.Net().double()
+        net.norm = nn.Identity()
+        return net
+
+    def loss(model, batch):
+        return toy.loss(model, {**batch, "frames": batch["frames"].double()})
+
+    toy.train(path, model=model, loss=loss, micro_batches=None if stop_at != 2 else 3, stop_at=stop_at)
+
+
+@pytest.mark.slow
+def test_another_number_of_ranks_keeps_samples_augmentation_and_dropout(tmp_path):
+    on_ranks(3, with_dropout_only, tmp_path / "stayed")
+    for ranks, stop_at in (1, 2), (2, 5), (4, 7):
+        assert [error.code for error in attempt(ranks, with_dropout_only, tmp_path / "moved", stop_at)] == [75] * ranks
+    with_dropout_only(tmp_path / "moved")
+    assert toy.samples_by_step(tmp_path / "moved") == toy.samples_by_step(tmp_path / "stayed")
+    moved = rs.read(tmp_path / "moved")
+    torch.testing.assert_close(moved.weights(), rs.read(tmp_path / "stayed").weights(), rtol=1e-10, atol=1e-12)
+    assert "ranks changed from 1 to 2" in moved.starts[1]["notes"][0]
+
+
+def slow_rank(path, slow):
+    toy.train(path, before=lambda run: slow and rank() == 1 and time.sleep(0.05), save_every="0.1s", epochs=2)
+
+
+@pytest.mark.slow
+def test_a_slow_rank_loses_nothing_and_the_clock_is_one_ranks(tmp_path):
+    for slow in False, True:
+        on_ranks(2, slow_rank, tmp_path / str(slow), slow)
+    assert toy.outcome(tmp_path / "True") == toy.outcome(tmp_path / "False")
+
+
+def one_rank_differs(path, what):
+    options = {
+        "seed": {"run": {"seed": rank()}},
+        "data": {"train": toy.loader(toy.Sequences(23 + rank()))},
+        "epochs": {"epochs": 1 + rank()},
+        "model": {"model": wider if rank() else toy.Net},
+        "crash": {"before": lambda run: run.progress.step == 2 and 1 / (1 - rank())},
+    }
+    toy.train(path, **options[what])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("what", "words"),
+    [
+        ("seed", "seed is 0 on rank 0 and 1 on rank 1"),
+        ("data", "data.samples is 23 on rank 0 and 24 on rank 1"),
+        ("epochs", "epochs is 1 on rank 0 and 2 on rank 1"),
+        ("model", "different parameters"),
+        ("crash", "division by zero"),
+    ],
+)
+def test_every_rank_hears_what_is_wrong_with_one(tmp_path, what, words):
+    all_fail(2, words, one_rank_differs, tmp_path, what, kind=Exception, timeout=60)
+
+
+def in_own_group(path):
+    torch.distributed.init_process_group("gloo")
+    toy.train(path, max_steps=2)
+    torch.distributed.all_reduce(count := torch.ones(()))
+    return count.item()
+
+
+@pytest.mark.slow
+def test_the_users_process_group_is_used_and_left_open(tmp_path):
+    assert on_ranks(2, in_own_group, tmp_path) == [2, 2]
+    assert rs.read(tmp_path).starts[0]["environment"]["ranks"] == 2
+
+
+def test_a_kernel_without_a_deterministic_form_offers_a_way_out(tmp_path):
+    def loss(model, batch):
+        torch.zeros(3).put_(torch.tensor([0]), torch.ones(1))
+        return toy.loss(model, batch)
+
+    with pytest.raises(rs.ResumableError, match=r"put_ has no deterministic form.*deterministic=False"):
+        toy.train(tmp_path, loss=loss)
+    assert not torch.are_deterministic_algorithms_enabled()
+    toy.train(tmp_path, loss=loss, run={"deterministic": False})
+    assert rs.read(tmp_path).starts[-1]["environment"]["deterministic"] is False
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"run": {"engine": "magic"}}, "no engine 'magic'"),
+        ({"run": {"precision": "fp8"}}, "no precision 'fp8'"),
+        ({"epoch": 3}, "no option 'epoch'"),
+        ({"epochs": 0}, "epochs must be a whole number of at least 1"),
+        ({"save_every": "soon"}, "save_every is a number of steps"),
+        ({"monitor": "loss"}, "such as 'valid/loss'"),
+        ({"early_stop": 3}, r"rs\.EarlyStop"),
+        ({"early_stop": rs.EarlyStop(), "valid": None}, "need a score"),
+        ({"train": torch.utils.data.DataLoader([1])}, r"must be an rs\.Loader"),
+        ({"optimizer": toy.adamw(toy.Net())}, "Give a function that builds the optimizer"),
+        ({"optimizer": lambda _: toy.adamw(toy.Net())}, "belongs to no prepared model"),
+        ({"model": lambda: nn.LazyLinear(2)}, "has no values yet"),
+    ],
+)
+def test_a_mistake_is_named_and_leaves_the_folder_free(tmp_path, options, words):
+    with pytest.raises((rs.ResumableError, ValueError), match=words):
+        toy.train(tmp_path, **options)
+    toy.train(tmp_path, run={"resume": False}, max_steps=1)

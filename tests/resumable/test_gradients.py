@@ -1,0 +1,253 @@
+"""A step's gradient is that of one large batch, and a step that is not finite leaves no trace."""
+
+import math
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import resumable as rs
+from resumable.engines import gradients
+from tests.support import toy
+from tests.support.ranks import all_fail, on_ranks, rank
+
+
+def exact_net():
+    return toy.Net(plain=True).double()
+
+
+def in_float64(model, batch):
+    return toy.loss(model, {**batch, "frames": batch["frames"].double()})
+
+
+def train_plainly(path, batch_size=2, sampler="fixed", bucket_bytes=None, **options):
+    if bucket_bytes:
+        gradients._BUCKET_BYTES = bucket_bytes
+    train = toy.loader(toy.Sequences(augment=False), sampler, batch_size)
+    return toy.train(
+        path, **{"model": exact_net, "loss": in_float64, "train": train, "epochs": 2, "valid": None} | options
+    )
+
+
+def plain_torch_loop(path):
+    """The run's steps again, each as one batch, with nothing of ours."""
+    with toy.open_run(path / "for its seed"):
+        model = exact_net()
+    data, optimizer = toy.Sequences(augment=False), toy.adamw(model)
+    scheduler = rs.optim.WarmupLR(optimizer, 4)
+    losses, norms = [], []
+    for samples in toy.samples_by_step(path):
+        batch = toy.collate([data[index] for index in samples])
+        losses.append(F.cross_entropy(model(batch["frames"].double()), batch["labels"]))
+        optimizer.zero_grad()
+        losses[-1].backward()
+        norms.append(nn.utils.clip_grad_norm_(model.parameters(), 0.5).item())
+        optimizer.step()
+        scheduler.step()
+    assert min(norms) < 0.5 < max(norms)
+    return model.state_dict(), [loss.item() for loss in losses], norms
+
+
+def values(path, tag):
+    return [value for _, value in rs.read(path).history(tag)]
+
+
+def assert_agrees_with_torch(path):
+    actual = rs.read(path).weights(), values(path, "train/loss"), values(path, "train/grad_norm")
+    torch.testing.assert_close(actual, plain_torch_loop(path), rtol=1e-10, atol=1e-12)
+
+
+@pytest.mark.parametrize("sampler", ["fixed", "dynamic"])
+@pytest.mark.parametrize(("batch_size", "micro_batches"), [(6, 1), (3, 2), (2, 5)])
+def test_any_split_gives_the_gradient_of_one_large_batch(tmp_path, sampler, batch_size, micro_batches):
+    train_plainly(tmp_path, batch_size, sampler, micro_batches=micro_batches, epochs=4)
+    assert_agrees_with_torch(tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("ranks", "micro_batches"), [(2, 2), (2, 3), (3, 2), (3, 4)])
+def test_ranks_give_the_gradient_of_one_large_batch(tmp_path, ranks, micro_batches):
+    weights = on_ranks(ranks, train_plainly, tmp_path, micro_batches=micro_batches, bucket_bytes=100, epochs=4)
+    assert_agrees_with_torch(tmp_path)
+    assert all(toy.same_bits(weights[0], theirs) for theirs in weights)
+    assert any("idle" in note for note in rs.read(tmp_path).starts[0]["notes"]) == (micro_batches < ranks)
+
+
+def summed(model, batch):
+    output = in_float64(model, batch)
+    return rs.Output(rs.Sum(output.loss * output.weight), torch.tensor(output.weight), metrics=output.metrics)
+
+
+def test_a_summed_loss(tmp_path):
+    train_plainly(tmp_path, loss=summed)
+    assert_agrees_with_torch(tmp_path)
+
+
+def checkpointed_twice(model, batch):
+    """Reentrant checkpointing delivers a shared parameter's gradient twice in one backward."""
+    hidden = model.first(batch["frames"].double()).tanh()
+    hidden = checkpoint(model.tied, checkpoint(model.second, hidden, use_reentrant=True).tanh(), use_reentrant=True)
+    return in_float64(lambda _: model.head(hidden), batch)
+
+
+@pytest.mark.slow
+def test_activation_checkpointing_of_tied_weights(tmp_path):
+    on_ranks(2, train_plainly, tmp_path, loss=checkpointed_twice, bucket_bytes=1)
+    assert_agrees_with_torch(tmp_path)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("weights", [(1, 100_000, 0), (100_000, 0, 3), (0, 1, 1)])
+def test_weights_from_nothing_to_very_many(tmp_path, precision, weights):
+    slopes, turns = (1.0, 2.0, 4.0), iter(range(3))
+
+    def loss(model, batch):
+        turn = next(turns)
+        return rs.Output(model(batch * slopes[turn]).mean() * (1 if weights[turn] else math.nan), weights[turn])
+
+    run = {"precision": precision, "loss_scale": rs.LossScale(initial=1024)}
+    data = rs.Loader(torch.ones(3, 1), batch_size=1)
+    toy.train(
+        tmp_path,
+        run=run,
+        model=lambda: nn.Linear(1, 1, bias=False),
+        loss=loss,
+        train=data,
+        valid=None,
+        micro_batches=3,
+        epochs=1,
+    )
+    expected = sum(slope * weight for slope, weight in zip(slopes, weights, strict=True)) / sum(weights)
+    assert values(tmp_path, "train/grad_norm") == [pytest.approx(expected, rel=1e-3 if precision == "fp16" else 1e-6)]
+    assert rs.read(tmp_path).progress.weight == sum(weights)
+
+
+def test_a_step_without_weight_changes_nothing_and_is_no_skip(tmp_path):
+    toy.train(tmp_path, loss=lambda model, batch: rs.Output(toy.loss(model, batch).loss * math.nan, 0), max_skips=1)
+    progress = rs.read(tmp_path).progress
+    assert (progress.step, progress.updates, progress.skipped_steps) == (18, 0, 0)
+
+
+def test_fp16_gradients_are_unscaled_before_they_are_clipped(tmp_path):
+    sgd = {"optimizer": lambda model: torch.optim.SGD(model.parameters(), 1.0), "scheduler": None, "clip_norm": 0.1}
+    half, full = (
+        toy.train(tmp_path / name, run={"precision": name, "loss_scale": rs.LossScale(initial=512)}, max_steps=1, **sgd)
+        for name in ("fp16", "fp32")
+    )
+    assert values(tmp_path / "fp16", "train/grad_norm") == pytest.approx(
+        values(tmp_path / "fp32", "train/grad_norm"), 1e-2
+    )
+    torch.testing.assert_close(half, full, rtol=0, atol=1e-3)
+    assert not toy.same_bits(half, full)
+
+
+def test_the_rate_moves_only_on_an_update(tmp_path):
+    toy.train(tmp_path, run={"precision": "fp16"})
+    skipped, rates = {skip["step"] for skip in rs.read(tmp_path).skips}, values(tmp_path, "train/lr")
+    assert skipped
+    assert [rates[step] == rates[step - 1] for step in range(1, 18)] == [step in skipped for step in range(1, 18)]
+
+
+def spoiled(path, how):
+    """Step 3 goes wrong on the last rank alone. Returns the state before and after it."""
+    with toy.open_run(path) as run:
+        model, optimizer = run.prepare(toy.Net(), toy.adamw, lambda optimizer: rs.optim.WarmupLR(optimizer, 4))
+        states, ids = [], []
+        for step in run.steps(toy.loader(), max_steps=5):
+            for batch in step:
+                loss = toy.loss(model, batch).loss
+                if step.number == 3 and run.rank == run.ranks - 1:
+                    ids = batch["ids"].tolist()
+                    if how == "gradient":
+                        loss.register_hook(lambda grad: grad * math.inf)
+                    else:
+                        loss = loss + float(how)  # The gradient stays finite.
+                step.backward(loss)
+            assert step.update() != step.skipped
+            states.append(rs.bundle.digest([model.state_dict(), optimizer.state_dict()["state"]]))
+    return states, ids
+
+
+@pytest.mark.parametrize("how", ["nan", "inf", "gradient"])
+@pytest.mark.parametrize("ranks", [1, pytest.param(3, marks=pytest.mark.slow)])
+def test_one_rank_that_is_not_finite_makes_all_skip_without_a_trace(tmp_path, ranks, how):
+    results = on_ranks(ranks, spoiled, tmp_path, how) if ranks > 1 else [spoiled(tmp_path, how)]
+    states, ids = results[-1]
+    assert all(theirs == states for theirs, _ in results)
+    assert states[0] != states[1] == states[2] != states[3]
+    (skip,) = rs.read(tmp_path).skips
+    assert skip["step"] == 3
+    assert set(ids) <= set(skip["samples"]) if how == "gradient" else sorted(ids) == skip["samples"]
+    assert math.isnan(values(tmp_path, "train/grad_norm" if how == "gradient" else "train/loss")[2])
+
+
+def test_resuming_after_skips_is_exact(tmp_path):
+    train = toy.loader(toy.Sequences(poisoned={4, 9}))
+    weights = toy.train(tmp_path / "unbroken", train=train)
+    toy.with_stops(toy.train, tmp_path / "stopped", train=train, stop_at="every step")
+    assert toy.outcome(tmp_path / "stopped") == toy.outcome(tmp_path / "unbroken")
+    assert rs.read(tmp_path / "stopped").progress.skipped_steps >= 3
+    assert all(tensor.isfinite().all() for tensor in weights.values())
+
+
+def diverge(path, **options):
+    toy.train(path, train=toy.loader(toy.Sequences(poisoned=range(23))), max_skips=4, **options)
+
+
+def test_skips_in_a_row_end_the_run_also_across_resumes(tmp_path):
+    with pytest.raises(rs.Diverged, match="4 steps in a row"):
+        toy.with_stops(diverge, tmp_path, stop_at="every step")
+    assert (rs.read(tmp_path).status, rs.read(tmp_path).progress.step) == ("failed", 4)
+
+
+@pytest.mark.slow
+def test_all_ranks_hear_of_divergence(tmp_path):
+    all_fail(2, "diverged", diverge, tmp_path, kind=rs.Diverged)
+
+
+def count_collectives(path):
+    calls, marks = [], []
+    for name in ("all_reduce", "all_gather", "all_gather_object", "broadcast", "barrier", "_broadcast_coalesced"):
+        real = getattr(dist, name)
+        setattr(dist, name, lambda *args, name=name, real=real, **kwargs: calls.append(name) or real(*args, **kwargs))
+    train_plainly(path, 1, micro_batches=6, before=lambda run: marks.append(len(calls)))
+    return calls[marks[3] : marks[6]]
+
+
+@pytest.mark.slow
+def test_a_step_of_many_micro_batches_has_one_collective_for_gradients_and_one_for_metrics(tmp_path):
+    assert on_ranks(2, count_collectives, tmp_path) == [["all_reduce", "all_gather"]] * 2
+
+
+def sparse_embedding(path, stop_at=None):
+    def loss(model, batch):
+        return model(batch["ids"]).square().mean()
+
+    options = {"optimizer": lambda model: torch.optim.SparseAdam(model.parameters()), "stop_at": stop_at}
+    toy.with_stops(toy.train, path, model=lambda: nn.Embedding(23, 3, sparse=True), loss=loss, max_steps=7, **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_sparse_gradients(tmp_path, ranks):
+    on_ranks(ranks, sparse_embedding, tmp_path / "unbroken")
+    on_ranks(ranks, sparse_embedding, tmp_path / "stopped", "every step")
+    assert toy.outcome(tmp_path / "stopped") == toy.outcome(tmp_path / "unbroken")
+
+
+def used_by_one_rank(path):
+    def loss(model, batch):
+        extra = model.unused.bias.sum() if rank() == 1 else 0
+        return toy.loss(model, batch).loss + extra
+
+    return toy.train(path, loss=loss, max_steps=2)
+
+
+@pytest.mark.slow
+def test_a_parameter_that_only_one_rank_uses(tmp_path):
+    first, second = on_ranks(2, used_by_one_rank, tmp_path)
+    assert toy.same_bits(first, second)
+    assert {name for name in rs.read(tmp_path).state()["optimizer"]["state"] if "unused" in name} == {"unused.bias"}

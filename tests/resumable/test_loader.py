@@ -1,0 +1,101 @@
+import random
+from collections import namedtuple
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import ChainDataset, Subset
+
+import resumable as rs
+from resumable.loader import to_device
+from tests.support import toy
+
+
+class Noise:
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        return torch.tensor([index, random.random(), np.random.rand(), torch.rand(())])
+
+
+class NoiseInBulk(Noise):
+    def __getitems__(self, indices):
+        return [-self[index] for index in indices]
+
+
+def epochs_of(path, loader, **options):
+    with toy.open_run(path, **options) as run:
+        rows = torch.cat([batch for step in run.steps(loader, epochs=2) for batch in step])
+    return torch.stack([epoch[epoch[:, 0].argsort()] for epoch in rows.split(12)])
+
+
+def test_a_samples_randomness_depends_on_seed_epoch_and_index_alone(tmp_path):
+    draws = epochs_of(tmp_path / "a", rs.Loader(Noise(), batch_size=5))
+    assert torch.equal(draws, epochs_of(tmp_path / "b", rs.Loader(Subset(Noise(), range(12)), batch_size=2)))
+    other = epochs_of(tmp_path / "c", rs.Loader(Noise(), batch_size=5), seed=2)
+    assert len(torch.cat([draws, other])[..., 1:].unique()) == 2 * 2 * 12 * 3
+
+
+def test_getitems_and_random_collation(tmp_path):
+    def collate(rows):
+        return torch.stack(rows) - random.random() / 2
+
+    alone, with_workers = (
+        epochs_of(tmp_path / str(count), rs.Loader(NoiseInBulk(), batch_size=5, collate_fn=collate, num_workers=count))
+        for count in (0, 2)
+    )
+    assert torch.equal(alone, with_workers) and (alone < 0).all()
+
+
+class Broken(toy.Sequences):
+    def __getitem__(self, index):
+        if index == 7:
+            raise FileNotFoundError("7.wav")
+        return super().__getitem__(index)
+
+
+class BrokenInBulk(Broken):
+    def __getitems__(self, indices):
+        return [self[index] for index in indices]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("kind", [Broken, BrokenInBulk])
+def test_a_sample_that_raises_is_named_and_can_be_mended(tmp_path, kind, workers):
+    with pytest.raises(rs.SampleError, match=r"Sample 7 of the train set raised FileNotFoundError: 7\.wav"):
+        toy.train(tmp_path, train=toy.loader(kind(augment=False), num_workers=workers), save_every=1)
+    done = rs.read(tmp_path).progress.step
+    toy.train(tmp_path, train=toy.loader(toy.Sequences(augment=False)))
+    assert rs.read(tmp_path).starts[-1]["progress"]["step"] == done
+
+
+def test_outside_a_run_it_is_repeatable_and_leaves_the_generators_alone():
+    loader, state = rs.Loader(Noise(), batch_size=5), torch.get_rng_state()
+    assert torch.equal(torch.cat(list(loader)), torch.cat(list(loader)))
+    assert len(loader) == 3 and torch.equal(torch.get_rng_state(), state)
+
+
+def test_batches_of_any_build_are_moved():
+    @dataclass
+    class Box:
+        inner: object
+
+    batch = Box({"pair": namedtuple("Pair", "left right")(torch.ones(1), ["text", torch.ones(1)])})
+    pair = to_device(batch, torch.device("meta")).inner["pair"]
+    assert pair.left.is_meta and pair.right[1].is_meta and pair.right[0] == "text"
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda: rs.Loader(ChainDataset([]), batch_size=1), "no position to resume from"),
+        (lambda: rs.Loader(Noise()), "either batch_size= or a sampler"),
+        (lambda: rs.Loader(Noise(), toy.loader().sampler), "has 12 samples, but its sampler has 23"),
+        (lambda: rs.Loader(Noise(), batch_size=1, shuffle=True), "takes no shuffle="),
+    ],
+)
+def test_mistakes_are_named(make, words):
+    with pytest.raises(rs.ResumableError, match=words):
+        make()

@@ -1,0 +1,62 @@
+"""Stored runs depend on these orders and keys. A change to any of them needs a new format version."""
+
+import random
+
+import numpy as np
+import torch
+
+import resumable as rs
+from samplers import DistributedDynamicBatchSampler, StatefulDistributedSampler
+from tests.support import toy
+
+
+def batches(sampler, count):
+    sampler.set_epoch(2, 1)
+    return [batch for batch, _ in zip(sampler, range(count), strict=False)]
+
+
+def test_orders():
+    assert batches(StatefulDistributedSampler(range(10), 4, seed=1), 2) == [[9, 6, 3, 1], [8, 5]]
+    assert batches(StatefulDistributedSampler(range(10**10), 2, seed=1), 1) == [[3951991379, 237346328]]
+    assert batches(DistributedDynamicBatchSampler([1 + i * 7 % 13 for i in range(16)], 26, seed=1), 4) == [
+        [11, 9],
+        [3, 1],
+        [14, 12, 8],
+        [7, 5],
+    ]
+
+
+def draw():
+    return [random.randrange(1000), int(np.random.randint(1000)), int(torch.randint(1000, ()))]
+
+
+class Draws:
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        return draw()
+
+
+def draws_of(path):
+    with toy.open_run(path) as run:
+        drawn = {"init": draw()}
+        loader = rs.Loader(Draws(), batch_size=1, collate_fn=lambda rows: {"sample": rows[0], "collate": draw()})
+        for step in run.steps(loader, epochs=2):
+            drawn["before"] = draw()
+            for batch in step:
+                drawn |= {**batch, "forward": draw()}
+            drawn["between"] = draw()
+        return drawn | {"after": draw()}
+
+
+def test_keys(tmp_path):
+    assert draws_of(tmp_path) == {
+        "init": [403, 27, 379],
+        "before": [979, 585, 552],
+        "sample": [713, 598, 773],
+        "collate": [635, 753, 594],
+        "forward": [167, 523, 345],
+        "between": [718, 333, 215],
+        "after": [774, 582, 21],
+    }
