@@ -8,6 +8,7 @@ import argparse
 import ast
 import sys
 import sysconfig
+import unicodedata
 from pathlib import Path
 
 import torch
@@ -41,7 +42,9 @@ def read_passages(path: Path | None, context: int) -> list[bytes]:
     except (OSError, UnicodeDecodeError) as error:
         sys.exit(f"--data must be a UTF-8 text file, and {path} is not: {error}")
     # Without repeats, so that nothing held out is also trained on.
-    encoded = dict.fromkeys(" ".join(text.split()).encode(errors="replace") for text in texts)
+    encoded = dict.fromkeys(
+        unicodedata.normalize("NFC", " ".join(text.split())).encode(errors="replace") for text in texts
+    )
     passages = [text[start : start + context] for text in encoded for start in range(0, len(text), context)]
     if len(passages) < 2:
         sys.exit(f"{path} needs at least two different lines of text: one to train on and one to hold out.")

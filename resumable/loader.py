@@ -5,8 +5,9 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset, Subset, default_collate
+from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, default_collate
 
 from resumable.errors import ResumableError, SampleError
 from resumable.randomness import preserved, seed_host
@@ -138,6 +139,8 @@ class _Fetcher(torch.utils.data.Dataset[Any]):
         while type(dataset) is Subset:
             dataset = dataset.dataset
         self._batched = getattr(dataset, "__getitems__", None) is not None
+        # Keying a sample costs more than reading one of these, which cannot draw a random number.
+        self._may_draw = type(dataset) not in (list, tuple, range, np.ndarray, torch.Tensor, TensorDataset)
 
     def __getitem__(self, ticket: Ticket) -> Any:
         # Workers compute on one thread, and the number of threads changes bits.
@@ -160,7 +163,8 @@ class _Fetcher(torch.utils.data.Dataset[Any]):
     def _read_each(self, ticket: Ticket) -> Any:
         samples = []
         for index in ticket.samples:
-            seed_host(ticket.seed, ticket.purpose, "sample", ticket.epoch, index)
+            if self._may_draw:
+                seed_host(ticket.seed, ticket.purpose, "sample", ticket.epoch, index)
             try:
                 samples.append(self.dataset.__getitems__([index]) if self._batched else self.dataset[index])
             except Exception as error:

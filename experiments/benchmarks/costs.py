@@ -66,8 +66,8 @@ def noise(samples: int) -> TensorDataset:
 def steps(scratch: Path) -> None:
     for width, batch_size, count in (32, 8, 3000), (1024, 256, 200):
         job = width, noise(batch_size * count), batch_size
-        loops = {"bare loop": partial(bare_loop, *job), "fit": partial(our_loop, scratch, *job)}
-        compare(f"A step of an MLP of width {width}, batch {batch_size}", dict(loops), per=count)
+        bare, ours = partial(bare_loop, *job), partial(our_loop, scratch, *job)
+        compare(f"A step of an MLP of width {width}, batch {batch_size}", {"bare loop": bare, "fit": ours}, per=count)
     data, model = noise(64_000), mlp(256)
 
     @torch.no_grad()
@@ -75,8 +75,8 @@ def steps(scratch: Path) -> None:
         return sum(loss(model, batch).item() for batch in DataLoader(data, 64))
 
     with rs.Run(scratch / "validation", device="cpu") as run:
-        ours = partial(run.validate, model, loss, rs.Loader(data, batch_size=64))
-        compare("Validating 64,000 samples", {"bare loop": bare_validation, "validate": ours})
+        validate = partial(run.validate, model, loss, rs.Loader(data, batch_size=64))
+        compare("Validating 64,000 samples", {"bare loop": bare_validation, "validate": validate})
 
 
 def samplers(scratch: Path) -> None:

@@ -1,0 +1,67 @@
+"""The examples in the documentation, and the README's as a new user runs it."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import resumable as rs
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def examples(page):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE))
+
+
+@pytest.mark.parametrize("page", list(filter(examples, PAGES[1:])), ids=lambda page: page.name)
+def test_examples(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(compile(examples(page), page.name, "exec"), {"__name__": "__main__"})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        text = (page.parent / (file or page.name)).read_text(encoding="utf-8")
+        headings = [
+            re.sub(r"[^\w -]", "", line).lower().replace(" ", "-") for line in re.findall(r"(?m)^#+ (.*)", text)
+        ]
+        assert not anchor or anchor in headings
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_readme_example_runs_from_an_installed_package(tmp_path, source):
+    def run(*command, **options):
+        return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, **options).stdout
+
+    clone, site, home = tmp_path / "clone", tmp_path / "site", tmp_path / "home"
+    shutil.copytree(ROOT, clone, ignore=shutil.ignore_patterns(".*", "runs", "__pycache__"))
+    pip, offline = [sys.executable, "-m", "pip"], ["--no-deps", "--no-build-isolation", "--no-index"]
+    if source == "wheel":
+        run(*pip, "wheel", *offline, "--wheel-dir", tmp_path, clone)
+        (package,) = tmp_path.glob("*.whl")
+    else:
+        for command in "init -q", "add .", "-c user.name=test -c user.email=test@localhost commit -qm test":
+            run("git", *command.split(), cwd=clone)
+        package = f"git+{clone.as_uri()}"
+    run(*pip, "install", *offline, "--target", site, package)
+    assert {path.parent.name for path in site.glob("*/py.typed")} == {"resumable", "samplers"}
+    assert not (site / "experiments").exists()
+
+    home.mkdir()
+    (home / "train.py").write_text(examples(PAGES[0]) + "print(rs.__file__)", encoding="utf-8")
+    there = {"cwd": home, "env": {**os.environ, "PYTHONPATH": str(site)}}
+    digest, module = run(sys.executable, "train.py", **there).splitlines()
+    assert Path(module).is_relative_to(site)
+    assert digest == rs.read(home / "runs/first").digest()
+    assert rs.read(home / "runs/first").history("valid/acc")[-1][1] > 0.95
+    for line in re.findall(r"(?m)^resumable ((?:status|export) .*)", PAGES[0].read_text(encoding="utf-8")):
+        run(site / "bin" / "resumable", *line.split(), **there)
+    assert (home / "model.safetensors").exists()
