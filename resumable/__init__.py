@@ -7,6 +7,7 @@ from resumable import bundle
 from resumable.errors import (
     DamagedBundle,
     Diverged,
+    Fenced,
     NewerFormat,
     ResumableError,
     SampleError,
@@ -24,11 +25,13 @@ if TYPE_CHECKING:
     from resumable.output import Mean, Output, Sum
     from resumable.run import Run
     from resumable.step import Step
+    from resumable.validation import Validation
 
 __all__ = [
     "DamagedBundle",
     "Diverged",
     "EarlyStop",
+    "Fenced",
     "Loader",
     "LossScale",
     "Mean",
@@ -43,6 +46,7 @@ __all__ = [
     "Step",
     "Sum",
     "UnstorableState",
+    "Validation",
     "bundle",
     "optim",
     "read",
@@ -57,6 +61,7 @@ _ON_USE = {
     "Run": "run",
     "Step": "step",
     "Sum": "output",
+    "Validation": "validation",
     "optim": "optim",
 }
 

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from resumable.bundle.manifest import Manifest, is_committed
-from resumable.errors import DamagedBundle, ResumableError
+from resumable.bundle.manifest import MALFORMED, Manifest, is_committed
+from resumable.errors import NewerFormat, ResumableError
+from resumable.storage import names
 
 _NAME = re.compile(r"step-(\d{8,})-start-(\d+)(-weights)?")
 
@@ -57,7 +58,7 @@ class Catalogue:
 
     def folders(self) -> list[Entry]:
         """Newest first, committed or not."""
-        matches = (_NAME.fullmatch(path.name) for path in self.folder.glob("step-*"))
+        matches = map(_NAME.fullmatch, names(self.folder))
         return sorted((Entry(int(m[2]), int(m[1]), bool(m[3])) for m in matches if m), reverse=True)
 
     def committed(self) -> list[Entry]:
@@ -78,8 +79,11 @@ class Catalogue:
 
     def _kept_by(self, entry: Entry) -> Kept | None:
         try:
-            return Manifest.read(self.path(entry)).info["kept"]
-        except DamagedBundle:
+            kept = Manifest.read(self.path(entry)).info["kept"]
+            return [[int(start), int(step), standing and list(map(float, standing))] for start, step, standing in kept]
+        except NewerFormat:
+            raise
+        except MALFORMED:
             return None
 
     def find(self, which: int | str, best_step: int | None) -> Entry:
@@ -98,5 +102,5 @@ class Catalogue:
         for entry in committed:
             if str(which) in (str(entry.step), entry.name):
                 return entry
-        names = ", ".join(entry.name for entry in reversed(committed)) or "none"
-        raise ResumableError(f"{self.folder.parent} has no bundle {which!r}. Its bundles: {names}.")
+        listed = ", ".join(entry.name for entry in reversed(committed)) or "none"
+        raise ResumableError(f"{self.folder.parent} has no bundle {which!r}. Its bundles: {listed}.")

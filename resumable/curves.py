@@ -12,39 +12,30 @@ from pathlib import Path
 import google_crc32c
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
-from resumable.storage import make_folder, sync
+from resumable.journal import open_journal
 
 
 class Curves:
     def __init__(self, run: Path, start: int, resumed_step: int) -> None:
-        # TensorBoard reads a folder's files in the order of their names, which clocks of other machines could upset.
-        self._path = run / "tensorboard" / f"events.out.tfevents.start-{start:06d}"
-        make_folder(self._path.parent)
-        self._file = self._path.open("wb")
-        self._write(Event(wall_time=time.time(), file_version="brain.Event:2"))
+        version = Event(wall_time=time.time(), file_version="brain.Event:2")
         # Tells TensorBoard to drop the points of the steps that will now be replayed.
-        self._write(
-            Event(wall_time=time.time(), step=resumed_step + 1, session_log=SessionLog(status=SessionLog.START))
-        )
+        purge = Event(wall_time=time.time(), step=resumed_step + 1, session_log=SessionLog(status=SessionLog.START))
+        # TensorBoard reads a folder's files in the order of their names, which clocks of other machines could upset.
+        path = run / "tensorboard" / f"events.out.tfevents.start-{start:06d}"
+        self.journal = open_journal(path, _framed(version) + _framed(purge))
 
     def add(self, step: int, values: Mapping[str, float]) -> None:
         event = Event(wall_time=time.time(), step=step)
         add = event.summary.value.add
         for tag, value in values.items():
             add(tag=tag, simple_value=value)
-        self._write(event)
+        self.journal.append(_framed(event))
 
-    def sync(self) -> None:
-        sync(self._path)
 
-    def close(self) -> None:
-        self._file.close()
-
-    def _write(self, event: Event) -> None:
-        data = event.SerializeToString()
-        length = struct.pack("<Q", len(data))
-        self._file.write(length + _masked_crc(length) + data + _masked_crc(data))
-        self._file.flush()
+def _framed(event: Event) -> bytes:
+    data = event.SerializeToString()
+    length = struct.pack("<Q", len(data))
+    return length + _masked_crc(length) + data + _masked_crc(data)
 
 
 def _masked_crc(data: bytes) -> bytes:

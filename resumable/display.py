@@ -1,5 +1,6 @@
 """What a run shows on standard error: a progress bar on a terminal, and plain lines in a log file."""
 
+import contextlib
 import math
 import sys
 import time
@@ -43,17 +44,19 @@ class Display:
             self._start_bar(progress)
 
     def say(self, text: str, important: bool = False) -> None:
-        if self._bar:
-            self._bar.console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
-        elif self._verbose or important:
-            print(text, file=sys.stderr, flush=True)
+        with contextlib.suppress(
+            OSError
+        ):  # A log on a full disk, or a terminal that has hung up, must not cost a save.
+            if self._bar:
+                self._bar.console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
+            elif self._verbose or important:
+                print(text, file=sys.stderr, flush=True)
 
     def step(self, progress: Progress, record: Mapping[str, Any], scores: Mapping[str, float]) -> None:
         if skip := record.get("skipped"):
-            samples = ", ".join(map(str, skip["samples"][:_SAMPLES_SHOWN])) + ", ..." * (
-                len(skip["samples"]) > _SAMPLES_SHOWN
-            )
-            self.say(f"step {progress.step:,} skipped: {skip['cause']} (samples {samples})")
+            samples = ", ".join(map(str, skip["samples"][:_SAMPLES_SHOWN]))
+            more = ", ..." * (len(skip["samples"]) > _SAMPLES_SHOWN)
+            self.say(f"step {progress.step:,} skipped: {skip['cause']} (samples {samples}{more})")
         now = time.monotonic()
         # The pace is measured from the end of this start's first step, which pays for warming up.
         self._first = self._first or (progress.step, now)
@@ -69,7 +72,8 @@ class Display:
 
     def end(self, status: str, cause: str, progress: Progress) -> None:
         if self._bar:
-            self._bar.stop()
+            with contextlib.suppress(OSError):
+                self._bar.stop()
             self._bar = None
         best = f" Best score {progress.best_score:.5g}, at step {progress.best_step:,}." if progress.best_step else ""
         reason = "" if status == "failed" else f": {cause}"  # A failure is about to be raised.
@@ -89,9 +93,9 @@ class Display:
             if self._total:
                 fields.append(f"ETA {duration(pace * (self._total - progress.step))}")
         if self._bar:
-            self._bar.update(
-                self._bar.task_ids[0], completed=progress.step, description="  ".join(fields), refresh=True
-            )
+            self._bar.update(self._bar.task_ids[0], completed=progress.step, description="  ".join(fields))
+            with contextlib.suppress(OSError):
+                self._bar.refresh()
         else:
             self.say("  ".join([f"step {progress.step:,}" + (f"/{self._total:,}" if self._total else ""), *fields]))
 

@@ -1,5 +1,7 @@
 """Errors whose message names a cause and a cure."""
 
+EXIT_PREEMPTED = 75  # EX_TEMPFAIL: try again later.
+
 
 class ResumableError(RuntimeError):
     """The base of every error below, and the error for a mistake in how the library is called."""
@@ -27,3 +29,15 @@ class SampleError(ResumableError):
 
 class Diverged(ResumableError):
     """Too many steps in a row were skipped."""
+
+
+class Fenced(ResumableError):
+    """A later start has taken over a run in an object store."""
+
+
+class Preempted(SystemExit):
+    """The process should end now, and be started again later."""
+
+    def __init__(self, cause: str = "") -> None:
+        super().__init__(EXIT_PREEMPTED)
+        self.cause = cause

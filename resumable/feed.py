@@ -26,6 +26,9 @@ class Share:
         self.load(number + 1)
         return self._loaded[number]
 
+    def fingerprints(self) -> list[dict[str, Any]]:
+        return [fingerprint(self.batch(number)) for number in range(len(self.tickets))]
+
     def load(self, count: int) -> None:
         while len(self._loaded) < min(count, len(self.tickets)):
             began = time.perf_counter()

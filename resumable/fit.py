@@ -12,10 +12,8 @@ from resumable.loader import Loader
 from resumable.options import Options
 from resumable.parts import MakeOptimizer, MakeScheduler
 from resumable.schedule import Pace
-from resumable.settings import Settings
 from resumable.step import Step
-from resumable.validation import Evaluate, Loss, Sets, named_sets
-from samplers.base import whole_number
+from resumable.validation import Evaluate, Loss, Sets, Validation
 
 if TYPE_CHECKING:
     from resumable.run import Run
@@ -40,40 +38,22 @@ def fit(
 
     Validation runs every `validate_every` steps, or else after each epoch, and once more at the end.
     """
-    sets = named_sets({} if valid is None else valid)
-    if validate_every is not None:
-        whole_number("validate_every", validate_every, 1)
-    options["monitor"] = _monitor(options, list(sets))
     trained, _ = run.prepare(model, optimizer, scheduler, schedule_by=schedule_by)
-
-    settings: Settings = {"clip_norm": clip_norm, **options.get("settings", {})}
-    for name, loader in sets.items():
-        settings[f"data.{name}.samples"] = loader.sampler.num_samples
-    if run.feeds_scores_back or options.get("early_stop"):
-        if not sets and not options["monitor"]:
-            raise ResumableError("Early stopping and ReduceLROnPlateau need a score. Pass valid=.")
-        settings["validate_every"] = validate_every
-    options["settings"] = settings
+    validation = Validation(trained, loss, valid, evaluate, validate_every) if valid not in (None, {}) else None
+    monitor = options.get("monitor") or ""
+    if (
+        not validation
+        and not monitor.startswith("train/")
+        and (monitor or options.get("early_stop") or run.follows_score)
+    ):
+        raise ResumableError("monitor, early stopping and ReduceLROnPlateau need a score. Pass valid=.")
+    options["settings"] = {"clip_norm": clip_norm, **options.get("settings", {})}
 
     def backward(step: Step) -> None:
         for batch in step:
             step.backward(loss(trained, batch))
 
-    for step in run.steps(train, uniform=True, **options):
+    for step in run.steps(train, validation=validation, uniform=True, **options):
         backward(step)
         step.update(clip_norm=clip_norm, closure=functools.partial(backward, step))
-        if sets and (step.every(validate_every) if validate_every else step.ends_epoch):
-            run.validate(trained, loss, sets, evaluate)
-    if sets and not run.scores:
-        run.validate(trained, loss, sets, evaluate)
     return trained
-
-
-def _monitor(options: Options, sets: list[str]) -> str | None:
-    monitor = options.get("monitor")
-    if monitor is None:
-        return f"{sets[0]}/loss" if sets else None
-    if monitor.partition("/")[0] not in ("train", *sets):
-        hint = f"such as '{sets[0]}/loss'" if sets else "so pass valid="
-        raise ResumableError(f"monitor is {monitor!r}. It names a validation set and one of its scores, {hint}.")
-    return monitor

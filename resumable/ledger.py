@@ -7,24 +7,38 @@ is that chain, each segment cut where the next one took over. Every line carries
 import math
 import os
 import re
-import threading
 import time
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from types import NoneType
 from typing import Any
 
+from resumable.journal import Journal, open_journal, pieces
 from resumable.progress import Progress
-from resumable.storage import FORMAT, check_format, make_folder, publish, seal, sync, unseal
+from resumable.storage import FORMAT, check_format, names, publish, read_bytes, seal, unseal
 
 Record = dict[str, Any]
 
-_SEGMENT = re.compile(r"start-(\d+)\.jsonl")
+_FILE = re.compile(r"start-(\d{1,9})\.(jsonl|rank-\d+\.json|note\.json)")
 _BLOCK = 1 << 16
+_LONGEST_LINE = 64 << 20
+_NUMBER = (int, float)
+# What readers rely on. A record without it counts as damaged.
+_FIELDS: dict[str, dict[str, Any]] = {
+    "start": {"parent": int, "progress": dict, "cause": str, "time": _NUMBER, "notes": list, "settings": dict},
+    "step": {"step": int, "samples": int, "weight": _NUMBER, "values": dict, "seconds": _NUMBER},
+    "scores": {"step": int, "values": dict, "progress": dict},
+    "closing": {"step": int, "values": dict, "progress": dict},
+    "saved": {"start": int, "step": int},
+    "stop": {"status": str, "cause": str, "time": _NUMBER},
+    "note": {"text": str},
+}
+_COUNTERS = {name: (*_NUMBER, NoneType) if value is None else _NUMBER for name, value in vars(Progress()).items()}
 
 
-def _segment_path(run: Path, start: int) -> Path:
-    return run / "ledger" / f"start-{start:04d}.jsonl"
+def _path(run: Path, start: int, ending: str = "jsonl") -> Path:
+    return run / "ledger" / f"start-{start:04d}.{ending}"
 
 
 def storable(values: Mapping[str, float]) -> dict[str, float | None]:
@@ -32,86 +46,92 @@ def storable(values: Mapping[str, float]) -> dict[str, float | None]:
     return {name: value if math.isfinite(value) else None for name, value in values.items()}
 
 
-class LedgerWriter:
-    def __init__(self, run: Path, start: int, **opening: Any) -> None:
-        self._path, self._lock = _segment_path(run, start), threading.Lock()
-        make_folder(self._path.parent)
-        # Whole from its first moment, so that no segment is without its place in the chain.
-        publish(self._path, seal({"kind": "start", "format": FORMAT, "time": time.time(), **opening}))
-        self._file = self._path.open("ab")
-
-    def append(self, record: Record) -> None:
-        """Readers, and the next start after a kill, see it at once. It outlasts a power cut after `sync`."""
-        with self._lock:
-            self._file.write(seal(record))
-            self._file.flush()
-
-    def sync(self) -> None:
-        sync(self._path)
-
-    def close(self) -> None:
-        self.sync()
-        self._file.close()
+def open_segment(run: Path, start: int, opening: Record) -> Journal:
+    return open_journal(_path(run, start), seal({"kind": "start", "format": FORMAT, "time": time.time(), **opening}))
 
 
-def report_failure(run: Path, start: int, rank: int, cause: str) -> None:
-    """For a rank other than 0, whose launcher may end rank 0 before that has heard of it."""
-    record = {"kind": "stop", "status": "failed", "cause": f"rank {rank}: {cause}", "time": time.time()}
-    publish(_segment_path(run, start).with_suffix(f".rank-{rank}.json"), seal(record))
+def report_ending(run: Path, start: int, rank: int, status: str, cause: str) -> None:
+    """For a rank that leaves on its own. Its launcher may end rank 0 before that has heard of it."""
+    record = {"kind": "stop", "status": status, "cause": cause, "time": time.time()}
+    publish(_path(run, start, f"rank-{rank}.json"), seal(record))
+
+
+def add_note(run: Path, start: int, text: str) -> None:
+    """In a file of its own, so that a reader need not search the segment for it."""
+    publish(_path(run, start, "note.json"), seal({"kind": "note", "text": text}))
+
+
+def _parse(data: bytes, path: Path) -> Record | None:
+    record = unseal(data)
+    if record and isinstance(record.get("format"), int):
+        check_format(record["format"], path)
+    if not record or not isinstance(record.get("kind"), str) or record["kind"] not in _FIELDS:
+        return None
+    fits = all(isinstance(record.get(name), kind) for name, kind in _FIELDS[record["kind"]].items())
+    if "progress" in record:
+        counters = record["progress"]
+        fits = fits and isinstance(counters, dict) and counters.keys() == _COUNTERS.keys()
+        fits = fits and all(isinstance(counters[name], kind) for name, kind in _COUNTERS.items())
+    return record if fits else None
 
 
 class Ledger:
-    """Reads the ledger as it is at each call."""
+    """Reads the files that the ledger had when this was made."""
 
     def __init__(self, run: Path) -> None:
-        self._run = run
-
-    def starts(self) -> list[int]:
-        return sorted(int(match[1]) for path in self._run.glob("ledger/*") if (match := _SEGMENT.fullmatch(path.name)))
+        self._run, self._names = run, names(run / "ledger")
+        self._files = [(int(match[1]), match[2]) for name in self._names if (match := _FILE.fullmatch(name))]
+        self.starts = sorted(start for start, ending in self._files if ending == "jsonl")
+        # A start that ended before its first step may have left only a report.
+        self.last_start = max((start for start, _ in self._files), default=0)
 
     def opening(self, start: int) -> Record | None:
         """A segment's first record, unless that is damaged."""
-        path = _segment_path(self._run, start)
-        with path.open("rb") as file:
-            record = unseal(file.readline())
-        if record:
-            check_format(record["format"], path)
-        return record
+        with (path := _path(self._run, start)).open("rb") as file:
+            record = _parse(file.readline(_LONGEST_LINE), path)
+        return record if record and record["kind"] == "start" else None
 
     def ending(self, start: int) -> Record | None:
         """How a start ended, if it lived to say so."""
         last = next(self.backwards(start), None)
-        return last if last and last["kind"] == "stop" else self.reported_failure(start)
+        return last if last and last["kind"] == "stop" and "scores" in last else self.reported_ending(start)
 
-    def reported_failure(self, start: int) -> Record | None:
-        paths = self._run.glob(f"ledger/{_segment_path(self._run, start).stem}.rank-*.json")
-        reports = [record for path in paths if (record := unseal(path.read_bytes()))]
-        return min(reports, key=lambda record: record["time"], default=None)
+    def reported_ending(self, start: int) -> Record | None:
+        return min(self._beside(start, "stop"), key=lambda record: record["time"], default=None)
+
+    def notes(self, start: int) -> list[str]:
+        return [record["text"] for record in self._beside(start, "note")]
+
+    def _beside(self, start: int, kind: str) -> list[Record]:
+        paths = [_path(self._run, start, ending) for at, ending in self._files if at == start and ending != "jsonl"]
+        records = (_parse(read_bytes(path, _LONGEST_LINE), path) for path in paths)
+        return [record for record in records if record and record["kind"] == kind]
 
     def records(self, start: int, containing: bytes = b"") -> Iterator[Record]:
-        path = _segment_path(self._run, start)
-        with path.open("rb") as file:
-            for number, line in enumerate(file, 1):
-                if containing not in line:
-                    continue
-                if record := unseal(line):
-                    yield record
-                elif line.endswith(b"\n"):  # A kill tears only the last line, whose step no bundle includes.
-                    warnings.warn(f"Line {number} of {path} is damaged; the history lacks it.", stacklevel=2)
+        for path in pieces(_path(self._run, start), self._names):
+            with path.open("rb") as file:
+                for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE), b""), 1):
+                    if containing not in line:
+                        continue
+                    if record := _parse(line, path):
+                        yield record
+                    elif line.endswith(b"\n"):  # A kill tears only the last line, whose step no bundle includes.
+                        warnings.warn(f"Line {number} of {path} is damaged; the history lacks it.", stacklevel=2)
 
     def backwards(self, start: int) -> Iterator[Record]:
-        """Newest first, reading no more of the file than is asked for."""
-        with _segment_path(self._run, start).open("rb") as file:
-            position, partial = file.seek(0, os.SEEK_END), b""
-            while position:
-                size = min(position, max(_BLOCK, len(partial)))
-                position = file.seek(position - size)
-                lines = (file.read(size) + partial).splitlines(keepends=True)
-                partial = lines.pop(0) if position else b""
-                yield from filter(None, map(unseal, reversed(lines)))
+        """Newest first, reading no more than is asked for."""
+        for path in reversed(pieces(_path(self._run, start), self._names)):
+            with path.open("rb") as file:
+                position, partial = file.seek(0, os.SEEK_END), b""
+                while position:
+                    size = min(position, max(_BLOCK, len(partial)))
+                    position = file.seek(position - size)
+                    lines = (file.read(size) + partial).splitlines(keepends=True)
+                    partial = lines.pop(0)[:_LONGEST_LINE] if position else b""
+                    yield from filter(None, (_parse(line, path) for line in reversed(lines)))
 
     def progress(self) -> Progress:
-        for start in reversed(self.starts()):
+        for start in reversed(self.starts):
             later: list[Record] = []
             for record in self.backwards(start):
                 if "progress" in record:
@@ -124,20 +144,20 @@ class Ledger:
         return Progress()
 
     def steps(self, containing: bytes = b"") -> Iterator[Record]:
-        """The record of each step that still counts, in order, and then that of a closing validation."""
+        """The records of each step that still counts and of its validation, in order."""
         for start, last_step in self._chain():
             for record in self.records(start, containing):
-                if record["kind"] == "step" and record["step"] > last_step:
-                    break
                 # A closing validation is off the schedule: a run that went on past it never had it.
-                if record["kind"] == "step" or (record["kind"] == "closing" and last_step == math.inf):
+                if record["kind"] in ("step", "scores") or (record["kind"] == "closing" and last_step == math.inf):
+                    if record["step"] > last_step:
+                        break
                     yield record
 
     def _chain(self) -> list[tuple[int, float]]:
         """(start, the last of its steps that counts), oldest first."""
         chain: list[tuple[int, float]] = []
         parent, last_step = math.inf, math.inf
-        for start in reversed(self.starts()):
+        for start in reversed(self.starts):
             if start <= parent:
                 chain.append((start, last_step))
                 if opening := self.opening(start):

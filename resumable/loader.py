@@ -1,5 +1,7 @@
 """Loading batches so that each depends on its position in the run, and not on the process that loads it."""
 
+import functools
+import multiprocessing
 import traceback
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields, is_dataclass, replace
@@ -9,6 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, default_collate
 
+from resumable.cluster import signals
 from resumable.errors import ResumableError, SampleError
 from resumable.randomness import preserved, seed_host
 from samplers import BatchSampler, StatefulDistributedSampler
@@ -62,6 +65,7 @@ class Loader:
                 options.pop(option, None)
         if hasattr(dataset, "set_epoch"):
             options.pop("persistent_workers", None)  # They would keep the first epoch's copy of the data set.
+        self._start_method = _shield_workers(options)
         self.dataset, self.sampler = dataset, sampler
         self._fetcher, self._options, self._queue = _Fetcher(dataset, collate_fn or default_collate), options, _Queue()
         self._loader: DataLoader[Any] | None = None
@@ -71,7 +75,8 @@ class Loader:
         """The batch for each ticket, in order. Workers start when the first is asked for."""
         self._queue.tickets = iter(tickets)
         if self._options.get("num_workers") or self._options.get("pin_memory"):
-            batches: Iterable[Any] = self._data_loader()
+            with signals.starting_workers(self._start_method):
+                batches: Iterator[Any] = iter(self._data_loader())
         else:
             batches = map(self._fetcher.__getitem__, self._queue)
         for batch in batches:
@@ -105,6 +110,17 @@ class Loader:
             own: dict[str, Any] = {"sampler": self._queue, "collate_fn": _unchanged, "generator": torch.Generator()}
             self._loader = DataLoader(self._fetcher, batch_size=None, **own, **self._options)
         return self._loader
+
+
+def _shield_workers(options: dict[str, Any]) -> str | None:
+    """Changes DataLoader's options so that workers live as long as their rank. Returns how they will be started."""
+    if not options.get("num_workers") or not signals.CAN_SHIELD_WORKERS:
+        return None
+    options["worker_init_fn"] = functools.partial(signals.shield_worker, options.get("worker_init_fn"))
+    # Not a fork server, which newer Pythons prefer: a signal to the job would end it, and its workers with it.
+    context = options.get("multiprocessing_context") or multiprocessing.get_start_method(allow_none=True) or "fork"
+    options["multiprocessing_context"] = context
+    return context if isinstance(context, str) else context.get_start_method()
 
 
 class _Queue:

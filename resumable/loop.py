@@ -1,4 +1,4 @@
-"""The steps of a run, and all that happens between two of them: record, judge, save, stop."""
+"""The steps of a run, and all that happens between two of them: record, validate, judge, save, stop."""
 
 import contextlib
 import time
@@ -7,25 +7,35 @@ from pathlib import Path
 
 from resumable.catalogue import Entry, Retention
 from resumable.cluster.world import agreed
-from resumable.errors import Diverged, ResumableError
+from resumable.errors import Diverged, Preempted, ResumableError
 from resumable.ledger import storable
 from resumable.options import Options
 from resumable.parts import Parts
+from resumable.probe import BY_CHECK, Probe, is_checking
 from resumable.randomness import seed_all
 from resumable.recorder import Recorder
 from resumable.saver import Cadence, Saver
 from resumable.scoring import Judge, Standing
 from resumable.start import Start
 from resumable.step import Step
-
-EXIT_PREEMPTED = 75  # EX_TEMPFAIL: try again later.
+from resumable.validation import Abandoned, Lookout, Validation, validate
+from resumable.watch import PREEMPT, Watch, cause_in
 
 
 class Loop:
     def __init__(
-        self, folder: Path, parts: Parts, start: Start, options: Options, uniform: bool, verbose: bool
+        self,
+        folder: Path,
+        parts: Parts,
+        start: Start,
+        watch: Watch,
+        options: Options,
+        validation: Validation | None,
+        uniform: bool,
+        verbose: bool,
     ) -> None:
-        self._parts, self._world, self._start, self.options, self._uniform = parts, parts.world, start, options, uniform
+        self._parts, self._world, self._start, self._watch = parts, parts.world, start, watch
+        self.options, self._validation, self._uniform = options, validation, uniform
         self.progress, self._feed = start.progress, start.feed
         self.step: Step | None = None
         self.requests: set[str] = set()
@@ -34,34 +44,39 @@ class Loop:
         self._cadence = Cadence(options["save_every"])
         self._limits = [options["epochs"], options["max_steps"]]
         self._stopped = start.past.get("stopped_within") == self._limits and not start.goes_back
+        self._owes_validation = bool(validation and start.past.get("owes_validation"))
         self._saved_step = self.progress.step if start.resumed and not start.goes_back else None
         self._left = self._warned = False
         self._began = self._validating = 0.0
+        self._probe = Probe(parts, start.number) if is_checking(folder) else None
         self.outcome = self._ending()  # (status, cause), once the loop is over.
 
         if not self.outcome:
             start.check_data()
         # Launching a finished run again records nothing.
-        repeats = self.outcome and start.adopt_ending()
+        self._repeats = self.outcome and start.adopt_ending()
         self._cleanup = contextlib.ExitStack()
         self._cleanup.enter_context(parts.engine.training(options["equal_shares"]))
-        retention = Retention(options["keep_last"], options["keep_best"])
-        self._saver = Saver(folder, start.number, self._world, retention, start.kept, start.past.get("pruned", []))
-        self._recorder = Recorder(self._world, self._total_steps(), options["log_every"], verbose)
-        self._world.together(lambda: None if repeats else self._recorder.open(folder, start))
-        if repeats:
-            self._recorder.say(f"{folder} has finished, at step {self.progress.step:,}. To go on, raise its limit.")
-        if start.goes_back:
-            self._save(start.standing)
+        retention, pruned = Retention(options["keep_last"], options["keep_best"]), start.past.get("pruned", [])
+        self._saver = Saver(folder, start.number, self._world, watch, retention, start.kept, pruned)
+        self.recorder = Recorder(folder, self._world, start, self._total_steps(), options["log_every"], verbose)
+
+    def open(self) -> None:
+        self._world.together(lambda: None if self._repeats else self.recorder.open())
+        if self._repeats:
+            self.recorder.say(f"The run has finished, at step {self.progress.step:,}. To go on, raise its limit.")
+        if self._start.goes_back:
+            self._save(self._start.standing)
+        if self._probe and not self._owes_validation:
+            self._probe.note(self.progress, self.scores)
 
     def steps(self) -> Generator[Step, None, None]:
+        if self._owes_validation:
+            self._decide(None, set())
         while not self.outcome:
-            self._began, self._validating = time.perf_counter(), 0.0
-            if self._world.rank == 0 and self._cadence.is_due(self.progress.step + 1):
-                self.requests.add("save")
-            self.scores = {}
+            self._began, self._validating, self.scores = time.perf_counter(), 0.0, {}
             share = self._feed.take()
-            self.step = Step(self._parts, share, self.progress, self._start.plan.length, self._uniform, self.requests)
+            self.step = Step(self._parts, share, self.progress, self._start.plan.length, self._uniform, self._poll)
             try:
                 yield self.step
             except GeneratorExit:
@@ -72,11 +87,14 @@ class Loop:
             if self._left:
                 raise ResumableError("The run has ended. Take its steps inside `with rs.Run(...)`.")
             self._between_steps(self.step)
-        self._saver.wait()
-        if self.outcome[0] == "preempted":
-            raise SystemExit(EXIT_PREEMPTED)
-        self._feed.close()
-        seed_all(self._world.device, self._parts.seed, "after", self.progress.step)
+        self._finish()
+
+    def _poll(self) -> set[str]:
+        """What this rank wants done when the step ends."""
+        requests, self.requests = self.requests | self._watch.poll(), set()
+        if self._world.rank == 0 and self._cadence.is_due(self.progress.step + 1):
+            requests.add("save")
+        return requests
 
     def _between_steps(self, step: Step) -> None:
         standing, requests = self._count(step)
@@ -90,18 +108,9 @@ class Loop:
                 )
             )
         self._stopped = "stop" in requests
-        self.outcome = self._ending() or (("preempted", "it was asked to") if "preempt" in requests else None)
-        complaint = self._missing_score()
-        if self.outcome or "save" in requests or self._saver.wants(standing) or (complaint and self._uniform):
-            self._save(standing)
-        else:
-            self._saver.check()
-        if complaint and self._uniform:
-            self._saver.wait()
-            raise agreed(ResumableError(complaint))
-        if complaint and not self._warned:
-            self._warned = True
-            self._recorder.say(complaint, important=True)
+        if self._validation:
+            self._owes_validation = step.every(self._validation.every) if self._validation.every else step.ends_epoch
+        self._decide(standing, requests)
 
     def _count(self, step: Step) -> tuple[Standing | None, set[str]]:
         """Move the cursor past a step, and put it in the ledger."""
@@ -110,16 +119,76 @@ class Loop:
         seconds = time.perf_counter() - self._began
         record["seconds"] = round(self.progress.seconds + seconds, 6)
         self.progress.advance(record)
-        standing = None
-        if judged := self._judge.monitor in record["values"]:
-            standing = self._judge.judge(self.progress, record["values"])
-            for schedule in self._parts.schedules:
-                schedule.score(self._judge.for_scheduler(self.progress, standing))
-        self._recorder.step(record, self.progress, self.scores, judged, seconds - self._validating, step._share.waited)
+        judged = self._judge.monitor in record["values"]
+        standing = self._weigh(record["values"])
+        self.recorder.step(record, self.progress, self.scores, judged, seconds - self._validating, step._share.waited)
+        if self._probe:
+            self._probe.see(step._share, record["values"])
         return standing, requests
+
+    def _weigh(self, values: Mapping[str, float]) -> Standing | None:
+        if self._judge.monitor not in values:
+            return None
+        standing = self._judge.judge(self.progress, values)
+        for schedule in self._parts.schedules:
+            schedule.score(self._judge.for_scheduler(self.progress, standing))
+        return standing
+
+    def _decide(self, standing: Standing | None, requests: set[str]) -> None:
+        if self._owes_validation:
+            standing = self._validate(requests) or standing
+        if self._probe and not self._owes_validation:
+            self._probe.note(self.progress, self.scores)
+            self._probe.kill_if_due(self.progress.step, self._saver.wait)
+            requests |= {"save"} if self.progress.step == self._probe.save_step else set()
+            requests |= {PREEMPT + BY_CHECK} if self.progress.step >= self._probe.last_step else set()
+        cause = cause_in(requests)
+        self.outcome = self._ending() or (("preempted", cause) if cause else None)
+        complaint = self._missing_score()
+        if self.outcome or "save" in requests or self._saver.wants(standing) or (complaint and self._validation):
+            self._save(standing)
+        else:
+            self._saver.check()
+        if complaint and self._validation:
+            self._saver.wait()
+            raise agreed(ResumableError(complaint))
+        if complaint and not self._warned:  # A later validation of the user's may give the score.
+            self._warned = True
+            self.recorder.say(complaint, important=True)
+
+    def _validate(self, requests: set[str]) -> Standing | None:
+        """The validation that is due. A preemption leaves it to the next start, and adds itself to `requests`."""
+        assert self._validation
+        began, lookout = time.perf_counter(), Lookout(self._parts, self._watch.poll, requests)
+        try:
+            values = validate(self._parts, self._validation, self.options["equal_shares"], lookout)
+        except Abandoned:
+            return None
+        self._owes_validation = False
+        self.progress.seconds += time.perf_counter() - began
+        self.scores |= values
+        standing = self._weigh(values)
+        self.recorder.scores(values, self.progress, closing=False)
+        return standing
+
+    def _finish(self) -> None:
+        assert self.outcome
+        self._saver.wait()
+        self._feed.close()
+        if self._probe:
+            self._probe.finish()
+            self.outcome = "preempted", BY_CHECK  # What follows training, such as an upload, is no part of a check.
+        if self.outcome[0] == "preempted":
+            raise agreed(Preempted(self.outcome[1]))
+        self._watch.signals.act_at_once()  # All is saved.
+        if self._validation and not self.scores:
+            self.add_validation(validate(self._parts, self._validation, self.options["equal_shares"]), 0.0)
+        seed_all(self._world.device, self._parts.seed, "after", self.progress.step)
 
     def _ending(self) -> tuple[str, str] | None:
         (epochs, max_steps), early_stop = self._limits, self.options["early_stop"]
+        if self._owes_validation:
+            return None
         if epochs and self.progress.epoch >= epochs:
             return "completed", f"it reached epochs={epochs}"
         if max_steps and self.progress.step >= max_steps:
@@ -135,8 +204,7 @@ class Loop:
 
     def _missing_score(self) -> str | None:
         """A misspelt monitor would otherwise mean no best bundle and no early stop, in silence."""
-        wanted = bool(self.options["monitor"] or self.options["early_stop"])
-        wanted = wanted or any(schedule.follows_score for schedule in self._parts.schedules)
+        wanted = self.options["monitor"] or self.options["early_stop"] or self._parts.follows_score
         never_scored = self.progress.best_step is None and not self.progress.stale_validations
         if wanted and self.scores and never_scored:
             return f"monitor is {self._judge.monitor!r}, but validation gave only {', '.join(self.scores)}."
@@ -152,12 +220,16 @@ class Loop:
             # Reading ahead comes first, as a new epoch can bring a new layout.
             info["next_batch"] = self._feed.fingerprint()
             info |= {"layout": self._start.plan.layout, "scores": storable(self.scores)}
-            info["stopped_within"] = self._limits if self._stopped else None
-        self._saver.save(entry, state, info, standing, self._recorder)
+            info |= {
+                "stopped_within": self._limits if self._stopped else None,
+                "owes_validation": self._owes_validation,
+            }
+        self._saver.save(entry, state, info, standing, self.recorder)
         self._saved_step = entry.step
         self._cadence.saved()
 
     def add_validation(self, values: Mapping[str, float], seconds: float) -> None:
+        """Of `run.validate`."""
         new = {name: value for name, value in values.items() if name not in self.scores}
         self.scores |= values
         if self.step is not None:
@@ -167,7 +239,7 @@ class Loop:
             # After the last bundle, so that a run which is extended goes on as if it had never ended here.
             if self._judge.monitor in new:
                 self._judge.judge(self.progress, new)
-            self._recorder.closing(new, self.progress)
+            self.recorder.scores(new, self.progress, closing=True)
 
     def settle_break(self, ending: bool) -> None:
         """If the user's loop was left early, keep its weights for reading.
@@ -187,6 +259,8 @@ class Loop:
         if self.progress.step and self._saved_step != self.progress.step:
             self._save(None, weights_only=True)
         self._saver.wait()
+        if self._probe:
+            self._probe.finish()
 
     def close(self, status: str, cause: str) -> None:
         self._left = True
@@ -194,4 +268,4 @@ class Loop:
             if self.step is not None:
                 self.step._autocast.close()
             self._saver.close()
-            self._recorder.close(status, cause, self.progress, self.scores)
+            self.recorder.close(status, cause, self.progress, self.scores)

@@ -1,7 +1,5 @@
 """Where a start goes on from: the newest sound bundle, a chosen one, or the beginning."""
 
-import functools
-import os
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,9 +8,13 @@ from typing import Any
 from resumable.bundle.manifest import Manifest
 from resumable.bundle.read import Bundle
 from resumable.catalogue import Catalogue, Entry
+from resumable.cluster.rendezvous import launcher, restarted_by
 from resumable.cluster.world import World, agreed
 from resumable.errors import DamagedBundle, ResumableError
 from resumable.ledger import Ledger
+from resumable.lock import Lease, Lock
+from resumable.storage import is_remote, is_storage_fault, names, persist
+from resumable.watch import BY_CLOCK, BY_COMMAND
 
 # How long a shared file system may take to show one rank what another has written.
 _VISIBLE_WITHIN = 90.0
@@ -27,18 +29,21 @@ class Origin:
     request: str | None = None  # The bundle that `resume=` names.
     goes_back: bool = False
     ending: dict[str, Any] | None = None  # The last start's stop record, if it finished the run.
+    # torchrun takes exit code 75 for a failure, and restarts a run that was meant to stop. This is why it had.
+    stays_stopped: str | None = None
     notes: list[str] = field(default_factory=list)
 
 
-def find_origin(run: Path, resume: bool | int | str, world: World) -> Origin:
-    origin, candidates = world.on_first(lambda: _survey(run, resume))
+def find_origin(run: Path, resume: bool | int | str, world: World, lock: Lock | Lease | None) -> Origin:
+    """Rank 0 brings the lock."""
+    origin, candidates = world.on_first(lambda: survey(run, resume, lock.number if lock else 0))
     if world.size > 1:
-        world.together(lambda: _await(run / "lock", "The run's folder must be on storage that all ranks share."))
+        marker = world.on_first(lambda: str(lock and lock.marker))
+        world.together(lambda: _await([run / marker], "The run's folder must be on storage that all ranks share."))
     faults: list[str] = []
     for entry in candidates:
-        origin.bundle, fault = world.together(functools.partial(_try_open, Catalogue(run).path(entry)))
-        if not (fault := next(filter(None, world.gather(fault)), "")):
-            assert origin.bundle
+        origin.bundle, fault = _open(Catalogue(run).path(entry), world)
+        if origin.bundle:
             origin.past = origin.bundle.manifest.info
             origin.notes += [f"DAMAGED BUNDLE: {fault}. Falling back to {entry.name}." for fault in faults]
             return origin
@@ -53,19 +58,22 @@ def find_origin(run: Path, resume: bool | int | str, world: World) -> Origin:
     return origin
 
 
-def _survey(run: Path, resume: bool | int | str) -> tuple[Origin, list[Entry]]:
+def survey(run: Path, resume: bool | int | str, claim: int = 0) -> tuple[Origin, list[Entry]]:
+    """What the folder holds, and the bundles to try. `past` is the last start's until a bundle is chosen."""
     ledger, catalogue = Ledger(run), Catalogue(run)
-    starts = ledger.starts()
-    origin = Origin(start=1 + max([0, *starts, *(entry.start for entry in catalogue.folders())]))
+    starts = ledger.starts
+    origin = Origin(start=max([claim, 1 + ledger.last_start, *(1 + entry.start for entry in catalogue.folders())]))
     opening = next(filter(None, map(ledger.opening, reversed(starts))), {})
-    ending = ledger.ending(starts[-1]) if starts else None
+    ending = ledger.ending(ledger.last_start)
+    if ending and ending["cause"] in (BY_COMMAND, BY_CLOCK) and opening.get("launcher") == launcher():
+        origin.stays_stopped = ending["cause"] if restarted_by() == "torchrun" else None
     origin.ending = ending if ending and ending["status"] in ("completed", "early_stopped") else None
     candidates = catalogue.current()
     # A bundle without its manifest looks like one that was never committed. The ledger knows better.
     if (last := _last_saved(ledger, starts)) and last not in candidates and last > max(candidates, default=Entry(0, 0)):
         candidates.insert(0, last)
     has_begun = bool(candidates or ledger.progress().step or (catalogue.folders() and not starts))
-    if resume is False and has_begun and not _was_restarted():
+    if resume is False and has_begun:
         raise ResumableError(f"{run} holds a run already. Pass resume=True to continue it, or choose another folder.")
     if not isinstance(resume, bool):
         origin.request = str(resume)
@@ -78,9 +86,8 @@ def _survey(run: Path, resume: bool | int | str) -> tuple[Origin, list[Entry]]:
                     f"{chosen.name} holds only the weights that a `break` left. Choose another bundle."
                 )
             origin.goes_back, candidates = True, [chosen]
-    if not candidates and has_begun:
-        origin.past, candidates = opening, [] if starts else catalogue.folders()
-    return origin, candidates
+    origin.past = opening if has_begun and "environment" in opening else {}
+    return origin, candidates or ([] if starts else catalogue.folders())
 
 
 def _last_saved(ledger: Ledger, starts: list[int]) -> Entry | None:
@@ -98,20 +105,32 @@ def _request_behind(catalogue: Catalogue, candidates: list[Entry]) -> str | None
     return None
 
 
-def _was_restarted() -> bool:
-    return any(os.environ.get(name, "0") != "0" for name in ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"))
+def _open(folder: Path, world: World) -> tuple[Bundle | None, str]:
+    """The bundle, or what is wrong with it. Each rank checks a share of its files."""
+    if world.size > 1 and not is_remote(folder):
+        present = world.on_first(lambda: names(folder))
+        world.together(lambda: _await([folder / name for name in present], "Is the shared file system well?"))
+
+    def attempt() -> tuple[Bundle | None, str]:
+        try:
+            return persist(lambda: Bundle(folder, world.rank, world.size)), ""
+        except Exception as error:
+            if not isinstance(error, DamagedBundle) and (
+                isinstance(error, PermissionError) or not is_storage_fault(error)
+            ):
+                raise
+            return None, str(error) if isinstance(error, DamagedBundle) else f"{folder} cannot be read: {error}"
+
+    bundle, own_fault = world.together(attempt)
+    fault = next(filter(None, world.gather(own_fault)), "")
+    return None if fault else bundle, fault
 
 
-def _try_open(folder: Path) -> tuple[Bundle | None, str]:
-    try:
-        return Bundle(folder), ""
-    except DamagedBundle as error:
-        return None, str(error)
-
-
-def _await(path: Path, cure: str) -> None:
+def _await(paths: list[Path], cure: str) -> None:
     deadline = time.monotonic() + _VISIBLE_WITHIN
-    while not path.exists():
-        if time.monotonic() > deadline:
-            raise ResumableError(f"This rank cannot see {path.parent}. {cure}")
-        time.sleep(0.1)
+    for path in paths:
+        # Listing a folder also makes an NFS client forget that a file was missing.
+        while not path.exists() and path.name not in names(path.parent):
+            if time.monotonic() > deadline:
+                raise ResumableError(f"This rank cannot see {path}, which rank 0 can. {cure}")
+            time.sleep(0.1)

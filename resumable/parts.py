@@ -83,6 +83,10 @@ class Parts:
         self.tracked[name] = Tracked(name, value, per_rank)
         return self.tracked[name]
 
+    @property
+    def follows_score(self) -> bool:
+        return any(schedule.follows_score for schedule in self.schedules)
+
     def settings(self) -> Settings:
         settings = self.engine.settings()
         for schedule in self.schedules:

@@ -1,37 +1,42 @@
 """`Run`: a folder, a seed and settings, and the layer on which training loops are written."""
 
 import contextlib
+import sys
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from os import PathLike
-from pathlib import Path
 from types import TracebackType
 from typing import Any, Self, TypeVar, Unpack
 
 import torch
 from torch import nn
 
-from resumable import validation
-from resumable.cluster import environment
-from resumable.cluster.world import World, is_agreed
+from resumable.cluster import environment, slurm
+from resumable.cluster.rendezvous import restarted_by
+from resumable.cluster.world import World
+from resumable.departure import depart
 from resumable.engines import LossScale, Precision, make_engine
-from resumable.errors import ResumableError
+from resumable.errors import Preempted, ResumableError
+from resumable.feed import Feed
 from resumable.fit import fit
-from resumable.ledger import Ledger, report_failure
 from resumable.loader import Loader
-from resumable.lock import Lock
+from resumable.lock import acquire
 from resumable.loop import Loop
 from resumable.options import Options, complete
-from resumable.origin import find_origin
+from resumable.origin import Origin, find_origin, survey
 from resumable.parts import MakeOptimizer, MakeScheduler, Parts
+from resumable.probe import BY_CHECK, is_checking
 from resumable.progress import Progress
 from resumable.randomness import seed_all
+from resumable.redaction import Redactor
 from resumable.schedule import Pace
-from resumable.settings import Permission, from_config
+from resumable.settings import Permission, from_config, plain, seconds
 from resumable.start import Start
 from resumable.step import Step
-from resumable.storage import make_folder
+from resumable.storage import is_storage_fault, locate
+from resumable.validation import Evaluate, Loss, Sets, Validation, check_loader, validate
+from resumable.watch import BY_CALL, BY_COMMAND, PREEMPT, WANTS_REQUEUE, Watch
 from samplers.base import whole_number
 
 T = TypeVar("T")
@@ -58,23 +63,28 @@ class Run:
         deterministic: bool = True,
         device: str | torch.device | None = None,
         backend: str | None = None,
+        time_limit: str | None = None,
+        timeout: str = "30min",
+        storage_options: Mapping[str, Any] | None = None,
         verbose: bool = True,
     ) -> None:
-        if "://" in str(path):
-            raise ResumableError(f"{path} is a URL. A run's folder must be on a file system.")
-        self.path, self.seed = Path(path).expanduser().absolute(), whole_number("seed", seed, 0)
+        self.path, self.seed = locate(path, storage_options).absolute(), whole_number("seed", seed, 0)
         self._resume = False if resume is None else resume
-        settings, free = from_config(config, self.path)
+        self._redactor = Redactor(storage_options)
+        settings, free = from_config(config, self.path, self._redactor)
         self._settings = {"seed": self.seed, "precision": precision, **settings}
-        self._permission = Permission(may_change, free)
+        # A check should find where changed data leads, and not be refused at the door.
+        self._permission = Permission(may_change, free, also=["data"] if is_checking(self.path) else [])
         self._deterministic, self._verbose = deterministic, verbose
-        self._world = World(device, backend)
+        self._watch = Watch(self.path, None if time_limit is None else seconds("time_limit is", time_limit))
+        self._world = World(device, backend, seconds("timeout is", timeout))
         self.device, self.rank, self.ranks = self._world.device, self._world.rank, self._world.size
         numerics = Precision(precision, loss_scale or LossScale(), self.device)
         self._parts = Parts(self._world, make_engine(engine, self._world, numerics), self.seed)
         self._loop: Loop | None = None
         self._cleanup: contextlib.ExitStack | None = None
         self._loaders: weakref.WeakSet[Loader] = weakref.WeakSet()  # Whose persistent workers end with the run.
+        self._feed: Feed | None = None
         self._entered = False
 
     def __enter__(self) -> Self:
@@ -82,27 +92,45 @@ class Run:
             raise ResumableError("A Run is entered once. Make a new one, with resume=True, to go on.")
         self._entered = True
         with contextlib.ExitStack() as cleanup:
+            cleanup.callback(self._watch.signals.restore)
+            self._watch.signals.install()
+            cleanup.push(self._requeue)  # Once the folder is free, and while the signal that this brings is harmless.
+            if self._resume is False and any(self._world.gather(restarted_by())):
+                self._resume = True
             self._world.on_first(lambda: self._lock(cleanup))
-            self._origin = origin = find_origin(self.path, self._resume, self._world)
-            threads = torch.get_num_threads()
-            if origin.past:
-                # What can be checked already is, so that nobody waits for their data to load only to be refused.
-                saved = origin.past["settings"]
-                known = {key: saved[key] for key in saved if key in self._settings or key.startswith("config.")}
-                self._world.on_first(lambda: self._permission.check(known, self._settings))
-                if origin.past["environment"]["ranks"] == self.ranks:
-                    threads = origin.past["environment"]["threads"]
+            self._origin = origin = find_origin(self.path, self._resume, self._world, self._watch.lock)
+            if origin.stays_stopped:
+                raise Preempted(origin.stays_stopped)
+            # What can be checked already is, so that nobody waits for their data to load only to be refused.
+            self._world.on_first(lambda: self._check_config(origin))
+            before = origin.past.get("environment", {})
+            threads = before["threads"] if before.get("ranks") == self.ranks else torch.get_num_threads()
             cleanup.enter_context(environment.pinned(self._deterministic, threads))
             seed_all(self.device, self.seed, "init")
+            cleanup.push(self._leave)
+            self._watch.signals.act_at_once()  # Until the first step has been taken, there is nothing to save.
             self._cleanup = cleanup.pop_all()
         return self
 
     def _lock(self, cleanup: contextlib.ExitStack) -> None:
         try:
-            make_folder(self.path)
-            cleanup.callback(Lock(self.path).close)
-        except OSError as error:
-            raise ResumableError(f"{self.path} cannot be a run's folder: {error}.") from error
+            lock = acquire(self.path, self._vet)
+            cleanup.callback(lock.close)
+            self._watch.lead(lock)
+        except Exception as error:
+            if not is_storage_fault(error):
+                raise
+            raise ResumableError(self._redactor.text(f"{self.path} cannot be a run's folder: {error}")) from None
+
+    def _vet(self) -> int:
+        origin, _ = survey(self.path, self._resume)
+        self._check_config(origin)
+        return origin.start
+
+    def _check_config(self, origin: Origin) -> None:
+        if saved := origin.past.get("settings"):
+            known = {key: saved[key] for key in saved if key in self._settings or key.startswith("config.")}
+            self._permission.check(known, self._settings)
 
     fit = fit
 
@@ -136,41 +164,44 @@ class Run:
             tracked.restore(self._origin.bundle, self._world)
         return value
 
-    def steps(self, train: Loader, *, uniform: bool = False, **options: Unpack[Options]) -> Iterator[Step]:
+    def steps(
+        self, train: Loader, *, validation: Validation | None = None, uniform: bool = False, **options: Unpack[Options]
+    ) -> Iterator[Step]:
         """Restore the saved state, and go through the steps that remain. Saves and stops only between steps.
 
         `uniform` promises that every step is one backward for each batch and then one update, with nothing logged
         after it. Gradients then travel during the backward pass, and a step needs one collective less.
         """
         self._require_open("steps or fit")
-        validation.check_loader("Training", train)
+        check_loader("Training", train)
         options = complete(options)
+        settings = self._settings | self._redactor.value(plain(options["settings"]))
+        if validation:
+            options["monitor"] = validation.monitored(options["monitor"])
+            settings |= {f"data.{name}.samples": each.sampler.num_samples for name, each in validation.sets.items()}
+            if self.follows_score or options["early_stop"]:
+                settings["validate_every"] = validation.every
+            self._loaders.update(validation.sets.values())
         where = environment.describe(self._world, self._parts.engine.name, self._deterministic)
-        start = Start(self._origin, self._parts, train, options, self._settings, self._permission, where)
-        assert self._cleanup
-        self._cleanup.callback(start.feed.close)
-        self._loop = Loop(self.path, self._parts, start, options, uniform, self._verbose)
+        start = Start(self._origin, self._parts, train, options, settings, self._permission, where)
+        self._feed = start.feed
+        self._loop = Loop(self.path, self._parts, start, self._watch, options, validation, uniform, self._verbose)
+        self._loop.open()
         return self._loop.steps()
 
-    def validate(
-        self,
-        model: nn.Module,
-        loss: validation.Loss,
-        valid: validation.Sets,
-        evaluate: validation.Evaluate | None = None,
-    ) -> dict[str, float]:
+    def validate(self, model: nn.Module, loss: Loss, valid: Sets, evaluate: Evaluate | None = None) -> dict[str, float]:
         """Score one Loader, named "valid", or a dict of them. In a step or after the last, the scores are recorded.
 
         `evaluate` gets the `predictions` of all samples in data-set order, and returns a dict of further scores.
         """
         self._require_open()
-        loop, began = self._loop, time.perf_counter()
+        loop, began, validation = self._loop, time.perf_counter(), Validation(model, loss, valid, evaluate)
         if loop:
             loop.settle_break(ending=False)
         self._parts.exchange.add_up("validation", self.progress.step + 1, {})  # Catches `if rank == 0: validate()`.
-        equal_shares = loop.options["equal_shares"] if loop else True  # Not known yet, and safe for any loss.
-        values = validation.validate(self._parts, model, loss, valid, evaluate, equal_shares)
-        self._loaders.update(validation.named_sets(valid).values())
+        self._loaders.update(validation.sets.values())
+        # Before the steps it is not known whether the loss needs equal shares, and they are safe for any.
+        values = validate(self._parts, validation, loop.options["equal_shares"] if loop else True)
         if loop:
             loop.add_validation(values, time.perf_counter() - began)
         return values
@@ -185,9 +216,9 @@ class Run:
         return dict(self._loop.scores) if self._loop else {}
 
     @property
-    def feeds_scores_back(self) -> bool:
+    def follows_score(self) -> bool:
         """Whether a prepared scheduler follows the monitored score, so that validating changes training."""
-        return any(schedule.follows_score for schedule in self._parts.schedules)
+        return self._parts.follows_score
 
     def save(self) -> None:
         """Save when this step ends. Like `stop` and `preempt`, it is enough that one rank calls it."""
@@ -199,12 +230,12 @@ class Run:
 
     def preempt(self) -> None:
         """Save when this step ends, and raise SystemExit(75). A resume goes on with the next step."""
-        self._request("preempt")
+        self._request("preempt", PREEMPT + BY_CALL)
 
-    def _request(self, what: str) -> None:
+    def _request(self, what: str, request: str | None = None) -> None:
         if not self._loop:
             raise ResumableError(f"run.{what}() acts at the end of a step. Call it once the steps have begun.")
-        self._loop.requests.add(what)
+        self._loop.requests.add(request or what)
 
     def _require_open(self, before_steps: str | None = None) -> None:
         if not self._cleanup:
@@ -216,41 +247,45 @@ class Run:
             )
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
-        assert self._cleanup
-        with self._cleanup:
-            self._cleanup = None
+        self._watch.signals.defer()
+        cleanup, self._cleanup = self._cleanup, None
+        assert cleanup
+        cleanup.__exit__(kind, error, trace)
+
+    def _leave(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        with contextlib.ExitStack() as cleanup:
             for loader in self._loaders:
-                loader.close()
-            outcome = self._loop.outcome if self._loop else None
-            preempted = outcome and outcome[0] == "preempted"
-            if error and not (isinstance(error, SystemExit) and (preempted or not error.code)):
-                self._fail(error)
-            elif self._loop:
-                try:
+                cleanup.callback(loader.close)
+            if self._feed:
+                cleanup.callback(self._feed.close)
+            if error and not (isinstance(error, SystemExit) and not error.code):
+                return self._depart(error)
+            try:
+                if self._loop:
                     self._loop.settle_break(ending=True)
-                except BaseException as late:
-                    self._fail(late)
-                    raise
+            except BaseException as late:
+                self._depart(late)
+                raise
+            if self._loop:
                 assert self._loop.outcome
                 self._loop.close(*self._loop.outcome)
+        if self._watch.signals.cause:  # Too late to matter to this run, but the script should not go on to another.
+            raise Preempted(self._watch.signals.cause)
 
-    def _fail(self, error: BaseException) -> None:
-        """Record the cause, and leave no rank waiting. Raises a clearer error where there is one."""
-        clearer = environment.advice(error)
-        cause = clearer or f"{type(error).__name__}: {error}"
-        interrupted = isinstance(error, KeyboardInterrupt)
-        # The disk may be what failed, and that error is the one to see.
-        with contextlib.suppress(OSError):
-            if self.ranks > 1 and not is_agreed(error) and not interrupted:
-                # All that this rank saw of another's failure is a broken connection.
-                if report := Ledger(self.path).reported_failure(self._origin.start):
-                    clearer = cause = report["cause"]
-                elif self._loop:
-                    report_failure(self.path, self._origin.start, self.rank, cause)
-        if self.ranks > 1 and not is_agreed(error):
-            World.leave()
-        with contextlib.suppress(OSError):
-            if self._loop:
-                self._loop.close(*(("interrupted", "Ctrl-C") if interrupted else ("failed", cause)))
-        if clearer:
-            raise ResumableError(clearer) from error
+    def _depart(self, error: BaseException) -> None:
+        is_recorded = bool(self._loop and self._loop.recorder.is_open)
+        status, cause, raised = depart(error, self.path, self._origin.start, self._world, self._redactor, is_recorded)
+        if self._loop:
+            try:
+                self._loop.close(status, cause)
+            except Exception as late:
+                if not is_storage_fault(late):  # The first error is the one to see.
+                    raise
+        if raised is not error:
+            raise raised from error
+
+    def _requeue(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        if self.rank or not isinstance(error, Preempted) or error.cause in (BY_COMMAND, BY_CHECK, "Ctrl-C"):
+            return
+        if message := slurm.requeue(asked=error.cause in WANTS_REQUEUE):
+            print(message, file=sys.stderr)

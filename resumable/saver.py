@@ -1,12 +1,11 @@
 """When to save, and saving in the background."""
 
-import re
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from resumable.bundle import manifest
 from resumable.bundle.write import Part, Staging, await_receipt, commit
@@ -15,42 +14,47 @@ from resumable.cluster.world import World
 from resumable.errors import ResumableError
 from resumable.recorder import Recorder
 from resumable.scoring import Standing
+from resumable.settings import seconds
+from resumable.storage import is_storage_fault, persist
+from resumable.watch import Watch
+
+T = TypeVar("T")
 
 # Seconds that a failing run waits for the other ranks' parts of a save.
 _LAST_WAIT = 5.0
-_SECONDS = {"s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 
 
 class Cadence:
     """Every so many steps, or every so long: "90s", "15min", "2h". None saves only best and last states."""
 
-    def __init__(self, every: int | str | None, clock: Callable[[], float] = time.monotonic) -> None:
-        self._steps, self._seconds, self._clock, self._last = 0, 0.0, clock, clock()
-        if every is not None:
-            match = re.fullmatch(r"(\d+)|(\d*\.?\d+) *(s|sec|m|min|h)", str(every).strip())
-            if not match or not float(match[1] or match[2]):
-                raise ResumableError(f'save_every is a number of steps, or a time such as "15min"; not {every!r}.')
-            self._steps, self._seconds = (int(match[1]), 0.0) if match[1] else (0, float(match[2]) * _SECONDS[match[3]])
+    def __init__(self, every: int | str | None) -> None:
+        self._steps, self._seconds, self._last = 0, 0.0, time.monotonic()
+        if str(every).isdecimal() and int(str(every)):
+            self._steps = int(str(every))
+        elif every is not None:
+            self._seconds = seconds("save_every is a number of steps, or", every)
 
     def is_due(self, step: int) -> bool:
         if self._steps:
             return step % self._steps == 0
-        return bool(self._seconds) and self._clock() - self._last >= self._seconds
+        return bool(self._seconds) and time.monotonic() - self._last >= self._seconds
 
     def saved(self) -> None:
-        self._last = self._clock()
+        self._last = time.monotonic()
 
 
 class Saver:
     """Each rank writes its part in a thread; rank 0's thread commits, and only then prunes. One save at a time."""
 
-    def __init__(self, run: Path, start: int, world: World, retention: Retention, kept: Kept, pruned: Kept) -> None:
-        self._catalogue, self._start, self._world, self._retention = Catalogue(run), start, world, retention
-        committed = world.on_first(self._catalogue.committed)
+    def __init__(
+        self, run: Path, start: int, world: World, watch: Watch, retention: Retention, kept: Kept, pruned: Kept
+    ) -> None:
+        self._catalogue, self._world, self._watch, self._retention = Catalogue(run), world, watch, retention
+        committed, folders = world.on_first(lambda: (self._catalogue.committed(), self._catalogue.folders()))
         self._kept: Kept = [item for item in kept if Entry(*item[:2]) in committed]
         # What a kill left: bundles that were due to be pruned, and ones that were never committed.
         self._litter = [Entry(*item) for item in pruned]
-        self._litter += [entry for entry in self._catalogue.folders() if entry not in committed or entry.weights_only]
+        self._litter += [e for e in folders if e.start < start and (e not in committed or e.weights_only)]
         self._staging: Staging = {}
         self._thread, self._give_up = ThreadPoolExecutor(1, "resumable-save"), threading.Event()
         self._pending: tuple[Entry, Future[None]] | None = None
@@ -63,6 +67,7 @@ class Saver:
     ) -> None:
         """Returns once the state is copied. Every rank calls it."""
         self.wait()
+        began = time.monotonic()
         part = self._world.together(lambda: Part(state, self._world.rank))
         writers = [rank for rank, writes in enumerate(self._world.gather(bool(state))) if writes and rank]
         part.snapshot(self._staging)
@@ -73,18 +78,44 @@ class Saver:
             pruned = [*self._litter, *(Entry(*item[:2]) for item in candidates if item not in self._kept)]
             info, self._litter = {**info, "kept": self._kept, "pruned": pruned[len(self._litter) :]}, []
 
+        def retrying(work: Callable[[], T]) -> T:
+            def wait(pause: float) -> bool:
+                recorder.say(f"Writing {folder} failed. Trying again in {pause:g} s.", important=True)
+                return self._give_up.wait(pause)
+
+            return persist(work, wait)
+
         def write_and_commit() -> None:
-            receipts = [part.write(folder), *(await_receipt(folder, rank, self._give_up) for rank in writers)]
-            recorder.sync()  # History up to this step is on the disk before anything can resume from it.
-            commit(folder, receipts, info)
+            lock = self._watch.lock
+            assert lock
+            try:
+                receipts = [retrying(lambda: part.write(folder))]
+                receipts += [await_receipt(folder, rank, self._give_up) for rank in writers]
+                retrying(recorder.sync)  # History up to this step is on the disk before anything can resume from it.
+                retrying(lock.confirm)
+            except Exception:
+                self._remove([entry])  # Half a bundle should not hold on to a disk's last free space.
+                raise
+            retrying(lambda: commit(folder, receipts, info))
             recorder.saved(entry)
-            for old in pruned:
-                manifest.remove(self._catalogue.path(old))
+            # Again, as a start that took over just before the commit may be loading what is about to be pruned.
+            retrying(lock.confirm)
+            self._remove(pruned)
+            self._watch.save_seconds = max(self._watch.save_seconds, time.monotonic() - began)
 
         if self._world.rank == 0:
             self._pending = entry, self._thread.submit(write_and_commit)
         elif state:
-            self._pending = entry, self._thread.submit(part.hand_in, folder)
+            self._pending = entry, self._thread.submit(retrying, lambda: part.hand_in(folder))
+
+    def _remove(self, entries: list[Entry]) -> None:
+        for entry in entries:
+            try:
+                manifest.remove(self._catalogue.path(entry))
+            except Exception as error:
+                if not is_storage_fault(error):
+                    raise
+                self._litter.append(entry)
 
     def check(self) -> None:
         """Raise if the save in the background has failed."""
@@ -100,13 +131,12 @@ class Saver:
     def _collect(self) -> None:
         if self._pending:
             (entry, result), self._pending = self._pending, None
-            try:
-                result.result()
-            except OSError as error:
+            if (error := result.exception()) and is_storage_fault(error):
                 raise ResumableError(
                     f"Saving {self._catalogue.path(entry)} failed: {error}. Earlier bundles are intact: "
                     "mend the storage and resume."
                 ) from error
+            result.result()
 
     def close(self) -> None:
         """A save under way is finished, unless it waits for a rank that may be dead."""

@@ -11,11 +11,22 @@ from pathlib import Path
 from typing import Any
 
 from resumable.errors import ResumableError, SettingsChanged
+from resumable.redaction import HIDDEN, Redactor
 
 Settings = dict[str, Any]
 
 # Config keys that say how the script was launched, or that by the promise change nothing.
-_FREE_KEYS = {"resume", "may_change", "local_rank", "workers", "num_workers", "save_every", "log_every"}
+_FREE_KEYS = {
+    "resume",
+    "may_change",
+    "local_rank",
+    "workers",
+    "num_workers",
+    "save_every",
+    "log_every",
+    "time_limit",
+    "timeout",
+}
 _ABSENT = "(not set)"
 
 
@@ -44,23 +55,32 @@ def plain(value: Any) -> Any:
     return getattr(value, "__qualname__", None) or re.sub(r" at 0x[0-9a-f]+", "", repr(value))
 
 
+def seconds(what: str, time: Any) -> float:
+    """Of a time such as "90s", "15min" or "2h". `what` begins the message for anything else."""
+    match = re.fullmatch(r"(\d*\.?\d+) *(s|sec|m|min|h|d)", str(time).strip())
+    if not match or not float(match[1]):
+        raise ResumableError(f'{what} a time such as "90s", "15min" or "2h"; not {time!r}.')
+    return float(match[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[match[2][0]]
+
+
 def flatten(prefix: str, value: Any) -> Settings:
     if not isinstance(value, dict):
         return {prefix: value}
     return {name: leaf for key, item in value.items() for name, leaf in flatten(f"{prefix}.{key}", item).items()}
 
 
-def from_config(config: Any, run: Path) -> tuple[Settings, set[str]]:
+def from_config(config: Any, run: Path, redactor: Redactor) -> tuple[Settings, set[str]]:
     """The config's settings, and those of them that are free to change."""
     values = plain({} if config is None else config)
     if not isinstance(values, dict):
         raise ResumableError(f"config is a dict, such as vars(args), or a dataclass; not a {type(config).__name__}.")
-    settings = flatten("config", values)
-    here = os.path.realpath(run)
+    settings = flatten("config", redactor.value(values))
+    here = os.path.realpath(str(run))
     return settings, {
         key
         for key, value in settings.items()
         if key.rpartition(".")[2] in _FREE_KEYS
+        or value == HIDDEN
         or (isinstance(value, str) and "\0" not in value and os.path.realpath(value) == here)
     }
 
@@ -73,8 +93,8 @@ def data_settings(sampler: Settings) -> Settings:
 class Permission:
     """The changes that the user has named as intended: `"lr"` covers `config.lr` and `optimizer.lr`."""
 
-    def __init__(self, names: Iterable[str] | None, free: set[str]) -> None:
-        self._names = [names] if isinstance(names, str) else list(names or ())
+    def __init__(self, names: Iterable[str] | None, free: set[str], also: list[str]) -> None:
+        self._names = ([names] if isinstance(names, str) else list(names or ())) + also
         self._free = free
 
     def covers(self, key: str) -> bool:

@@ -82,7 +82,13 @@ class Start:
     def adopt_ending(self) -> bool:
         """Whether the run had finished at this very state. If so, take over its closing scores."""
         ending = self._origin.ending
-        if not ending or ending["progress"]["step"] != self.progress.step or self._changes or self.goes_back:
+        if (
+            not ending
+            or "progress" not in ending
+            or ending["progress"]["step"] != self.progress.step
+            or self._changes
+            or self.goes_back
+        ):
             return False
         vars(self.progress).update(ending["progress"])
         self.scores.update(_readable(ending["scores"]))
@@ -96,7 +102,6 @@ class Start:
             "ranks": self._world.size if options["equal_shares"] else "any",
             "monitor": options["monitor"] or "valid/loss",
             "mode": options["mode"],
-            **plain(options["settings"]),
         }
 
     def _check_ranks_agree(self, settings: Settings, options: Options) -> None:

@@ -27,14 +27,20 @@ class Step:
     """Iterating gives this rank's micro-batches, on the device and under autocast. It may be done more than once."""
 
     def __init__(
-        self, parts: Parts, share: Share, progress: Progress, epoch_length: int, uniform: bool, requests: set[str]
+        self,
+        parts: Parts,
+        share: Share,
+        progress: Progress,
+        epoch_length: int,
+        uniform: bool,
+        poll: Callable[[], set[str]],
     ) -> None:
         self.number = progress.step + 1  # Counted from 1, as in the history.
         self.epoch, self.cur_step = progress.epoch, progress.cur_step
         self.ends_epoch = self.cur_step + 1 >= epoch_length
         self.samples = [index for batch in share.everyones for index in batch]  # Of the whole step, on all ranks.
         self._parts, self._engine, self._share = parts, parts.engine, share
-        self._uniform, self._requests = uniform, requests
+        self._uniform, self._poll = uniform, poll
         self._autocast = contextlib.ExitStack()
         self._ticket: Ticket | None = None
         self._passes = self._exchanges = 0
@@ -211,9 +217,8 @@ class Step:
         return evaluate
 
     def _exchange(self, occasion: str) -> None:
-        own = total(self._tally.drain()) | {(request, "request"): 1.0 for request in self._requests}
+        own = total(self._tally.drain()) | {(request, "request"): 1.0 for request in self._poll()}
         own |= {(schedule.name, "pending"): 1.0 for schedule in self._pending if occasion != "update"}
-        self._requests.clear()
         self._exchanges += 1
         named = f"{occasion} of {' and '.join(s.name for s in self._done)}" if occasion == "update" else occasion
         for key, amount in self._parts.exchange.add_up(named, self.number, own).items():

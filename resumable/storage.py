@@ -1,15 +1,24 @@
-"""Durable files and self-checking JSON, for bundles and the ledger."""
+"""Durable files and self-checking JSON, on a file system or in an object store."""
 
+import contextlib
 import json
 import os
+import time
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, TypeVar, cast
+from urllib.parse import urlsplit
 
 import xxhash
+from upath import UPath
 
-from resumable.errors import NewerFormat
+from resumable.errors import NewerFormat, ResumableError
+
+T = TypeVar("T")
 
 FORMAT = 1
+# Seconds before each further attempt at failed I/O.
+RETRY_PAUSES = (0.5, 1.5, 3.0, 10.0, 15.0, 30.0)
 
 _SEAL = b'{"xxh3": "%s",'
 _SEAL_SIZE = len(_SEAL % bytes(16))
@@ -26,7 +35,10 @@ def unseal(data: bytes) -> dict[str, Any] | None:
     body = data[_SEAL_SIZE:]
     if data[:_SEAL_SIZE] != _SEAL % xxhash.xxh3_64_hexdigest(body).encode():
         return None
-    return json.loads("{" + body.decode())
+    try:
+        return json.loads("{" + body.decode())
+    except (ValueError, RecursionError):
+        return None
 
 
 def check_format(version: int, path: Path) -> None:
@@ -34,8 +46,54 @@ def check_format(version: int, path: Path) -> None:
         raise NewerFormat(f"{path} is in format {version}; this release reads up to {FORMAT}. Upgrade resumable.")
 
 
+def locate(path: str | os.PathLike[str], options: Mapping[str, Any] | None = None) -> Path:
+    """A local path, or for a URL a UPath, which does all that this package asks of a Path."""
+    if isinstance(path, UPath) and is_remote(cast(Path, path)):
+        return cast(Path, path)
+    text = str(path).removeprefix("file://") if isinstance(path, str | UPath) else os.fspath(path)
+    if "://" not in text:
+        return Path(text).expanduser()
+    url = urlsplit(text)
+    if url.password or "?" in text or "#" in text:
+        raise ResumableError(
+            f"A {url.scheme}:// URL must be plain, with no password, '?' or '#'. "
+            "Give credentials in the environment, or as storage_options."
+        )
+    try:
+        # Other processes write here too, so a remembered listing would be wrong.
+        remote = UPath(text.rstrip("/"), **{**(options or {}), "use_listings_cache": False})
+        remote.fs  # noqa: B018 (imports the store's package)
+    except (ImportError, ValueError) as error:
+        raise ResumableError(f"{text} cannot be opened: {error}") from error
+    return cast(Path, remote)
+
+
+def is_remote(path: Path) -> bool:
+    return isinstance(path, UPath) and bool(path.protocol)
+
+
+def _store(path: Path) -> tuple[Any, str]:
+    return cast(UPath, path).fs, cast(UPath, path).path
+
+
+def names(folder: Path) -> list[str]:
+    """What a folder holds; nothing, if there is no such folder."""
+    try:
+        if not is_remote(folder):
+            return os.listdir(folder)
+        store, key = _store(folder)
+        return [name.rstrip("/").rpartition("/")[2] for name in store.ls(key, detail=False)]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def read_bytes(path: Path, limit: int) -> bytes:
+    """Nothing, if the file is over `limit` bytes, which only damage can make it. A pipe has no size and is not read."""
+    return path.read_bytes() if 0 < path.stat().st_size <= limit else b""
+
+
 def sync(path: Path) -> None:
-    """Put a file's bytes, or a folder's list of names, on the disk."""
+    """Put a local file's bytes, or a folder's list of names, on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -44,17 +102,69 @@ def sync(path: Path) -> None:
 
 
 def make_folder(path: Path) -> None:
-    """Make a folder and its parents so that they outlast a power cut."""
-    if not path.is_dir():
+    """Make a folder and its parents so that they outlast a power cut. An object store has no folders."""
+    if not is_remote(path) and not path.is_dir():
         make_folder(path.parent)
-        path.mkdir(exist_ok=True)
+        with contextlib.suppress(FileExistsError):  # Another machine has made it, which this one does not see yet.
+            path.mkdir()
         sync(path.parent)
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[IO[bytes]]:
+    """A new file, which is durable afterwards."""
+    with path.open("wb") as file:
+        yield file
+        if not is_remote(path):
+            file.flush()
+            os.fsync(file.fileno())
 
 
 def publish(path: Path, data: bytes) -> None:
     """Make `path` appear whole, or not at all."""
-    draft = path.with_name(path.name + ".draft")
-    draft.write_bytes(data)
-    sync(draft)
-    draft.replace(path)
-    sync(path.parent)
+    if is_remote(path):
+        store, key = _store(path)
+        store.pipe_file(key, data)
+    else:
+        make_folder(path.parent)
+        with writing(draft := path.with_name(path.name + ".draft")) as file:
+            file.write(data)
+        draft.replace(path)
+        sync(path.parent)
+
+
+def create(path: Path, data: bytes) -> None:
+    """Write a file only if there is none, or raise FileExistsError. In an object store this is a conditional write."""
+    if is_remote(path):
+        store, key = _store(path)
+        store.pipe_file(key, data, mode="create")
+    else:
+        make_folder(path.parent)
+        with path.open("xb") as file:
+            file.write(data)
+
+
+def delete(path: Path) -> None:
+    """A file, if it is there."""
+    with contextlib.suppress(FileNotFoundError):
+        if is_remote(path):
+            store, key = _store(path)
+            store.rm_file(key)
+        else:
+            path.unlink()
+
+
+def is_storage_fault(error: BaseException) -> bool:
+    """A store's client raises errors of its own when the network fails."""
+    return isinstance(error, OSError) or type(error).__module__.startswith(("botocore", "aiobotocore", "aiohttp"))
+
+
+def persist(work: Callable[[], T], wait: Callable[[float], Any] = time.sleep) -> T:
+    """Do `work`, and again while the storage fails in a way that may pass. `wait` returns True to give up."""
+    for pause in RETRY_PAUSES:
+        try:
+            return work()
+        except Exception as error:
+            if not is_storage_fault(error) or isinstance(error, PermissionError | FileNotFoundError) or wait(pause):
+                raise
+    return work()

@@ -1,12 +1,15 @@
 """Validation: each sample exactly once, on any number of ranks, without a trace in training."""
 
+import time
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
+from resumable.bundle import digest
 from resumable.errors import ResumableError
 from resumable.loader import Loader, Ticket, to_device
 from resumable.metrics import Tally, results, total
@@ -14,21 +17,80 @@ from resumable.output import scalar, understand
 from resumable.parts import Parts
 from resumable.plan import cut, slots_of
 from resumable.randomness import preserved, seed_all
+from resumable.watch import cause_in
+from samplers.base import whole_number
 
 Loss = Callable[[Any, Any], Any]
 Evaluate = Callable[[list[Any]], Mapping[str, Any]]
 Sets = Loader | Mapping[str, Loader]
 
 
-def named_sets(sets: Sets) -> Mapping[str, Loader]:
-    named = sets if isinstance(sets, Mapping) else {"valid": sets}
-    for name, loader in named.items():
-        check_loader("Validation", loader)
-        if not isinstance(name, str) or name in ("", "train") or "/" in name:
-            raise ResumableError(
-                f"A validation set cannot be named {name!r}. Use a word without '/', other than 'train'."
-            )
-    return named
+_LOOKOUT_SECONDS = 0.25
+
+
+@dataclass(frozen=True)
+class Validation:
+    """What `run.steps` validates between steps: every so many, or else after each epoch; and once more at the end."""
+
+    model: nn.Module
+    loss: Loss
+    valid: Sets
+    evaluate: Evaluate | None = None
+    every: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.every is not None:
+            whole_number("validate_every", self.every, 1)
+        if not self.sets:
+            raise ResumableError("A validation needs at least one set.")
+        for name, loader in self.sets.items():
+            check_loader("Validation", loader)
+            if not isinstance(name, str) or name in ("", "train") or "/" in name:
+                raise ResumableError(f"A validation set cannot be named {name!r}. Use a word without '/', not 'train'.")
+
+    @property
+    def sets(self) -> Mapping[str, Loader]:
+        return self.valid if isinstance(self.valid, Mapping) else {"valid": self.valid}
+
+    def monitored(self, monitor: str | None) -> str:
+        first = f"{next(iter(self.sets))}/loss"
+        if monitor and monitor.partition("/")[0] not in ("train", *self.sets):
+            raise ResumableError(f"monitor is {monitor!r}. It names a set and one of its scores, such as {first!r}.")
+        return monitor or first
+
+
+class Abandoned(Exception):
+    """The run has been preempted, and leaves this validation to its next start."""
+
+
+class Lookout:
+    """Lets the ranks look up from a validation together, a few times a second. Adds what they hear to `requests`."""
+
+    def __init__(self, parts: Parts, poll: Callable[[], set[str]], requests: set[str]) -> None:
+        self._parts, self._poll, self._requests = parts, poll, requests
+        self._batches, self._next, self._stride, self._looked = 0, 0, 1, time.monotonic()
+        self._tracked = self._digest()
+
+    def __call__(self) -> None:
+        """Before a batch that every rank has."""
+        self._batches += 1
+        if self._batches <= self._next:
+            return
+        since, self._looked = time.monotonic() - self._looked, time.monotonic()
+        own = {(request, "request"): 1.0 for request in self._poll()}
+        own["soon", "lookout"] = float(since < _LOOKOUT_SECONDS / 2)
+        totals = self._parts.exchange.add_up("validation's batch", self._batches, own)
+        heard = {name for name, part in totals if part == "request"}
+        self._requests |= heard
+        # If the loss has written to tracked state, starting again would write twice.
+        if cause_in(heard) and all(self._parts.world.gather(self._digest() == self._tracked)):
+            raise Abandoned
+        is_quick = self._batches > 1 and totals["soon", "lookout"] == self._parts.world.size
+        self._stride = self._stride * 2 if is_quick else max(1, self._stride // 2)
+        self._next = self._batches + self._stride - 1
+
+    def _digest(self) -> str:
+        return digest([tracked.state() for tracked in self._parts.tracked.values()])
 
 
 def check_loader(use: str, loader: Any) -> None:
@@ -39,31 +101,36 @@ def check_loader(use: str, loader: Any) -> None:
 
 
 def validate(
-    parts: Parts, model: nn.Module, loss: Loss, sets: Sets, evaluate: Evaluate | None, equal_shares: bool
+    parts: Parts, validation: Validation, equal_shares: bool, lookout: Callable[[], None] = lambda: None
 ) -> dict[str, float]:
     values: dict[str, float] = {}
-    with preserved(parts.world.device), parts.engine.evaluating(model):
-        for name, loader in named_sets(sets).items():
-            values |= _validate_set(parts, model, loss, name, loader, evaluate, equal_shares)
+    with preserved(parts.world.device), parts.engine.evaluating(validation.model):
+        for name in validation.sets:
+            values |= _validate_set(parts, validation, name, equal_shares, lookout)
     return values
 
 
 def _validate_set(
-    parts: Parts, model: nn.Module, loss: Loss, name: str, loader: Loader, evaluate: Evaluate | None, equal_shares: bool
+    parts: Parts, validation: Validation, name: str, equal_shares: bool, lookout: Callable[[], None]
 ) -> dict[str, float]:
-    world, tally = parts.world, Tally()
+    world, tally, loader, evaluate = parts.world, Tally(), validation.sets[name], validation.evaluate
     predictions: dict[int, Any] = {}
     work = list(_work(parts, name, loader, equal_shares))
-    for batch, (ticket, counts) in zip(loader.fetch(ticket for ticket, _ in work), work, strict=True):
-        batch = to_device(batch, world.device)
+    in_common = min(world.gather(len(work)))
+    batches = loader.fetch(ticket for ticket, _ in work)
+    for number, (ticket, counts) in enumerate(work):
+        if number < in_common:
+            lookout()
+        batch = to_device(next(batches), world.device)
         seed_all(world.device, *ticket.position("forward"))
         with parts.engine.precision.autocast():
-            mean, weight, output = understand(loss(model, batch), batch, len(ticket.samples))
+            mean, weight, output = understand(validation.loss(validation.model, batch), batch, len(ticket.samples))
         if counts:
             tally.add(f"{name}/loss", mean, weight, len(ticket.samples))
             tally.add_metrics(name, output.metrics, weight, len(ticket.samples))
             if evaluate:
                 predictions.update(zip(ticket.samples, _per_sample(output.predictions, ticket), strict=True))
+    next(batches, None)  # Lets the workers finish their pass.
     values = results(total(*world.gather(dict(tally.drain()))))
     values[f"{name}/nonfinite"] = values.pop(f"{name}/loss/nonfinite", 0.0)
     if evaluate:

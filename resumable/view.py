@@ -3,7 +3,7 @@
 import json
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from resumable.catalogue import Catalogue
 from resumable.errors import DamagedBundle, ResumableError
 from resumable.ledger import Ledger
-from resumable.lock import is_locked
+from resumable.lock import is_held
 from resumable.progress import Progress
+from resumable.storage import locate
 
 if TYPE_CHECKING:
     from resumable.bundle.read import Bundle
@@ -20,26 +21,35 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-def read(path: str | PathLike[str]) -> "RunView":
-    return RunView(Path(path).expanduser())
+def read(path: str | PathLike[str], storage_options: Mapping[str, Any] | None = None) -> "RunView":
+    return RunView(locate(path, storage_options))
 
 
 class RunView:
     """Read-only. Each attribute is read from the folder when it is asked for."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self._ledger, self._catalogue = path, Ledger(path), Catalogue(path)
-        if not (self._ledger.starts() or self._catalogue.folders() or is_locked(path)):
+        self.path, self._catalogue = path, Catalogue(path)
+        if not (self._ledger.last_start or self._catalogue.folders() or is_held(path)):
             raise ResumableError(f"There is no run in {path}." if path.is_dir() else f"There is no folder {path}.")
+
+    @property
+    def _ledger(self) -> Ledger:
+        return Ledger(self.path)
 
     @property
     def status(self) -> str:
         """One of running, completed, early_stopped, preempted, failed and interrupted."""
-        if is_locked(self.path):
-            return "running"
-        starts = self._ledger.starts()
-        ending = self._ledger.ending(starts[-1]) if starts else None
-        return ending["status"] if ending else "interrupted"
+        return "running" if is_held(self.path) else self._ending().get("status", "interrupted")
+
+    @property
+    def cause(self) -> str | None:
+        """Why the run last ended, if it lived to say so."""
+        return None if is_held(self.path) else self._ending().get("cause")
+
+    def _ending(self) -> dict[str, Any]:
+        ledger = self._ledger
+        return ledger.ending(ledger.last_start) or {}
 
     @property
     def progress(self) -> Progress:
@@ -49,8 +59,12 @@ class RunView:
     @property
     def starts(self) -> list[dict[str, Any]]:
         """Each start's record, with its cause, settings and environment, and under "stop" how it ended, if known."""
-        openings = ((start, self._ledger.opening(start)) for start in self._ledger.starts())
-        return [{**record, "start": start, "stop": self._ledger.ending(start)} for start, record in openings if record]
+        ledger = self._ledger
+        return [
+            {**record, "start": start, "stop": ledger.ending(start), "notes": record["notes"] + ledger.notes(start)}
+            for start in ledger.starts
+            if (record := ledger.opening(start))
+        ]
 
     @property
     def bundles(self) -> list[str]:

@@ -8,6 +8,11 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support")
 
+# Tests that run inside a cluster's job must not requeue it, and none may look for a cloud's credentials.
+for name in [name for name in os.environ if name.startswith(("SLURM_", "AWS_", "FSSPEC_"))]:
+    del os.environ[name]
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+
 # The models are tiny, and tests run side by side.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)

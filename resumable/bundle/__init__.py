@@ -4,15 +4,16 @@ The functions import their work on use, so that reading a run's status does not 
 """
 
 from os import PathLike
-from pathlib import Path
 from typing import Any
+
+from resumable.storage import locate
 
 
 def save(path: str | PathLike[str], state: Any) -> None:
     """Store tensors and plain values in the folder `path`, durably. A bundle there stays whole until replaced."""
     from resumable.bundle.write import Part, commit, free_generation
 
-    folder = Path(path)
+    folder = locate(path)
     part = Part(state, generation=free_generation(folder))
     commit(folder, [part.write(folder)], info={}, generation=part.generation)
 
@@ -24,7 +25,7 @@ def load(path: str | PathLike[str], into: Any = None) -> Any:
     """
     from resumable.bundle.read import Bundle
 
-    return Bundle(Path(path)).load(into=into)
+    return Bundle(locate(path)).load(into=into)
 
 
 def digest(state: Any) -> str:

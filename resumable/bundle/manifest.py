@@ -1,8 +1,8 @@
 """A bundle's folder: its file names, its manifest and its checksums."""
 
 import contextlib
-import os
 import re
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,11 +10,14 @@ from typing import Any, NotRequired, TypedDict
 
 import xxhash
 
-from resumable.errors import DamagedBundle
-from resumable.storage import FORMAT, check_format, publish, seal, unseal
+from resumable.errors import DamagedBundle, ResumableError
+from resumable.storage import FORMAT, check_format, delete, is_remote, names, publish, read_bytes, seal, unseal
 
 MANIFEST = "manifest.json"
 IO_THREADS = 4
+LARGEST_JSON = 1 << 30
+# What reading data of the wrong build raises.
+MALFORMED = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 # Every other file that a bundle writes: {group}.g{generation}[-r{rank}-{number}].{json or safetensors}
 OWN_FILE = re.compile(r"[\w-]+\.g(\d+)(-r\d+-\d+)?\.(safetensors|json|json\.draft)", re.ASCII)
 
@@ -37,13 +40,19 @@ class Manifest:
     def read(cls, folder: Path) -> "Manifest":
         path = folder / MANIFEST
         try:
-            record = unseal(path.read_bytes())
-        except (FileNotFoundError, NotADirectoryError):
+            record = unseal(read_bytes(path, LARGEST_JSON))
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             raise DamagedBundle(f"{path} is missing") from None
         if record is None:
             raise DamagedBundle(f"{path} does not match its checksum")
-        check_format(record["format"], path)
-        return cls(folder, record["info"], record["state"], record["files"])
+        with well_formed(path):
+            check_format(record["format"], path)
+            manifest = cls(folder, dict(record["info"]), record["state"], record["files"])
+            for name in [manifest.state_file, *manifest.files]:
+                manifest.path(name)
+                if not isinstance(manifest.files[name]["size"], int) or "xxh3" not in manifest.files[name]:
+                    raise ValueError(name)
+        return manifest
 
     def write(self) -> None:
         record = {"format": FORMAT, "info": self.info, "state": self.state_file, "files": self.files}
@@ -58,23 +67,37 @@ class Manifest:
             raise DamagedBundle(f"{self.folder} names {name!r}, which is not one of its files")
         return (self.folder.parent / "shared" if self.files[name].get("shared") else self.folder) / name
 
-    def verify(self) -> None:
+    def verify(self, share: int = 0, shares: int = 1) -> None:
+        """Check the files, or one of several equal shares of them."""
+        by_size = sorted(self.files, key=lambda name: self.files[name]["size"])
         with ThreadPoolExecutor(IO_THREADS) as pool:
-            list(pool.map(self._verify_file, self.files))
+            list(pool.map(self._verify_file, by_size[share::shares]))
 
     def _verify_file(self, name: str) -> None:
         path, expected = self.path(name), self.files[name]
         checksum, buffer = xxhash.xxh3_64(), memoryview(bytearray(1 << 19))
         try:
-            with path.open("rb", buffering=0) as file:
-                if (size := os.fstat(file.fileno()).st_size) != expected["size"]:
-                    raise DamagedBundle(f"{path} has {size:,} bytes, not {expected['size']:,}")
+            # Before it is opened: a pipe or a device has no size, and may never end.
+            if (size := path.stat().st_size) != expected["size"] or not size:
+                raise DamagedBundle(f"{path} has {size:,} bytes, not {expected['size']:,}")
+            with path.open("rb") as file:
                 while count := file.readinto(buffer):
                     checksum.update(buffer[:count])
-        except FileNotFoundError:
+        except (FileNotFoundError, IsADirectoryError):
             raise DamagedBundle(f"{path} is missing") from None
         if checksum.hexdigest() != expected["xxh3"]:
             raise DamagedBundle(f"{path} does not match its checksum")
+
+
+@contextlib.contextmanager
+def well_formed(path: Path) -> Iterator[None]:
+    """Checksums catch accidents. This catches a file that was written wrongly, with its checksum right."""
+    try:
+        yield
+    except (ResumableError, OSError):
+        raise
+    except MALFORMED as error:
+        raise DamagedBundle(f"{path} is malformed ({error!r:.200})") from error
 
 
 def is_committed(folder: Path) -> bool:
@@ -82,12 +105,13 @@ def is_committed(folder: Path) -> bool:
 
 
 def own_files(folder: Path) -> list[Path]:
-    return [path for path in folder.glob("*") if OWN_FILE.fullmatch(path.name) or path.name == MANIFEST + ".draft"]
+    return [folder / name for name in names(folder) if OWN_FILE.fullmatch(name) or name == MANIFEST + ".draft"]
 
 
 def remove(folder: Path) -> None:
     """Delete a bundle, manifest first so that no half of it looks whole. Files that others put there stay."""
     for path in [folder / MANIFEST, *own_files(folder)]:
-        path.unlink(missing_ok=True)
-    with contextlib.suppress(OSError):
-        folder.rmdir()
+        delete(path)
+    if not is_remote(folder):
+        with contextlib.suppress(OSError):
+            folder.rmdir()

@@ -5,8 +5,8 @@ of a large bundle. The layout is the library's: the header's length, a JSON head
 """
 
 import ctypes
+import io
 import json
-import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
@@ -15,6 +15,7 @@ import xxhash
 
 from resumable.bundle.manifest import FileRecord
 from resumable.errors import DamagedBundle
+from resumable.storage import writing
 
 DTYPE_CODES = {
     torch.float64: "F64",
@@ -36,6 +37,7 @@ DTYPE_CODES = {
 }
 # Small enough to be in the processor's cache still when it is written, having just been hashed.
 _CHUNK = 1 << 19
+_LARGEST_HEADER = 100_000_000  # The library's limit.
 
 
 def can_hold(value: object) -> bool:
@@ -63,24 +65,27 @@ def write(path: Path, tensors: Mapping[str, torch.Tensor]) -> FileRecord:
     header += b" " * (-len(header) % 8)
     header = len(header).to_bytes(8, "little") + header
     checksum = xxhash.xxh3_64(header)
-    with path.open("wb") as file:
+    with writing(path) as file:
         file.write(header)
         for _, tensor in ordered:
             for chunk in chunks(tensor):
                 checksum.update(chunk)
                 file.write(chunk)
-        file.flush()
-        os.fsync(file.fileno())
     return {"size": len(header) + end, "xxh3": checksum.hexdigest()}
 
 
 def read(path: Path, targets: Iterable[tuple[str, torch.Tensor]]) -> None:
     """Fill each target with the tensor stored under its key."""
     with path.open("rb") as file:
+        size = file.seek(0, io.SEEK_END)
+        file.seek(0)
         header_size = int.from_bytes(file.read(8), "little")
-        entries = json.loads(file.read(header_size))
-        for key, target in targets:
+        entries = json.loads(file.read(min(header_size, _LARGEST_HEADER)))
+        # In the file's order, as an object store reads ahead.
+        for key, target in sorted(targets, key=lambda pair: entries[pair[0]]["data_offsets"]):
             start, end = entries[key]["data_offsets"]
+            if not 0 <= start <= size:
+                raise DamagedBundle(f"{path} does not hold {key}")
             landing = target if _is_plain(target) else torch.empty(target.shape, dtype=target.dtype, device="cpu")
             file.seek(8 + header_size + start)
             if end - start != target.nbytes or file.readinto(_memory(landing)) != target.nbytes:

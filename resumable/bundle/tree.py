@@ -143,6 +143,8 @@ def decode(node: Any, fetch: Callable[[Place, Any, Any], torch.Tensor], into: An
         return _MAPPINGS[kind]({key: child(key, item) for key, item in pairs})
     if kind in _TEXTS:
         return _TEXTS[kind][2](node["text"])
+    if kind in ("npscalar", "ndarray") and np.dtype(node["dtype"]).kind not in _NUMPY_KINDS:
+        raise ValueError(f"{describe(place)} would be read as pointers")
     if kind == "npscalar":
         return np.frombuffer(bytes.fromhex(node["hex"]), node["dtype"])[0]
     if kind == "ndarray":
@@ -158,15 +160,20 @@ def decode(node: Any, fetch: Callable[[Place, Any, Any], torch.Tensor], into: An
     return deque(items, node["maxlen"]) if kind == "deque" else _COLLECTIONS[kind](items)
 
 
-def merge(tree: Any, other: Any) -> Any:
-    """Add another rank's entries and blocks to `tree`. Where both hold a plain value, `tree`'s stands."""
-    if isinstance(tree, dict) and isinstance(other, dict):
-        if tree.get("$") == "tensor" and "offset" in tree["pieces"][0]:
-            tree["pieces"] += other["pieces"]
-        elif "$" not in tree:
-            for key, item in other.items():
-                tree[key] = merge(tree[key], item) if key in tree else item
-    return tree
+def merge(trees: list[Any]) -> Any:
+    """One tree with the entries and blocks of each rank's. Where several hold a plain value, the first stands."""
+    first = trees[0]
+    if len(trees) == 1 or not isinstance(first, dict):
+        return first
+    if first.get("$") == "tensor" and "offset" in first["pieces"][0]:
+        return {**first, "pieces": [piece for tree in trees for piece in tree["pieces"]]}
+    if "$" in first:
+        return first
+    by_key = defaultdict(list)
+    for tree in trees:
+        for key, item in tree.items():
+            by_key[key].append(item)
+    return {key: merge(items) for key, items in by_key.items()}
 
 
 def digest(state: Any) -> str:

@@ -1,6 +1,5 @@
 """Writing a bundle: each rank writes its part, then one of them commits them all."""
 
-import functools
 import json
 import re
 import threading
@@ -14,7 +13,7 @@ import xxhash
 
 from resumable.bundle import tensorfile, tree
 from resumable.bundle.manifest import IO_THREADS, OWN_FILE, FileRecord, Manifest, own_files
-from resumable.storage import make_folder, publish, seal, unseal
+from resumable.storage import delete, is_storage_fault, make_folder, names, publish, seal, unseal
 
 # A file is closed at this size, so that a large state is written and checked on several threads.
 _FILE_BYTES = 128 << 20
@@ -97,28 +96,38 @@ class Part:
 def await_receipt(folder: Path, rank: int, give_up: threading.Event) -> Receipt:
     """Wait for a rank's part, which a shared file system may show late."""
     path, deadline, pause = _receipt_path(folder, rank), time.monotonic() + _RECEIPT_TIMEOUT, 0.002
-    while not (path.exists() and (record := unseal(path.read_bytes()))):
+    while not (record := _look_for(path)):
         if give_up.wait(pause) or time.monotonic() > deadline:
             raise TimeoutError(f"rank {rank} did not write its part of {folder}")
         pause = min(2 * pause, 0.25)
     return {"tree": record["tree"], "files": record["files"]}
 
 
+def _look_for(receipt: Path) -> dict[str, Any] | None:
+    try:
+        # Listing a folder also makes an NFS client forget that a file was missing.
+        return unseal(receipt.read_bytes()) if receipt.name in names(receipt.parent) else None
+    except Exception as error:
+        if not is_storage_fault(error):
+            raise
+        return None
+
+
 def commit(folder: Path, receipts: list[Receipt], info: dict[str, Any], generation: int = 0) -> None:
     state_file = f"state.g{generation}.json"
-    data = json.dumps(functools.reduce(tree.merge, (receipt["tree"] for receipt in receipts))).encode()
+    data = json.dumps(tree.merge([receipt["tree"] for receipt in receipts])).encode()
     publish(folder / state_file, data)
     files = {name: record for receipt in receipts for name, record in receipt["files"].items()}
     files[state_file] = {"size": len(data), "xxh3": xxhash.xxh3_64_hexdigest(data)}
     Manifest(folder, info, state_file, files).write()
     for path in own_files(folder):
         if path.name not in files:
-            path.unlink()  # Receipts, and the bundle that this one replaces.
+            delete(path)  # Receipts, and the bundle that this one replaces.
 
 
 def free_generation(folder: Path) -> int:
     """A number that no file here carries, so that writing never touches the bundle that is still in force."""
-    return max((int(match[1]) + 1 for path in folder.glob("*") if (match := OWN_FILE.fullmatch(path.name))), default=0)
+    return max((int(match[1]) + 1 for name in names(folder) if (match := OWN_FILE.fullmatch(name))), default=0)
 
 
 def _receipt_path(folder: Path, rank: int) -> Path:

@@ -4,20 +4,28 @@ import sys
 
 import typer
 
+from resumable.cli.check import check
+from resumable.cli.control import save, stop
 from resumable.cli.export import export
 from resumable.cli.status import status
 from resumable.cli.verify import verify
 from resumable.errors import ResumableError
+from resumable.storage import is_storage_fault
 
 app = typer.Typer(
-    help="Look at training runs.", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+    help="Look at, control and check training runs.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
 )
-for command in (status, verify, export):
+for command in (status, verify, export, save, stop, check):
     app.command()(command)
 
 
 def main() -> None:
     try:
         app(prog_name="resumable")
-    except (ResumableError, OSError) as error:
+    except Exception as error:
+        if not isinstance(error, ResumableError) and not is_storage_fault(error):
+            raise
         sys.exit(f"error: {error}")

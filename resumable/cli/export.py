@@ -11,7 +11,7 @@ from resumable.view import read
 
 
 def export(
-    run: Annotated[Path, typer.Argument(help="The run's folder.")],
+    run: Annotated[str, typer.Argument(help="The run's folder or URL.")],
     output: Annotated[Path, typer.Argument(help="The safetensors file to write.")],
     which: Annotated[str, typer.Option(help='"last", "best", a step, or a bundle\'s name.')] = "last",
     model: Annotated[str | None, typer.Option(help="Which model, if the run has several.")] = None,

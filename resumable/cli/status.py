@@ -2,7 +2,6 @@
 
 import json
 from datetime import datetime
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -14,7 +13,7 @@ _STARTS_SHOWN = 10
 
 
 def status(
-    run: Annotated[Path, typer.Argument(help="The run's folder.")],
+    run: Annotated[str, typer.Argument(help="The run's folder or URL.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Show where a run is, its best score, its bundles, and each start and stop."""
@@ -28,6 +27,7 @@ def _summary(view: RunView) -> dict[str, Any]:
     return {
         "path": str(view.path),
         "status": view.status,
+        "cause": view.cause,
         "progress": vars(view.progress),
         "total_steps": latest.get("total_steps"),
         "monitor": latest.get("settings", {}).get("monitor"),
@@ -48,7 +48,7 @@ def _text(summary: dict[str, Any]) -> str:
     progress, total, where = summary["progress"], summary["total_steps"], summary["environment"]
     rows = [
         ("run", summary["path"]),
-        ("status", summary["status"]),
+        ("status", ": ".join(filter(None, (summary["status"], summary["cause"])))),
         ("step", f"{progress['step']:,}" + (f" of {total:,}" if total else "")),
         ("epochs", f"{progress['epoch']:,} finished, and {progress['cur_step']:,} steps"),
         ("updates", f"{progress['updates']:,} applied, {progress['skipped_steps']:,} skipped"),

@@ -10,12 +10,13 @@ from resumable.bundle.manifest import Manifest, is_committed
 from resumable.catalogue import Catalogue
 from resumable.errors import DamagedBundle
 from resumable.ledger import Ledger
+from resumable.storage import locate
 from resumable.view import read
 
 
-def verify(path: Annotated[Path, typer.Argument(help="A run's folder, or one bundle's.")]) -> None:
+def verify(path: Annotated[str, typer.Argument(help="A run's folder, or one bundle's.")]) -> None:
     """Check every file against its checksum. Exits with 1 if anything that the run keeps is damaged."""
-    sound = _report(path) if is_committed(path) else _verify_run(read(path).path)
+    sound = _report(locate(path)) if is_committed(locate(path)) else _verify_run(read(path).path)
     raise typer.Exit(0 if sound else 1)
 
 

@@ -59,6 +59,11 @@ def differences(saved: dict[str, Any], present: dict[str, Any]) -> list[str]:
     ]
 
 
+def rounds_alike(one: dict[str, Any], other: dict[str, Any]) -> bool:
+    """Whether the same code must give the same bits in both."""
+    return other["deterministic"] and all(one.get(name) == other[name] for name in _CONSEQUENCES if name != "commit")
+
+
 def _git_commit() -> str | None:
     """Of the repository that holds the script, with "-dirty" if files differ from it."""
     command = ["git", "--no-optional-locks", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]

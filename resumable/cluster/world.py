@@ -3,11 +3,13 @@
 import atexit
 import os
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from resumable.cluster import rendezvous, slurm
 from resumable.errors import ResumableError
 
 T = TypeVar("T")
@@ -18,10 +20,11 @@ class World:
 
     _made_group = False
 
-    def __init__(self, device: str | torch.device | None = None, backend: str | None = None) -> None:
-        self.device = _pick_device(device)
+    def __init__(self, device: str | torch.device | None, backend: str | None, timeout: float) -> None:
+        slurm.adopt_ranks()
+        self.device, self.timeout = _pick_device(device), timeout
         if not dist.is_initialized() and (int(os.environ.get("WORLD_SIZE", "1")) > 1):
-            dist.init_process_group(backend or dist.get_default_backend_for_device(self.device))
+            rendezvous.join(backend or dist.get_default_backend_for_device(self.device), timedelta(seconds=timeout))
             # The group outlives the run, as a script may hold several runs and groups cannot always be made twice.
             World._made_group = True
             atexit.register(World.leave)
@@ -79,7 +82,7 @@ class World:
         return result, reports[0][1]
 
 
-def agreed(error: Exception) -> Exception:
+def agreed(error: BaseException) -> BaseException:
     """Mark an error that every rank raises at the same point, so that none is left waiting for another."""
     error.all_ranks_know = True  # type: ignore[attr-defined]
     return error

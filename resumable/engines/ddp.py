@@ -159,7 +159,7 @@ class DDP(Engine):
     def _broadcast(self, tensors: Sequence[torch.Tensor]) -> None:
         dense = [tensor.detach() for tensor in tensors if not tensor.is_sparse and 0 not in tensor.stride()]
         if self.world.size > 1 and dense:
-            dist._broadcast_coalesced(dist.group.WORLD, dense, _BROADCAST_BYTES, 0)  # type: ignore[attr-defined, arg-type]
+            dist._broadcast_coalesced(dist.group.WORLD, dense, _BROADCAST_BYTES, 0)  # type: ignore[arg-type]
 
     @contextlib.contextmanager
     def evaluating(self, model: nn.Module) -> Iterator[None]:

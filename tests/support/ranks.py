@@ -1,10 +1,12 @@
 """Real processes, started quickly: each is forked from a server that has imported torch."""
 
+import contextlib
 import multiprocessing
 import os
 import pickle
 import signal
 import socket
+import subprocess
 import sys
 import tempfile
 import time
@@ -32,7 +34,7 @@ def die_at_call(number):
     sys.setprofile(lambda *_: next(calls, None) is None and os.getpid() == process and die())
 
 
-def attempt(ranks, function, *args, timeout=120, **kwargs):
+def attempt(ranks, function, *args, timeout=120, meanwhile=lambda pids: None, **kwargs):
     """What each rank returned or raised, or KILLED. A hang fails the test."""
     with tempfile.TemporaryDirectory() as scratch:
         port, outputs = free_port(), [Path(scratch, str(number)) for number in range(ranks)]
@@ -44,6 +46,7 @@ def attempt(ranks, function, *args, timeout=120, **kwargs):
         try:
             for process in processes:
                 process.start()
+            meanwhile([process.pid for process in processes])
             for process in processes:
                 process.join(max(0, deadline - time.monotonic()))
             assert not [number for number, process in enumerate(processes) if process.is_alive()], "these ranks hang"
@@ -71,6 +74,21 @@ def all_fail(ranks, words, function, *args, kind=rs.ResumableError, **kwargs):
         assert isinstance(result, kind) and words in str(result), result
 
 
+def wait_until(condition, timeout=90):
+    deadline = time.monotonic() + timeout
+    while True:
+        with contextlib.suppress(rs.ResumableError, FileNotFoundError):  # The run may not have begun.
+            if result := condition():
+                return result
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+
+
+def is_alive(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout.strip()
+    return bool(state) and not state.startswith("Z")
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -81,6 +99,8 @@ def _main(number, ranks, port, output, function, args, kwargs):
     os.environ.update(RANK=str(number), LOCAL_RANK=str(number), WORLD_SIZE=str(ranks))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    os.setpgid(0, 0)  # As under torchrun, each rank leads a process group.
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # The tests may run in the background.
     multiprocessing.set_start_method("fork", force=True)
     try:
         result = function(*args, **kwargs)

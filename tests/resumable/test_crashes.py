@@ -1,0 +1,80 @@
+"""Ranks that die or hang, and torchrun."""
+
+import os
+import signal
+import subprocess
+import time
+
+import pytest
+
+import resumable as rs
+from tests.support import toy
+from tests.support.launchers import SCRIPT, TORCHRUN, assert_ends_as_unbroken, running
+from tests.support.ranks import KILLED, attempt, die, free_port, is_alive, rank, wait_until
+
+pytestmark = pytest.mark.slow
+
+
+def one_rank_fails(path, victim, how):
+    def before(run):
+        if run.progress.step == 3 and rank() == victim:
+            die() if how == "dies" else time.sleep(12) or die()
+
+    toy.train(path, run={"timeout": "6s" if how == "hangs" else "1h"}, before=before, micro_batches=3)
+
+
+@pytest.mark.parametrize("victim", [0, 2])
+@pytest.mark.parametrize(("how", "words"), [("dies", "has died"), ("hangs", "has not answered within timeout=6s")])
+def test_a_dead_or_hung_rank_ends_the_others_with_a_message(tmp_path, victim, how, words):
+    results = attempt(3, one_rank_fails, tmp_path, victim, how, timeout=60)
+    assert results.pop(victim) == KILLED
+    assert all(isinstance(result, rs.ResumableError) and words in str(result) for result in results), results
+    assert rs.read(tmp_path).status == "failed" and words in rs.read(tmp_path).cause
+
+
+def test_torchrun_recovers_from_killed_ranks_by_itself(tmp_path):
+    options = ["--standalone", "--nproc-per-node=2", "--max-restarts=3"]
+    with running(*TORCHRUN, *options, *SCRIPT, tmp_path / "run", "--kill", 7, 13, 24) as job:
+        assert job.wait(250) == 0
+    assert len(rs.read(tmp_path / "run").starts) == 4
+    assert_ends_as_unbroken(tmp_path / "run", 2)
+
+
+@pytest.mark.parametrize("how", ["SIGTERM", "stop"])
+def test_a_preempted_torchrun_saves_and_does_not_train_on(tmp_path, how):
+    (slow := tmp_path / "slow").touch()
+    options, path = ["--standalone", "--nproc-per-node=2", "--max-restarts=1"], tmp_path / "run"
+    with running(*TORCHRUN, *options, *SCRIPT, path, "--slow-while", slow, "--epochs=1000") as job:
+        wait_until(lambda: rs.read(path).progress.step)
+        if how == "stop":
+            with running(TORCHRUN[0], "-m", "resumable", "stop", path) as command:
+                assert command.wait(60) == 0
+        else:
+            job.terminate()
+        assert job.wait(90) != 0
+    view = rs.read(path)
+    assert (view.status, len(view.starts)) == ("preempted", 1)
+    assert view.state()["run"]["progress"]["step"] == view.progress.step
+
+
+def test_two_nodes_of_which_one_dies(tmp_path):
+    (slow := tmp_path / "slow").touch()
+    path, endpoint = tmp_path / "run", f"--rdzv-endpoint=127.0.0.1:{free_port()}"
+
+    def node(is_host):
+        timing = f"--rdzv-conf=is_host={is_host},keep_alive_interval=1,last_call_timeout=1"
+        options = ["--nnodes=2", "--nproc-per-node=1", "--max-restarts=3", "--rdzv-backend=c10d", endpoint, timing]
+        return running(*TORCHRUN, *options, *SCRIPT, path, "--slow-while", slow, "--pace=0.3")
+
+    with node(is_host=1) as first:
+        with node(is_host=0) as second:
+            wait_until(lambda: rs.read(path).progress.step > 6)
+            pids = [int(subprocess.check_output(["pgrep", "-P", str(agent.pid)])) for agent in (first, second)]
+            second.kill()
+            os.killpg(pids[1], signal.SIGKILL)
+        wait_until(lambda: not any(map(is_alive, pids)))
+        slow.unlink()
+        with node(is_host=0) as replacement:  # Its restart count is 0, and the other node's is not.
+            assert (first.wait(200), replacement.wait(30)) == (0, 0)
+    assert rs.read(path).starts[-1]["progress"]["step"] >= 5
+    assert_ends_as_unbroken(path, 2)
