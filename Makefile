@@ -1,18 +1,22 @@
 # Each target sets up what it needs, in .venv.
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test quick lint
+.PHONY: demo test quick soak lint
 
 demo: .venv/has-library
 	$(BIN)/python experiments/demo.py
 
 test: lint
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4
+	$(PYTEST)
 
 quick: lint
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 -m "not slow and not gpu"
+	$(PYTEST) -m "not slow and not gpu"
+
+soak: .venv/has-tools
+	$(BIN)/python -m tests.soak
 
 lint: .venv/has-tools
 	$(BIN)/ruff check .

@@ -1,8 +1,10 @@
 """A file that is only appended to. What cannot be written now waits in memory, so a full disk ends no step."""
 
 import contextlib
+import io
 import threading
 from pathlib import Path
+from typing import IO
 
 from resumable.storage import is_remote, publish, sync
 
@@ -20,6 +22,11 @@ def pieces(path: Path, names: list[str]) -> list[Path]:
     """In order, a journal's files among the `names` in its folder."""
     later = [name for name in names if name.startswith(f"{path.name}.") and name.rpartition(".")[2].isdigit()]
     return [path.with_name(name) for name in [path.name] * (path.name in names) + sorted(later)]
+
+
+def read_piece(path: Path) -> IO[bytes]:
+    """An object is fetched whole: it is small, and may be replaced while it is read."""
+    return io.BytesIO(path.read_bytes()) if is_remote(path) else path.open("rb")
 
 
 class Journal:

@@ -14,7 +14,7 @@ from pathlib import Path
 from types import NoneType
 from typing import Any
 
-from resumable.journal import Journal, open_journal, pieces
+from resumable.journal import Journal, open_journal, pieces, read_piece
 from resumable.progress import Progress
 from resumable.storage import FORMAT, check_format, names, publish, read_bytes, seal, unseal
 
@@ -87,7 +87,7 @@ class Ledger:
 
     def opening(self, start: int) -> Record | None:
         """A segment's first record, unless that is damaged."""
-        with (path := _path(self._run, start)).open("rb") as file:
+        with read_piece(path := _path(self._run, start)) as file:
             record = _parse(file.readline(_LONGEST_LINE), path)
         return record if record and record["kind"] == "start" else None
 
@@ -109,7 +109,7 @@ class Ledger:
 
     def records(self, start: int, containing: bytes = b"") -> Iterator[Record]:
         for path in pieces(_path(self._run, start), self._names):
-            with path.open("rb") as file:
+            with read_piece(path) as file:
                 for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE), b""), 1):
                     if containing not in line:
                         continue
@@ -121,7 +121,7 @@ class Ledger:
     def backwards(self, start: int) -> Iterator[Record]:
         """Newest first, reading no more than is asked for."""
         for path in reversed(pieces(_path(self._run, start), self._names)):
-            with path.open("rb") as file:
+            with read_piece(path) as file:
                 position, partial = file.seek(0, os.SEEK_END), b""
                 while position:
                     size = min(position, max(_BLOCK, len(partial)))

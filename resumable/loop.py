@@ -159,11 +159,13 @@ class Loop:
     def _validate(self, requests: set[str]) -> Standing | None:
         """The validation that is due. A preemption leaves it to the next start, and adds itself to `requests`."""
         assert self._validation
-        began, lookout = time.perf_counter(), Lookout(self._parts, self._watch.poll, requests)
+        began, lookout = time.perf_counter(), Lookout(self._parts, self._watch.poll)
         try:
             values = validate(self._parts, self._validation, self.options["equal_shares"], lookout)
         except Abandoned:
             return None
+        finally:
+            requests |= lookout.requests
         self._owes_validation = False
         self.progress.seconds += time.perf_counter() - began
         self.scores |= values

@@ -18,6 +18,7 @@ from resumable.watch import BY_CLOCK, BY_COMMAND
 
 # How long a shared file system may take to show one rank what another has written.
 _VISIBLE_WITHIN = 90.0
+_INFO = {"start": int, "seconds": float, "settings": dict, "environment": dict, "layout": dict, "kept": list}
 
 
 @dataclass
@@ -99,7 +100,7 @@ def _request_behind(catalogue: Catalogue, candidates: list[Entry]) -> str | None
     """A requeued job repeats its command, and must not give up its new work by going back a second time."""
     for entry in candidates:
         try:
-            return Manifest.read(catalogue.path(entry)).info["request"]
+            return Manifest.read(catalogue.path(entry)).info.get("request")
         except DamagedBundle:
             continue
     return None
@@ -113,13 +114,15 @@ def _open(folder: Path, world: World) -> tuple[Bundle | None, str]:
 
     def attempt() -> tuple[Bundle | None, str]:
         try:
-            return persist(lambda: Bundle(folder, world.rank, world.size)), ""
+            bundle = persist(lambda: Bundle(folder, world.rank, world.size))
+        except DamagedBundle as error:
+            return None, str(error)
         except Exception as error:
-            if not isinstance(error, DamagedBundle) and (
-                isinstance(error, PermissionError) or not is_storage_fault(error)
-            ):
+            if isinstance(error, PermissionError) or not is_storage_fault(error):
                 raise
-            return None, str(error) if isinstance(error, DamagedBundle) else f"{folder} cannot be read: {error}"
+            return None, f"{folder} cannot be read: {error}"
+        lacking = [name for name, kind in _INFO.items() if not isinstance(bundle.manifest.info.get(name), kind)]
+        return (None, f"{folder} is not a run's bundle: it has no {lacking[0]}") if lacking else (bundle, "")
 
     bundle, own_fault = world.together(attempt)
     fault = next(filter(None, world.gather(own_fault)), "")

@@ -137,7 +137,11 @@ def create(path: Path, data: bytes) -> None:
     """Write a file only if there is none, or raise FileExistsError. In an object store this is a conditional write."""
     if is_remote(path):
         store, key = _store(path)
-        store.pipe_file(key, data, mode="create")
+        try:
+            store.pipe_file(key, data, mode="create")
+        except OSError as error:
+            # Stores word the refusal differently.
+            raise (FileExistsError(str(path)) if path.exists() else error) from None
     else:
         make_folder(path.parent)
         with path.open("xb") as file:

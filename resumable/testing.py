@@ -119,7 +119,10 @@ def _launch(command: list[str], environment: dict[str, str], log: Path) -> str:
         cleanup.callback(job.wait)
         cleanup.callback(job.terminate)
         job.wait()
-    return "\n".join(log.read_text(errors="replace").splitlines()[-_LINES_SHOWN:])
+    own, _, _ = log.read_text(errors="replace").partition(
+        "failed (exitcode:"
+    )  # torchrun's report would bury the error.
+    return "\n".join(own.splitlines()[-_LINES_SHOWN:])
 
 
 def _first_difference(reference: Trace, other: Trace) -> tuple[int, str, list[str]] | None:

@@ -64,12 +64,15 @@ class Abandoned(Exception):
 
 
 class Lookout:
-    """Lets the ranks look up from a validation together, a few times a second. Adds what they hear to `requests`."""
+    """Lets the ranks look up from a validation together, a few times a second.
 
-    def __init__(self, parts: Parts, poll: Callable[[], set[str]], requests: set[str]) -> None:
-        self._parts, self._poll, self._requests = parts, poll, requests
+    With `poll`, they collect `requests`, and give up if preempted. Without, they only notice a rank that has left.
+    """
+
+    def __init__(self, parts: Parts, poll: Callable[[], set[str]] | None = None) -> None:
+        self._parts, self._poll, self.requests = parts, poll or set, set[str]()
         self._batches, self._next, self._stride, self._looked = 0, 0, 1, time.monotonic()
-        self._tracked = self._digest()
+        self._tracked = poll and self._digest()
 
     def __call__(self) -> None:
         """Before a batch that every rank has."""
@@ -81,7 +84,7 @@ class Lookout:
         own["soon", "lookout"] = float(since < _LOOKOUT_SECONDS / 2)
         totals = self._parts.exchange.add_up("validation's batch", self._batches, own)
         heard = {name for name, part in totals if part == "request"}
-        self._requests |= heard
+        self.requests |= heard
         # If the loss has written to tracked state, starting again would write twice.
         if cause_in(heard) and all(self._parts.world.gather(self._digest() == self._tracked)):
             raise Abandoned
@@ -101,9 +104,10 @@ def check_loader(use: str, loader: Any) -> None:
 
 
 def validate(
-    parts: Parts, validation: Validation, equal_shares: bool, lookout: Callable[[], None] = lambda: None
+    parts: Parts, validation: Validation, equal_shares: bool, lookout: Lookout | None = None
 ) -> dict[str, float]:
     values: dict[str, float] = {}
+    lookout = lookout or Lookout(parts)
     with preserved(parts.world.device), parts.engine.evaluating(validation.model):
         for name in validation.sets:
             values |= _validate_set(parts, validation, name, equal_shares, lookout)
@@ -111,7 +115,7 @@ def validate(
 
 
 def _validate_set(
-    parts: Parts, validation: Validation, name: str, equal_shares: bool, lookout: Callable[[], None]
+    parts: Parts, validation: Validation, name: str, equal_shares: bool, lookout: Lookout
 ) -> dict[str, float]:
     world, tally, loader, evaluate = parts.world, Tally(), validation.sets[name], validation.evaluate
     predictions: dict[int, Any] = {}

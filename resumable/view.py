@@ -8,6 +8,7 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from resumable.bundle.manifest import well_formed
 from resumable.catalogue import Catalogue
 from resumable.errors import DamagedBundle, ResumableError
 from resumable.ledger import Ledger
@@ -119,7 +120,8 @@ class RunView:
                 entries = [self._catalogue.find(which, self.progress.best_step)]
             for entry in entries:
                 try:
-                    result = work(Bundle(self._catalogue.path(entry)))
+                    with well_formed(folder := self._catalogue.path(entry)):
+                        result = work(Bundle(folder))
                 except (DamagedBundle, FileNotFoundError) as error:
                     faults.append(str(error))
                     if self._catalogue.committed() != committed:

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+from resumable.bundle.manifest import well_formed
 from resumable.display import duration
 from resumable.view import RunView, read
 
@@ -17,8 +18,10 @@ def status(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Show where a run is, its best score, its bundles, and each start and stop."""
-    summary = _summary(read(run))
-    print(json.dumps(summary, indent=2) if as_json else _text(summary))
+    view = read(run)
+    with well_formed(view.path / "ledger"):
+        summary = _summary(view)
+        print(json.dumps(summary, indent=2) if as_json else _text(summary))
 
 
 def _summary(view: RunView) -> dict[str, Any]:

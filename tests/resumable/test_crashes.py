@@ -64,7 +64,9 @@ def test_two_nodes_of_which_one_dies(tmp_path):
     def node(is_host):
         timing = f"--rdzv-conf=is_host={is_host},keep_alive_interval=1,last_call_timeout=1"
         options = ["--nnodes=2", "--nproc-per-node=1", "--max-restarts=3", "--rdzv-backend=c10d", endpoint, timing]
-        return running(*TORCHRUN, *options, *SCRIPT, path, "--slow-while", slow, "--pace=0.3")
+        # Without this, torchrun never tells a replacement node where the ranks meet.
+        env = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+        return running(*TORCHRUN, *options, *SCRIPT, path, "--slow-while", slow, "--pace=0.3", env=env)
 
     with node(is_host=1) as first:
         with node(is_host=0) as second:

@@ -111,6 +111,10 @@ def long_validation(path, step, **options):
     toy.train(path, loss=loss, before=before, valid=toy.loader(toy.Sequences(2000)), **options)
 
 
+def quick_validation(path, **options):
+    toy.train(path, valid=toy.loader(toy.Sequences(2000)), **options)
+
+
 @RANKS
 @pytest.mark.parametrize(("step", "every"), [(6, 6), (9, 3), (9, 6)], ids=["midway", "last step", "closing"])
 def test_a_signal_during_a_long_validation(tmp_path, ranks, step, every):
@@ -119,7 +123,7 @@ def test_a_signal_during_a_long_validation(tmp_path, ranks, step, every):
         results = attempt(ranks, long_validation, tmp_path / "run", step, timeout=40, **options)
         assert_preempted(results, tmp_path / "run", "SIGTERM", step)
     for name in "run", "unbroken":
-        on_ranks(ranks, toy.train, tmp_path / name, valid=toy.loader(toy.Sequences(2000)), **options)
+        on_ranks(ranks, quick_validation, tmp_path / name, **options)
     assert toy.outcome(tmp_path / "run") == toy.outcome(tmp_path / "unbroken")
 
 

@@ -1,8 +1,11 @@
 """Kills inside commits, damaged files, pruning and the lock."""
 
 import errno
+import fcntl
 import itertools
 import os
+import re
+import resource
 import shutil
 import sys
 import threading
@@ -13,6 +16,7 @@ import pytest
 import torch
 
 import resumable as rs
+from resumable import storage
 from resumable.bundle import tensorfile
 from resumable.storage import FORMAT, seal, unseal
 from tests.support import toy
@@ -165,26 +169,120 @@ def test_saving_goes_on_in_the_background_and_sees_none_of_the_later_steps(tmp_p
     assert toy.same_bits(rs.read(tmp_path / "long").weights(3), expected)
 
 
-def with_a_full_disk(path):
-    def full(*_):
-        raise OSError(errno.ENOSPC, "No space left on device")
+def with_failing_storage(path, victim, code, failures, pattern=""):
+    """From step 7 on, the victim's next `failures` attempts to open a file for writing fail."""
+    storage.RETRY_PAUSES, left = (0.01, 0.01, 0.01), []
 
-    def fill(run):
-        if run.progress.step == 7 and rank() == 0:
-            tensorfile.write = full
+    def fail(event, args):
+        if event == "open" and args[2] & os.O_WRONLY and left and left[0] and re.search(pattern, str(args[0])):
+            left[0] -= 1
+            raise OSError(code, os.strerror(code))
 
-    toy.train(path, save_every=2, before=fill)
+    sys.addaudithook(fail)
+    with toy.open_run(path) as run:
+        model, _ = run.prepare(toy.Net(), toy.adamw)
+        run.track("own", torch.full((2,), run.rank))  # Makes every rank write.
+        for step in run.steps(toy.loader(), epochs=3, micro_batches=2, save_every=2):
+            for batch in step:
+                step.backward(toy.loss(model, batch))
+            step.update()
+            if step.number == 7 and rank() == victim:
+                left.append(failures)
+    return left
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_a_failed_save_ends_the_run_clearly_and_loses_no_bundle(tmp_path, ranks):
-    all_fail(ranks, "No space left on device", with_a_full_disk, tmp_path / "run")
-    assert rs.read(tmp_path / "run").status == "failed"
-    for name in ("run", "unbroken"):
-        on_ranks(ranks, toy.train, tmp_path / name)
-    assert rs.read(tmp_path / "run").starts[-1]["progress"]["step"] >= 4
-    assert toy.outcome(tmp_path / "run") == toy.outcome(tmp_path / "unbroken")
+@pytest.mark.parametrize("pattern", [r"\.safetensors", r"state\.g0|receipt", "manifest|receipt"])
+@pytest.mark.parametrize(("ranks", "victim", "code"), [(1, 0, errno.ENOSPC), (2, 0, errno.EIO), (2, 1, errno.ENOSPC)])
+def test_a_passing_fault_is_retried_and_a_lasting_one_ends_all_ranks(tmp_path, ranks, victim, code, pattern):
+    on_ranks(ranks, with_failing_storage, tmp_path / "unbroken", victim, code, 0)
+    assert on_ranks(ranks, with_failing_storage, tmp_path / "passing", victim, code, 3, pattern)[victim] == [0]
+    all_fail(ranks, os.strerror(code), with_failing_storage, tmp_path / "lasting", victim, code, 1000, pattern)
+    assert rs.read(tmp_path / "lasting").status == "failed"
+    on_ranks(ranks, with_failing_storage, tmp_path / "lasting", victim, code, 0)
+    assert rs.read(tmp_path / "lasting").starts[-1]["progress"]["step"] >= 4
+    assert toy.outcome(tmp_path / "passing") == toy.outcome(tmp_path / "lasting") == toy.outcome(tmp_path / "unbroken")
+
+
+def with_no_room_for_a_while(path):
+    """The kernel cuts the ledger's and the curves' writes short, in the middle of a line."""
+
+    def before(run):
+        limits = {2: next(path.glob("ledger/*")).stat().st_size + 50, 5: resource.RLIM_INFINITY}
+        if run.progress.step in limits:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (limits[run.progress.step], resource.RLIM_INFINITY))
+
+    toy.train(path, before=before)
+
+
+@pytest.mark.slow
+def test_the_ledger_catches_up_when_there_is_room_again(tmp_path, saved):
+    on_ranks(1, with_no_room_for_a_while, tmp_path)
+    assert toy.outcome(tmp_path) == saved[1]
+
+
+def test_a_passing_read_error_costs_no_bundle(tmp_path, saved, monkeypatch):
+    shutil.copytree(saved[0], tmp_path, dirs_exist_ok=True)
+    monkeypatch.setattr(storage, "RETRY_PAUSES", (0, 0))
+    opens, real = itertools.count(), Path.open
+
+    def flaky(path, mode="r", *args, **kwargs):
+        if mode == "rb" and path.name.startswith("model.") and next(opens) in (0, 2):
+            raise OSError(errno.EIO, "Input/output error")
+        return real(path, mode, *args, **kwargs)
+
+    monkeypatch.setattr(Path, "open", flaky)
+    toy.train(tmp_path)
+    assert rs.read(tmp_path).starts[-1]["progress"]["step"] == 8 and next(opens) > 3
+    assert toy.outcome(tmp_path) == saved[1]
+
+
+def with_late_visibility(path, stop_at=None):
+    """Like a network file system, this rank shows a file that another wrote only 0.3 s after first being asked."""
+    asked, listdir, stat = {}, os.listdir, os.stat
+
+    def is_hidden(file):
+        theirs = (
+            "-r1-" in str(file)
+            if rank() == 0
+            else "/bundles/step" in str(Path(file).parent) and "-r1-" not in str(file)
+        )
+        return theirs and time.monotonic() < asked.setdefault(str(file), time.monotonic()) + 0.3
+
+    def late_stat(file, **options):
+        return stat("/nowhere" if not isinstance(file, int) and is_hidden(file) else file, **options)
+
+    os.listdir = lambda folder: [name for name in listdir(folder) if not is_hidden(Path(folder, name))]
+    os.stat = late_stat
+    with toy.open_run(path) as run:
+        own = run.track("own", torch.full((2,), run.rank))
+        for step in run.steps(toy.loader(), max_steps=4):
+            own += 1
+            if step.number == stop_at:
+                run.preempt()
+    return own.tolist()
+
+
+@pytest.mark.slow
+def test_late_visibility_is_waited_for(tmp_path):
+    assert [error.code for error in attempt(2, with_late_visibility, tmp_path, 2)] == [75, 75]
+    assert on_ranks(2, with_late_visibility, tmp_path) == [[4, 4], [5, 5]]
+    assert [(start["progress"]["step"], start["notes"]) for start in rs.read(tmp_path).starts] == [(0, []), (2, [])]
+
+
+def test_a_file_system_without_locks_fences_instead(tmp_path, saved, monkeypatch):
+    def no_locks(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    def take_over(run):
+        if run.progress.step == 3 and len(rs.read(tmp_path).starts) == 1:
+            assert rs.read(tmp_path).status == "running"
+            toy.train(tmp_path)
+
+    monkeypatch.setattr(fcntl, "flock", no_locks)
+    with pytest.raises(rs.Fenced):
+        toy.train(tmp_path, before=take_over)
+    assert toy.outcome(tmp_path) == saved[1]
 
 
 @pytest.mark.slow

@@ -53,9 +53,9 @@ def attempt(ranks, function, *args, timeout=120, meanwhile=lambda pids: None, **
         finally:
             for process in processes:
                 process.kill()
-        assert {process.exitcode for process in processes} <= {0, -signal.SIGKILL}, "a rank crashed"
+        assert {process.exitcode for process in processes} <= {0, -signal.SIGKILL, -signal.SIGTERM}, "a rank crashed"
         return [
-            KILLED if process.exitcode == -signal.SIGKILL else pickle.loads(output.read_bytes())
+            KILLED if process.exitcode else pickle.loads(output.read_bytes())
             for process, output in zip(processes, outputs, strict=True)
         ]
 

@@ -1,0 +1,9 @@
+import pytest
+
+from tests.soak import FAULTS, soak
+
+
+@pytest.mark.slow
+def test_a_slice_of_the_soak(tmp_path):
+    dealt, runs = soak(tmp_path, faults=45, seed=1)
+    assert runs >= 2 and all(dealt[fault] for fault in FAULTS)
