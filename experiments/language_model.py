@@ -103,7 +103,7 @@ def loss(model: nn.Module, batch: tuple[Tensor, Tensor]) -> rs.Output:
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--out", type=Path, required=True, help="the run's folder")
+    parser.add_argument("--out", required=True, help="the run's folder or URL")
     parser.add_argument("--resume", action="store_true", help="continue the run, or start it if there is none")
     parser.add_argument("--may-change", nargs="+", metavar="NAME", help="settings that differ on purpose")
     parser.add_argument("--seed", type=int, default=1)

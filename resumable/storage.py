@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -51,6 +52,8 @@ def locate(path: str | os.PathLike[str], options: Mapping[str, Any] | None = Non
     if isinstance(path, UPath) and is_remote(cast(Path, path)):
         return cast(Path, path)
     text = str(path).removeprefix("file://") if isinstance(path, str | UPath) else os.fspath(path)
+    if re.match(r"(s3|gs|gcs|az|abfs):/[^/]", text):
+        raise ResumableError(f"{text} looks like a URL that has lost a slash to pathlib.Path. Pass it as a string.")
     if "://" not in text:
         return Path(text).expanduser()
     url = urlsplit(text)

@@ -22,6 +22,7 @@ def examples(page):
 @pytest.mark.parametrize("page", list(filter(examples, PAGES[1:])), ids=lambda page: page.name)
 def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
     exec(compile(examples(page), page.name, "exec"), {"__name__": "__main__"})
 
 

@@ -145,6 +145,11 @@ def test_a_run_is_never_overwritten(tmp_path, monkeypatch):
     assert rs.read(tmp_path).starts[-1]["progress"]["step"] == 2
 
 
+def test_a_url_that_went_through_pathlib_does_not_become_a_local_folder():
+    with pytest.raises(rs.ResumableError, match="Pass it as a string"):
+        rs.Run(Path("s3://bucket/run"))
+
+
 def test_pruning_deletes_only_what_the_run_wrote(tmp_path):
     toy.train_until(tmp_path, 2)
     theirs = [tmp_path / "bundles" / name / "keep.txt" for name in ("step-00000002-start-1", "step-mine", "other")]
