@@ -20,7 +20,7 @@ from resumable.view import RunView, read
 
 if TYPE_CHECKING:
     from resumable import optim
-    from resumable.engines import LossScale
+    from resumable.engines import DDP, FSDP, DeepSpeed, Elastic, LossScale
     from resumable.loader import Loader
     from resumable.output import Mean, Output, Sum
     from resumable.run import Run
@@ -28,9 +28,13 @@ if TYPE_CHECKING:
     from resumable.validation import Validation
 
 __all__ = [
+    "DDP",
+    "FSDP",
     "DamagedBundle",
+    "DeepSpeed",
     "Diverged",
     "EarlyStop",
+    "Elastic",
     "Fenced",
     "Loader",
     "LossScale",
@@ -55,7 +59,7 @@ __all__ = [
 # These need torch, which takes seconds to import. Reading a run's status should not wait for it.
 _ON_USE = {
     "Loader": "loader",
-    "LossScale": "engines",
+    **dict.fromkeys(["DDP", "DeepSpeed", "Elastic", "FSDP", "LossScale"], "engines"),
     "Mean": "output",
     "Output": "output",
     "Run": "run",

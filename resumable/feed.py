@@ -6,10 +6,10 @@ import time
 from collections.abc import Generator, Iterator
 from typing import Any
 
-from resumable.cluster.world import World
+from resumable.cluster.world import World, slots_of
 from resumable.fingerprint import fingerprint
 from resumable.loader import Loader, Ticket
-from resumable.plan import Plan, slots_of
+from resumable.plan import Plan
 from samplers.base import Batch
 
 
@@ -39,8 +39,8 @@ class Share:
 class Feed:
     """Every step from a position on, without end. Nothing before that position is read."""
 
-    def __init__(self, loader: Loader, plan: Plan, world: World, epoch: int, cur_step: int) -> None:
-        self._shares = _shares(loader, plan, world, epoch, cur_step)
+    def __init__(self, loader: Loader, plan: Plan, world: World, lockstep: bool, epoch: int, cur_step: int) -> None:
+        self._shares = _shares(loader, plan, world, lockstep, epoch, cur_step)
         self._next: Share | Exception | None = None
 
     def take(self) -> Share:
@@ -68,11 +68,16 @@ class Feed:
         return self._next
 
 
-def _shares(loader: Loader, plan: Plan, world: World, epoch: int, start: int) -> Generator[Share, None, None]:
+def _shares(
+    loader: Loader, plan: Plan, world: World, lockstep: bool, epoch: int, start: int
+) -> Generator[Share, None, None]:
     def ticketed() -> Iterator[tuple[list[Batch], list[Ticket]]]:
         for step, everyones in enumerate(plan.steps(epoch, start), start):
             slots = slots_of(world.rank, world.size, len(everyones))
-            yield everyones, [Ticket(plan.seed, "train", epoch, step, slot, everyones[slot]) for slot in slots]
+            tickets = [Ticket(plan.seed, "train", epoch, step, slot, everyones[slot]) for slot in slots]
+            if lockstep and len(tickets) * world.size < len(everyones):
+                tickets.append(Ticket(plan.seed, "train", epoch, step, 0, everyones[0], counts=False))
+            yield everyones, tickets
 
     with contextlib.closing(loader):
         while True:

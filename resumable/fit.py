@@ -4,13 +4,12 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Unpack
 
-import torch
 from torch import nn
 
 from resumable.errors import ResumableError
 from resumable.loader import Loader
 from resumable.options import Options
-from resumable.parts import MakeOptimizer, MakeScheduler
+from resumable.parts import MakeOptimizer, MakeScheduler, default_optimizer
 from resumable.schedule import Pace
 from resumable.step import Step
 from resumable.validation import Evaluate, Loss, Sets, Validation
@@ -25,7 +24,7 @@ def fit(
     loss: Loss,
     *,
     train: Loader,
-    optimizer: MakeOptimizer = lambda model: torch.optim.AdamW(model.parameters()),
+    optimizer: MakeOptimizer = default_optimizer,
     scheduler: MakeScheduler | None = None,
     schedule_by: Pace = "update",
     valid: Sets | None = None,

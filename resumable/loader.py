@@ -26,6 +26,7 @@ class Ticket(NamedTuple):
     step: int
     slot: int
     samples: list[int]
+    counts: bool = True  # Or it is run only to keep step with other ranks.
 
     def position(self, use: str) -> tuple[int | str, ...]:
         return self.seed, self.purpose, use, self.epoch, self.step, self.slot

@@ -56,7 +56,7 @@ class Loop:
         # Launching a finished run again records nothing.
         self._repeats = self.outcome and start.adopt_ending()
         self._cleanup = contextlib.ExitStack()
-        self._cleanup.enter_context(parts.engine.training(options["equal_shares"]))
+        self._cleanup.enter_context(parts.engine.training(start.batching))
         retention, pruned = Retention(options["keep_last"], options["keep_best"]), start.past.get("pruned", [])
         self._saver = Saver(folder, start.number, self._world, watch, retention, start.kept, pruned)
         self.recorder = Recorder(folder, self._world, start, self._total_steps(), options["log_every"], verbose)

@@ -78,13 +78,16 @@ class Exchange:
         self._world = world
         self._keys: dict[Key, None] = {}
 
-    def add_up(self, occasion: str, step: int, own: Totals) -> Totals:
+    def add_up(self, occasion: str, step: int, own: Mapping[Key, list[float]]) -> Totals:
         """Every rank must come for the same occasion, so ranks that have parted ways get an error, not a hang."""
         if self._world.size == 1:
-            return own
+            return total(own)
         stamp = derive_key(occasion, step) >> 11  # 53 bits, which a float holds
-        row = [stamp, len(own.keys() - self._keys), *(own.get(key, math.nan) for key in self._keys)]
-        stamps, unknowns, *columns = self._world.gather_numbers(row).T.tolist()
+        row: list[float] = [stamp, len(own.keys() - self._keys)]
+        for key in self._keys:
+            row += _expansion(own[key]) if key in own else _ABSENT
+        rows = self._world.gather_numbers(row)
+        stamps, unknowns = rows[:, :2].T.tolist()
         if len(set(stamps)) > 1:
             places = self._world.gather(f"{occasion} of step {step}")
             where = "; ".join(f"rank {places.index(place)} is at the {place}" for place in dict.fromkeys(places))
@@ -95,8 +98,21 @@ class Exchange:
                 )
             )
         if any(unknowns):
-            everyone = self._world.gather(own)
-            self._keys.update((key, None) for theirs in everyone for key in theirs)
-            columns = [[theirs.get(key, math.nan) for theirs in everyone] for key in self._keys]
+            totals = total(*self._world.gather(dict(own)))
+            self._keys.update(dict.fromkeys(totals))
+            return totals
+        columns = rows[:, 2:].T.reshape(len(self._keys), len(_ABSENT) * self._world.size).tolist()
         terms = ([term for term in column if not math.isnan(term)] for column in columns)
         return {key: math.fsum(column) for key, column in zip(self._keys, terms, strict=True) if column}
+
+
+_ABSENT = [math.nan] * 3
+
+
+def _expansion(terms: list[float]) -> list[float]:
+    """Three floats that hold the sum to 159 bits, so that the total does not depend on which rank had which terms."""
+    if len(terms) == 1:
+        return [terms[0], 0.0, 0.0]
+    high = math.fsum(terms)
+    middle = math.fsum([*terms, -high])
+    return [high, middle, math.fsum([*terms, -high, -middle])]

@@ -39,8 +39,9 @@ def find_origin(run: Path, resume: bool | int | str, world: World, lock: Lock | 
     """Rank 0 brings the lock."""
     origin, candidates = world.on_first(lambda: survey(run, resume, lock.number if lock else 0))
     if world.size > 1:
-        marker = world.on_first(lambda: str(lock and lock.marker))
-        world.together(lambda: _await([run / marker], "The run's folder must be on storage that all ranks share."))
+        marker = run / world.on_first(lambda: str(lock and lock.marker))
+        cure = "The run's folder must be on storage that all ranks share."
+        world.together(lambda: _await(marker.parent, [marker.name], cure))
     faults: list[str] = []
     for entry in candidates:
         origin.bundle, fault = _open(Catalogue(run).path(entry), world)
@@ -106,11 +107,18 @@ def _request_behind(catalogue: Catalogue, candidates: list[Entry]) -> str | None
     return None
 
 
+def open_bundle(folder: Path, world: World) -> Bundle:
+    bundle, fault = _open(folder, world)
+    if not bundle:
+        raise agreed(DamagedBundle(fault))
+    return bundle
+
+
 def _open(folder: Path, world: World) -> tuple[Bundle | None, str]:
     """The bundle, or what is wrong with it. Each rank checks a share of its files."""
     if world.size > 1 and not is_remote(folder):
         present = world.on_first(lambda: names(folder))
-        world.together(lambda: _await([folder / name for name in present], "Is the shared file system well?"))
+        world.together(lambda: _await(folder, present, "Is the shared file system well?"))
 
     def attempt() -> tuple[Bundle | None, str]:
         try:
@@ -129,11 +137,10 @@ def _open(folder: Path, world: World) -> tuple[Bundle | None, str]:
     return None if fault else bundle, fault
 
 
-def _await(paths: list[Path], cure: str) -> None:
+def _await(folder: Path, files: list[str], cure: str) -> None:
     deadline = time.monotonic() + _VISIBLE_WITHIN
-    for path in paths:
-        # Listing a folder also makes an NFS client forget that a file was missing.
-        while not path.exists() and path.name not in names(path.parent):
-            if time.monotonic() > deadline:
-                raise ResumableError(f"This rank cannot see {path}, which rank 0 can. {cure}")
-            time.sleep(0.1)
+    # Listing a folder also makes an NFS client forget that a file was missing.
+    while missing := set(files).difference(names(folder)):
+        if time.monotonic() > deadline:
+            raise ResumableError(f"This rank cannot see {folder / min(missing)}, which rank 0 can. {cure}")
+        time.sleep(0.1)

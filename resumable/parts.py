@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import nn
-from torch.optim import Optimizer
+from torch.optim import AdamW, Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from resumable.bundle import digest
 from resumable.bundle.read import Bundle
-from resumable.cluster.world import World
+from resumable.cluster.world import World, agreed
 from resumable.engines import Engine
 from resumable.errors import ResumableError
 from resumable.metrics import Exchange
@@ -22,6 +23,16 @@ MakeScheduler = Callable[[Optimizer], LRScheduler | None]
 
 # A model's name is a key at the top of a bundle and of the settings, beside these.
 _RESERVED = {"run", "modes", "ranks", "local", "tracked", "optimizer", "scheduler", "config", "train", "data"}
+
+
+def default_optimizer(model: nn.Module) -> Optimizer:
+    return AdamW(model.parameters())
+
+
+def _either(what: str, given: Any, configured: Any) -> Any:
+    if configured and given not in (None, default_optimizer):
+        raise ResumableError(f"Both the script and the engine's config name the {what}. Leave it out of one.")
+    return configured or given
 
 
 class Parts:
@@ -49,6 +60,9 @@ class Parts:
         ):
             if given is not None and not callable(given):
                 raise ResumableError(f"Give a function that builds the {what}, such as `lambda {example}`.")
+        if not self.models:
+            optimizer = _either("optimizer", optimizer, self.engine.make_optimizer)
+            scheduler = _either("scheduler", scheduler, self.engine.make_scheduler)
         key = f"{name}.optimizer" if self.schedules else "optimizer"
         made: Any = None
 
@@ -64,7 +78,8 @@ class Parts:
                 )
             return {f"{key}{number + 1 if number else ''}": each for number, each in enumerate(several)}
 
-        self.models[name], optimizers = self.engine.prepare(name, model, make_optimizers)
+        self.models[name] = model if isinstance(model, nn.Module) else model()
+        optimizers = self.engine.prepare(name, self.models[name], make_optimizers, self.seed)
         if optimizers and not self.models[name].training:
             self.models[name].train()  # Pretrained models often come in evaluation mode.
         for full_name, each in optimizers.items():
@@ -93,14 +108,8 @@ class Parts:
             settings |= schedule.settings()
         return settings | {tracked.key: True for tracked in self.tracked.values()}
 
-    def counts(self) -> dict[str, dict[str, int]]:
-        return {
-            name: {
-                "parameters": sum(parameter.numel() for parameter in model.parameters()),
-                "trainable": sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad),
-            }
-            for name, model in self.models.items()
-        }
+    def tracked_digest(self) -> str:
+        return digest([tracked.state() for tracked in self.tracked.values()])
 
     def align(self, saved: Settings, present: Settings, bundle: Bundle | None) -> None:
         """Make two sets of settings fit to compare: without differences that mean nothing, and with hidden ones."""
@@ -116,6 +125,8 @@ class Parts:
         """This rank's part of a bundle. Every rank calls it."""
         own = self.world.together(lambda: {each.key: (each.state(), each.per_rank) for each in self.tracked.values()})
         state = {**self.engine.state(), **arrange({**own, "local": (self.engine.local_state(), None)}, self.world)}
+        if self.engine.is_rank_independent and (apart := state.get("ranks", {}).get(str(self.world.rank))):
+            raise agreed(ResumableError(f"The elastic engine needs the same {next(iter(apart))} on every rank."))
         if self.world.rank == 0:
             state["run"] = {
                 "progress": {name: value for name, value in vars(progress).items() if name != "seconds"},

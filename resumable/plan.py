@@ -79,9 +79,3 @@ def cut(samples: Batch, batch_size: int, shares: int) -> list[Batch]:
     if not each:
         return []
     return [batch for share in range(shares) for batch in split(samples[share * each : (share + 1) * each], count)]
-
-
-def slots_of(rank: int, ranks: int, count: int) -> range:
-    """Which of a step's `count` micro-batches a rank runs. Rank 0, whose buffers count, is never idle."""
-    size, extra = divmod(count, ranks)
-    return range(rank * size + min(rank, extra), (rank + 1) * size + min(rank + 1, extra))

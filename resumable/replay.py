@@ -14,7 +14,9 @@ from resumable.ledger import Ledger
 def step_fingerprint(values: Mapping[str, float]) -> str:
     """Losses and gradient norms depend on every weight and sample. Other values may be timings that the user logs."""
     own = [
-        value for tag, value in values.items() if tag.endswith(("/loss", "/grad_norm", "/lr")) and tag[:6] == "train/"
+        value
+        for tag, value in sorted(values.items())
+        if tag.endswith(("/loss", "/grad_norm", "/lr")) and tag[:6] == "train/"
     ]
     return xxhash.xxh32_hexdigest(repr(own).encode())
 

@@ -12,11 +12,12 @@ from typing import Any, Self, TypeVar, Unpack
 import torch
 from torch import nn
 
+from resumable.catalogue import Catalogue
 from resumable.cluster import environment, slurm
 from resumable.cluster.rendezvous import restarted_by
 from resumable.cluster.world import World
 from resumable.departure import depart
-from resumable.engines import LossScale, Precision, make_engine
+from resumable.engines import EngineOptions, LossScale, Precision, make_engine
 from resumable.errors import Preempted, ResumableError
 from resumable.feed import Feed
 from resumable.fit import fit
@@ -24,7 +25,7 @@ from resumable.loader import Loader
 from resumable.lock import acquire
 from resumable.loop import Loop
 from resumable.options import Options, complete
-from resumable.origin import Origin, find_origin, survey
+from resumable.origin import Origin, find_origin, open_bundle, survey
 from resumable.parts import MakeOptimizer, MakeScheduler, Parts
 from resumable.probe import BY_CHECK, is_checking
 from resumable.progress import Progress
@@ -57,7 +58,7 @@ class Run:
         config: Any = None,
         resume: bool | int | str | None = False,
         may_change: Iterable[str] | None = None,
-        engine: str = "ddp",
+        engine: str | EngineOptions = "ddp",
         precision: str = "fp32",
         loss_scale: LossScale | None = None,
         deterministic: bool = True,
@@ -105,7 +106,7 @@ class Run:
             self._world.on_first(lambda: self._check_config(origin))
             before = origin.past.get("environment", {})
             threads = before["threads"] if before.get("ranks") == self.ranks else torch.get_num_threads()
-            cleanup.enter_context(environment.pinned(self._deterministic, threads))
+            cleanup.enter_context(environment.pinned(self._deterministic, self._parts.engine.threads or threads))
             seed_all(self.device, self.seed, "init")
             cleanup.push(self._leave)
             self._watch.signals.act_at_once()  # Until the first step has been taken, there is nothing to save.
@@ -174,7 +175,8 @@ class Run:
         """
         self._require_open("steps or fit")
         check_loader("Training", train)
-        options = complete(options)
+        options, engine = complete(options), self._parts.engine
+        options["equal_shares"] |= engine.needs_equal_shares
         settings = self._settings | self._redactor.value(plain(options["settings"]))
         if validation:
             options["monitor"] = validation.monitored(options["monitor"])
@@ -182,7 +184,7 @@ class Run:
             if self.follows_score or options["early_stop"]:
                 settings["validate_every"] = validation.every
             self._loaders.update(validation.sets.values())
-        where = environment.describe(self._world, self._parts.engine.name, self._deterministic)
+        where = environment.describe(self._world, engine.name, engine.is_rank_independent, self._deterministic)
         start = Start(self._origin, self._parts, train, options, settings, self._permission, where)
         self._feed = start.feed
         self._loop = Loop(self.path, self._parts, start, self._watch, options, validation, uniform, self._verbose)
@@ -201,10 +203,21 @@ class Run:
         self._parts.exchange.add_up("validation", self.progress.step + 1, {})  # Catches `if rank == 0: validate()`.
         self._loaders.update(validation.sets.values())
         # Before the steps it is not known whether the loss needs equal shares, and they are safe for any.
-        values = validate(self._parts, validation, loop.options["equal_shares"] if loop else True)
+        equal_shares = loop.options["equal_shares"] if loop else not self._parts.engine.is_rank_independent
+        values = validate(self._parts, validation, equal_shares)
         if loop:
             loop.add_validation(values, time.perf_counter() - began)
         return values
+
+    def load_weights(self, which: int | str = "best") -> None:
+        """After the steps, put a bundle's weights into the prepared models, on any engine. Every rank calls it."""
+        self._require_open()
+        if not (self._loop and self._loop.outcome):
+            raise ResumableError("run.load_weights() belongs after the steps. To train on from a bundle, use resume=.")
+        entry = self._world.on_first(lambda: Catalogue(self.path).find(which, self.progress.best_step))
+        bundle = open_bundle(Catalogue(self.path).path(entry), self._world)
+        self._world.together(lambda: self._parts.engine.load_weights(bundle))
+        self._parts.engine.spread_weights()
 
     @property
     def progress(self) -> Progress:

@@ -1,14 +1,15 @@
 """When to save, and saving in the background."""
 
+import functools
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any, TypeVar
 
 from resumable.bundle import manifest
-from resumable.bundle.write import Part, Staging, await_receipt, commit
+from resumable.bundle.write import Part, Receipt, Staging, collect, commit, hand_in
 from resumable.catalogue import Catalogue, Entry, Kept, Retention
 from resumable.cluster.world import World
 from resumable.errors import ResumableError
@@ -69,7 +70,7 @@ class Saver:
         self.wait()
         began = time.monotonic()
         part = self._world.together(lambda: Part(state, self._world.rank))
-        writers = [rank for rank, writes in enumerate(self._world.gather(bool(state))) if writes and rank]
+        writers = [rank for rank, writes in enumerate(self._world.gather(bool(state))) if writes or not rank]
         part.snapshot(self._staging)
         folder, pruned = self._catalogue.path(entry), []
         if not entry.weights_only:
@@ -79,24 +80,30 @@ class Saver:
             info, self._litter = {**info, "kept": self._kept, "pruned": pruned[len(self._litter) :]}, []
 
         def retrying(work: Callable[[], T]) -> T:
-            def wait(pause: float) -> bool:
+            def announce(pause: float) -> bool:
                 recorder.say(f"Writing {folder} failed. Trying again in {pause:g} s.", important=True)
                 return self._give_up.wait(pause)
 
-            return persist(work, wait)
+            return persist(work, announce)
+
+        def write() -> Receipt:
+            own = retrying(lambda: part.write(folder))
+            return collect(folder, own, writers, writers.index(part.rank), self._give_up)
+
+        def write_and_hand_in() -> None:
+            retrying(functools.partial(hand_in, folder, part.rank, write()))
 
         def write_and_commit() -> None:
             lock = self._watch.lock
             assert lock
             try:
-                receipts = [retrying(lambda: part.write(folder))]
-                receipts += [await_receipt(folder, rank, self._give_up) for rank in writers]
+                receipt = write()
                 retrying(recorder.sync)  # History up to this step is on the disk before anything can resume from it.
                 retrying(lock.confirm)
             except Exception:
                 self._remove([entry])  # Half a bundle should not hold on to a disk's last free space.
                 raise
-            retrying(lambda: commit(folder, receipts, info))
+            retrying(lambda: commit(folder, receipt, info))
             recorder.saved(entry)
             # Again, as a start that took over just before the commit may be loading what is about to be pruned.
             retrying(lock.confirm)
@@ -106,7 +113,7 @@ class Saver:
         if self._world.rank == 0:
             self._pending = entry, self._thread.submit(write_and_commit)
         elif state:
-            self._pending = entry, self._thread.submit(retrying, lambda: part.hand_in(folder))
+            self._pending = entry, self._thread.submit(write_and_hand_in)
 
     def _remove(self, entries: list[Entry]) -> None:
         for entry in entries:
@@ -124,9 +131,15 @@ class Saver:
 
     def wait(self) -> None:
         """Until the last save is committed. Every rank calls it, and every rank hears of a failure."""
-        # The others go first: rank 0 would wait in vain for a part that could not be written.
-        self._world.together(lambda: self._collect() if self._world.rank else None)
-        self._world.on_first(self._collect)
+        # In rounds, as a rank would otherwise wait in vain for a part that another could not write.
+        while any(self._world.gather(self._world.together(self._is_busy))):
+            pass
+
+    def _is_busy(self) -> bool:
+        if self._pending:
+            wait([self._pending[1]], timeout=1.0)
+        self.check()
+        return self._pending is not None
 
     def _collect(self) -> None:
         if self._pending:

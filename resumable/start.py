@@ -7,6 +7,7 @@ from resumable import fingerprint
 from resumable.bundle.write import Part
 from resumable.cluster.environment import differences
 from resumable.cluster.world import agreed
+from resumable.engines import Batching
 from resumable.errors import ResumableError
 from resumable.feed import Feed
 from resumable.loader import Loader
@@ -33,29 +34,33 @@ class Start:
         self._origin, self._world, self._permission = origin, parts.world, permission
         self.number, self.past, self.goes_back = origin.start, origin.past, origin.goes_back
         self.resumed = origin.bundle is not None
-        self.notes = list(origin.notes)
+        self.notes = origin.notes + parts.engine.notes
 
         before = self.past.get("settings", {})
-        micro_batches = options["micro_batches"] or before.get("micro_batches") or self._world.size
+        micro_batches = parts.engine.micro_batches(options["micro_batches"] or before.get("micro_batches"))
         self.plan = Plan(train.sampler, parts.seed, micro_batches, self._world.size if options["equal_shares"] else 1)
+        self.batching = Batching(micro_batches, train.sampler.limits.get("batch_size"), options["equal_shares"])
         settings = settings | parts.settings() | self._loop_settings(train, options)
         self._check_ranks_agree(settings, options)
         self._changes = self._world.on_first(lambda: self._compare(before, settings, parts)) if self.past else {}
         self.notes += [f"As intended, {change}." for change in self._changes.values()]
         self.description: dict[str, Any] = {"settings": settings, "environment": environment}
-        self.description |= {"models": parts.counts(), "request": origin.request}
+        self.description |= {"models": parts.engine.counts(), "request": origin.request}
 
         self.progress, self.kept = Progress(), self.past.get("kept", [])
         self.scores = _readable(self.past.get("scores", {}))
         if bundle := origin.bundle:
             self.progress = self._world.together(lambda: parts.restore(bundle, set(self._changes)))
+            parts.engine.spread_weights()
             self.notes += differences(self.past["environment"], environment)
             self._follow_changes()
         else:
             state = parts.state(self.progress)
             self._world.together(lambda: Part(state))  # State that cannot be stored fails now, not hours from now.
         self._explain_plan()
-        self.feed = Feed(train, self.plan, self._world, self.progress.epoch, self.progress.cur_step)
+        self.feed = Feed(
+            train, self.plan, self._world, parts.engine.needs_lockstep, self.progress.epoch, self.progress.cur_step
+        )
 
     @property
     def standing(self) -> Standing | None:

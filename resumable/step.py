@@ -1,6 +1,7 @@
 """One step, as the training loop sees it: batches, backward, update."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -11,16 +12,19 @@ from resumable.cluster.world import agreed
 from resumable.errors import ResumableError
 from resumable.feed import Share
 from resumable.loader import Ticket, to_device
-from resumable.metrics import Tally, Totals, results, total
+from resumable.metrics import Tally, Totals, results
 from resumable.output import Mean, Number, Sum, understand
 from resumable.parts import Parts
 from resumable.progress import Progress
 from resumable.randomness import seed_all
 from resumable.schedule import Schedule
 
+# Hashing tracked state in every step would cost too much. Saves compare the ranks' copies too.
+_STEPS_CHECKED = 3
+
 
 class _NotFinite(Exception):
-    """Ends an update that must not be applied."""
+    """Ends an optimizer's step from inside its closure."""
 
 
 class Step:
@@ -43,7 +47,7 @@ class Step:
         self._uniform, self._poll = uniform, poll
         self._autocast = contextlib.ExitStack()
         self._ticket: Ticket | None = None
-        self._passes = self._exchanges = 0
+        self._passes = self._exchanges = self._place = 0
         self._iterating = self._validated = self._abandoned = False
         self._tally = Tally()
         self._totals: Totals = {}
@@ -54,13 +58,18 @@ class Step:
         self._done: list[Schedule] = []
         self._updated: list[Schedule] = []
         self._skip: dict[str, Any] | None = None
-        self._engine.begin_step()
+        self._engine.begin_step(len(share.everyones))
         self._seed_shared()
 
     @property
     def skipped(self) -> bool:
         """Whether a loss or gradient was not finite. A skipped step changes no weight, optimizer or buffer."""
         return self._skip is not None
+
+    @property
+    def is_filler(self) -> bool:
+        """Whether the present batch is a repeat that counts for nothing, which a sharded engine needs to keep step."""
+        return self._ticket is not None and not self._ticket.counts
 
     def every(self, steps: int) -> bool:
         return self.number % steps == 0
@@ -72,11 +81,14 @@ class Step:
         device = self._parts.world.device
         self._passes += 1
         self._iterating = True
+        is_checked = self._engine.is_rank_independent and self.number <= _STEPS_CHECKED
+        self._tracked_before = self._parts.tracked_digest() if is_checked else None
         try:
             for number, ticket in enumerate(self._share.tickets):
                 self._autocast.close()
                 batch = to_device(self._share.batch(number), device)
-                self._ticket = ticket
+                self._ticket, self._place = ticket, number
+                self._engine.enter_batch(ticket.slot)
                 seed_all(device, *ticket.position("forward"), self._passes)
                 self._autocast.enter_context(self._engine.precision.autocast())
                 yield batch
@@ -93,18 +105,21 @@ class Step:
                     f"Name the optimizer in every step.backward() that is for {schedule.name}, or in none."
                 )
         if self._ticket:
-            samples, batch = self._ticket.samples, self._share.batch(self._share.tickets.index(self._ticket))
+            samples, batch = self._ticket.samples, self._share.batch(self._place)
         else:
-            samples, batch = [index for ticket in self._share.tickets for index in ticket.samples], None
+            samples, batch = [i for ticket in self._share.tickets if ticket.counts for i in ticket.samples], None
         loss, weight, output = understand(result, batch, len(samples))
         if self.skipped:
             return
-        for schedule in schedules:
-            self._tally.add(f"{schedule.tag}/loss", loss, weight, len(samples))
-        self._tally.add_metrics("train", output.metrics, weight, len(samples))
+        if self.is_filler:
+            weight = 0.0
+        else:
+            for schedule in schedules:
+                self._tally.add(f"{schedule.tag}/loss", loss, weight, len(samples))
+            self._tally.add_metrics("train", output.metrics, weight, len(samples))
         if weight:
             self._losses.append((loss.detach(), samples))
-        last = self._uniform and self._ticket is not None and self._ticket is self._share.tickets[-1]
+        last = self._uniform and self._ticket is not None and self._place == len(self) - 1
         self._engine.backward(loss, weight, [schedule.optimizer for schedule in schedules], last)
 
     def update(
@@ -130,12 +145,10 @@ class Step:
             self._leave_batches()
         schedules = self._choose(optimizer)
         self._done += schedules
-        applied = False
-        try:
-            if not self.skipped:
-                applied = self._apply(schedules, clip_norm, closure)
-        except _NotFinite:
-            pass
+        updated = len(self._updated)
+        if not self.skipped:
+            with contextlib.suppress(_NotFinite):
+                self._apply(schedules, self._engine.clip_norm(clip_norm), closure)
         for schedule in schedules:
             self._pending.pop(schedule, None)
             self._engine.clear(schedule.optimizer)
@@ -143,50 +156,58 @@ class Step:
             self._engine.roll_back()
         else:
             self._engine.settle()
-        return applied
+        return len(self._updated) > updated and not self.skipped
 
     def log(self, name: str, value: Number | Mean | Sum) -> None:
         """Record `train/name`: the mean of the values that the ranks give in this step, unless a `Mean` or `Sum`."""
-        self._tally.add_metrics("train", {name: value}, 1.0, 1)
+        is_echo = self._engine.is_rank_independent and not self._ticket and self._parts.world.rank
+        if not (self.is_filler or is_echo):
+            self._tally.add_metrics("train", {name: value}, 1.0, 1)
 
-    def _apply(self, schedules: list[Schedule], clip_norm: float | None, closure: Callable[[], None] | None) -> bool:
+    def _apply(self, schedules: list[Schedule], clip_norm: float | None, closure: Callable[[], None] | None) -> None:
         for schedule in schedules:
             self._values |= schedule.rates()
         if self._engine.precision.is_scaled:
             self._values["train/loss_scale"] = self._engine.precision.scale
-        norms = self._finish_gradients(schedules, clip_norm)
-        self._values |= {f"{schedule.tag}/grad_norm": norm for schedule, norm in norms.items()}
-        for schedule in norms:
-            again = self._closure(schedule, clip_norm, closure) if schedule.needs_closure else None
-            # If a later update of this step turns out not to be finite, this one is taken back.
-            revocable = len(self._done) < len(self._parts.schedules) or any(s.needs_closure for s in schedules)
-            self._engine.apply(schedule.optimizer, revocable, again)
-            self._updated.append(schedule)
-        return bool(norms)
+        # If a later update of this step turns out not to be finite, this one is taken back.
+        revocable = len(self._done) < len(self._parts.schedules) or any(s.needs_closure for s in schedules)
 
-    def _finish_gradients(self, schedules: list[Schedule], clip_norm: float | None) -> dict[Schedule, float]:
-        """Reduce, check, average and clip. Returns the gradient norm of each optimizer whose losses have weight."""
+        def apply(optimizer: Optimizer) -> None:
+            schedule = next(schedule for schedule in schedules if schedule.optimizer is optimizer)
+            again = self._closure(schedule, clip_norm, closure) if schedule.needs_closure else None
+            self._engine.step(optimizer, revocable, again)
+            self._updated += [schedule] * (schedule not in self._updated)
+
+        self._reduce(schedules, clip_norm, apply)
+
+    def _reduce(self, schedules: list[Schedule], clip_norm: float | None, apply: Callable[[Optimizer], None]) -> None:
         # The exchange notices ranks that have parted ways, so it goes first unless gradients are on their way already.
         if not self._uniform:
             self._exchange("update")
-        sums = {schedule: self._engine.reduce(schedule.optimizer) for schedule in schedules}
+        decide = functools.partial(self._decide, schedules, clip_norm)
+        self._engine.update([schedule.optimizer for schedule in schedules], decide, apply)
+
+    def _decide(
+        self, schedules: list[Schedule], clip_norm: float | None, sums: dict[Optimizer, float]
+    ) -> dict[Optimizer, float]:
+        """Check, average and clip: the factor for each optimizer whose losses have weight, and none for a skip."""
         if self._uniform:
             self._exchange("update")
         if any(self._totals.get((f"{schedule.tag}/loss", "nonfinite")) for schedule in schedules):
             own = [index for loss, samples in self._losses if not loss.isfinite() for index in samples]
             culprits = sorted({index for theirs in self._parts.world.gather(own) for index in theirs})
             self._skip = {"cause": "the loss is not finite", "samples": culprits}
-            raise _NotFinite
+            return {}
         if not all(map(math.isfinite, sums.values())):
             self._engine.precision.after_overflow()
             self._skip = {"cause": "the gradient is not finite", "samples": sorted(self.samples)}
-            raise _NotFinite
+            return {}
         weights = {schedule: self._totals.get((f"{schedule.tag}/loss", "weight"), 0.0) for schedule in schedules}
-        norms = {schedule: sums[schedule] / weight for schedule, weight in weights.items() if weight}
+        norms = {schedule: sums[schedule.optimizer] / weight for schedule, weight in weights.items() if weight}
+        for schedule, norm in norms.items():
+            self._values.setdefault(f"{schedule.tag}/grad_norm", norm)  # A closure's later passes do not count.
         clip = min(1.0, clip_norm / (math.hypot(*norms.values()) + 1e-6)) if clip_norm else 1.0
-        for schedule in norms:
-            self._engine.rescale(schedule.optimizer, clip / weights[schedule])
-        return norms
+        return {schedule.optimizer: clip / weights[schedule] for schedule in norms}
 
     def _closure(
         self, schedule: Schedule, clip_norm: float | None, repeat: Callable[[], None] | None
@@ -208,7 +229,9 @@ class Step:
             try:
                 self._engine.clear(schedule.optimizer)
                 repeat()
-                self._finish_gradients([schedule], clip_norm)
+                self._reduce([schedule], clip_norm, lambda optimizer: None)
+                if self.skipped:
+                    raise _NotFinite
                 return results(self._totals)[tag]
             finally:
                 requests = {key: count for key, count in self._totals.items() if key[1] == "request"}
@@ -217,8 +240,8 @@ class Step:
         return evaluate
 
     def _exchange(self, occasion: str) -> None:
-        own = total(self._tally.drain()) | {(request, "request"): 1.0 for request in self._poll()}
-        own |= {(schedule.name, "pending"): 1.0 for schedule in self._pending if occasion != "update"}
+        own = self._tally.drain() | {(request, "request"): [1.0] for request in self._poll()}
+        own |= {(schedule.name, "pending"): [1.0] for schedule in self._pending if occasion != "update"}
         self._exchanges += 1
         named = f"{occasion} of {' and '.join(s.name for s in self._done)}" if occasion == "update" else occasion
         for key, amount in self._parts.exchange.add_up(named, self.number, own).items():
@@ -235,6 +258,12 @@ class Step:
     def _leave_batches(self) -> None:
         self._autocast.close()
         self._ticket = None
+        self._engine.enter_batch(None)
+        if self._tracked_before and self._tracked_before != self._parts.tracked_digest():
+            raise ResumableError(
+                "The elastic engine cannot make this independent of the ranks: tracked state is changed inside "
+                "`for batch in step`, where each rank sees other batches. Make it a buffer, or change it outside."
+            )
         self._seed_shared()
 
     def _seed_shared(self) -> None:

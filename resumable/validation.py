@@ -9,13 +9,13 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from resumable.bundle import digest
+from resumable.cluster.world import slots_of
 from resumable.errors import ResumableError
 from resumable.loader import Loader, Ticket, to_device
 from resumable.metrics import Tally, results, total
 from resumable.output import scalar, understand
 from resumable.parts import Parts
-from resumable.plan import cut, slots_of
+from resumable.plan import cut
 from resumable.randomness import preserved, seed_all
 from resumable.watch import cause_in
 from samplers.base import whole_number
@@ -72,7 +72,7 @@ class Lookout:
     def __init__(self, parts: Parts, poll: Callable[[], set[str]] | None = None) -> None:
         self._parts, self._poll, self.requests = parts, poll or set, set[str]()
         self._batches, self._next, self._stride, self._looked = 0, 0, 1, time.monotonic()
-        self._tracked = poll and self._digest()
+        self._tracked = poll and parts.tracked_digest()
 
     def __call__(self) -> None:
         """Before a batch that every rank has."""
@@ -80,20 +80,17 @@ class Lookout:
         if self._batches <= self._next:
             return
         since, self._looked = time.monotonic() - self._looked, time.monotonic()
-        own = {(request, "request"): 1.0 for request in self._poll()}
-        own["soon", "lookout"] = float(since < _LOOKOUT_SECONDS / 2)
+        own = {(request, "request"): [1.0] for request in self._poll()}
+        own["soon", "lookout"] = [float(since < _LOOKOUT_SECONDS / 2)]
         totals = self._parts.exchange.add_up("validation's batch", self._batches, own)
         heard = {name for name, part in totals if part == "request"}
         self.requests |= heard
         # If the loss has written to tracked state, starting again would write twice.
-        if cause_in(heard) and all(self._parts.world.gather(self._digest() == self._tracked)):
+        if cause_in(heard) and all(self._parts.world.gather(self._parts.tracked_digest() == self._tracked)):
             raise Abandoned
         is_quick = self._batches > 1 and totals["soon", "lookout"] == self._parts.world.size
         self._stride = self._stride * 2 if is_quick else max(1, self._stride // 2)
         self._next = self._batches + self._stride - 1
-
-    def _digest(self) -> str:
-        return digest([tracked.state() for tracked in self._parts.tracked.values()])
 
 
 def check_loader(use: str, loader: Any) -> None:
@@ -121,15 +118,15 @@ def _validate_set(
     predictions: dict[int, Any] = {}
     work = list(_work(parts, name, loader, equal_shares))
     in_common = min(world.gather(len(work)))
-    batches = loader.fetch(ticket for ticket, _ in work)
-    for number, (ticket, counts) in enumerate(work):
+    batches = loader.fetch(work)
+    for number, ticket in enumerate(work):
         if number < in_common:
             lookout()
         batch = to_device(next(batches), world.device)
         seed_all(world.device, *ticket.position("forward"))
         with parts.engine.precision.autocast():
             mean, weight, output = understand(validation.loss(validation.model, batch), batch, len(ticket.samples))
-        if counts:
+        if ticket.counts:
             tally.add(f"{name}/loss", mean, weight, len(ticket.samples))
             tally.add_metrics(name, output.metrics, weight, len(ticket.samples))
             if evaluate:
@@ -144,20 +141,22 @@ def _validate_set(
     return values
 
 
-def _work(parts: Parts, name: str, loader: Loader, equal_shares: bool) -> Iterator[tuple[Ticket, bool]]:
-    """This rank's batches, and whether each counts. The batches are the same for every seed and validation."""
+def _work(parts: Parts, name: str, loader: Loader, equal_shares: bool) -> Iterator[Ticket]:
+    """This rank's batches, which are the same for every seed and validation."""
     rank, ranks, sampler = parts.world.rank, parts.world.size, loader.sampler.in_order()
     for step, (samples, size) in enumerate(sampler.steps(0, 0, ranks if equal_shares else 1)):
         if not equal_shares:
             if step % ranks == rank:
-                yield Ticket(parts.seed, name, 0, step, 0, samples), True
+                yield Ticket(parts.seed, name, 0, step, 0, samples)
+            elif parts.engine.needs_lockstep and step % ranks < rank and step + 1 == sampler.step_count(1):
+                yield Ticket(parts.seed, name, 0, step, 0, samples, counts=False)
             continue
         batches = cut(samples, size, ranks)
         for slot in slots_of(rank, ranks, len(batches)):
-            yield Ticket(parts.seed, name, 0, step, slot, batches[slot]), True
+            yield Ticket(parts.seed, name, 0, step, slot, batches[slot])
         # What cannot be shared equally is run by all ranks, since each must join the collectives, and counted once.
         for number, rest in enumerate(cut(samples[len(samples) // ranks * ranks :], size, 1)):
-            yield Ticket(parts.seed, name, 0, step, len(batches) + number, rest), rank == 0
+            yield Ticket(parts.seed, name, 0, step, len(batches) + number, rest, counts=rank == 0)
 
 
 def _per_sample(predictions: Any, ticket: Ticket) -> list[Any]:

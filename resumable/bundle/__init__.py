@@ -15,7 +15,7 @@ def save(path: str | PathLike[str], state: Any) -> None:
 
     folder = locate(path)
     part = Part(state, generation=free_generation(folder))
-    commit(folder, [part.write(folder)], info={}, generation=part.generation)
+    commit(folder, part.write(folder), info={}, generation=part.generation)
 
 
 def load(path: str | PathLike[str], into: Any = None) -> Any:

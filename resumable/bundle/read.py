@@ -12,6 +12,7 @@ import torch
 
 from resumable.bundle import tensorfile, tree
 from resumable.bundle.manifest import IO_THREADS, LARGEST_JSON, Manifest, well_formed
+from resumable.bundle.pieces import Shard, covers, overlapping
 from resumable.errors import DamagedBundle, ResumableError
 from resumable.storage import persist, read_bytes
 
@@ -36,54 +37,32 @@ class Bundle:
         except KeyError:
             return []
 
-    def load(self, *place: str, into: Any = None, strict: bool = True, accelerator: torch.device | None = None) -> Any:
-        """The state at `place`. Unless `strict`, a tensor of `into` that does not fit is left as it is.
+    def forms(self, *place: str) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+        """The shape and dtype of each tensor in the mapping at `place`, without reading any."""
+        nodes = tree.children(self._node(place)).items()
+        tensors = ((key, node) for key, node in nodes if isinstance(node, dict) and node.get("$") == "tensor")
+        return {key: (tuple(node["shape"]), tree.DTYPES[node["dtype"]]) for key, node in tensors}
 
-        New tensors are made on the CPU, or on `accelerator` if they were saved from one.
+    def load(self, *place: str, into: Any = None, strict: bool = True, accelerator: torch.device | None = None) -> Any:
+        """The state at `place`. Of a `Shard` in `into`, only its range is read.
+
+        Unless `strict`, a tensor of `into` that does not fit is left as it is. New tensors are made on the CPU, or on
+        `accelerator` if they were saved from one.
         """
         with well_formed(self.manifest.folder):
-            return self._load(place, into, strict, accelerator)
-
-    def _load(self, place: tuple[str, ...], into: Any, strict: bool, accelerator: torch.device | None) -> Any:
-        unclaimed = self.manifest.size
-        reads: dict[str, list[tuple[str, torch.Tensor]]] = defaultdict(list)
-        made: dict[Any, torch.Tensor] = {}
-        filled = set()
-
-        def fetch(where: tree.Place, node: Any, target: Any) -> torch.Tensor:
-            nonlocal unclaimed
-            shape, dtype, pieces = tuple(node["shape"]), tree.DTYPES[node["dtype"]], node["pieces"]
-            if dtype not in tensorfile.DTYPE_CODES:
-                raise ValueError(dtype)
-            if isinstance(target, torch.Tensor) and (target.shape, target.dtype) == (shape, dtype):
-                filled.add(where)
-            else:
-                source = (pieces[0]["file"], pieces[0]["key"], shape)
-                if source in made:
-                    return made[source]  # Tied weights stay tied.
-                if (unclaimed := unclaimed - math.prod(shape) * dtype.itemsize) < 0:
-                    raise DamagedBundle(f"{self.manifest.folder} is too small to hold {tree.describe(where)}")
-                device = accelerator if accelerator and "from" in pieces[0] else "cpu"
-                target = made[source] = torch.empty(shape, dtype=dtype, device=device)
-            if sum(math.prod(piece.get("shape", shape)) for piece in pieces) != target.numel():
-                raise DamagedBundle(f"{self.manifest.folder} lacks part of {tree.describe(where)}")
-            for piece in pieces:
-                reads[piece["file"]].append((piece["key"], _block(target, piece)))
-            return target
-
-        state = tree.decode(self._node(place), fetch, into)
-        for where, tensor in _tensors(into) if strict else ():
-            if where not in filled:
-                raise ResumableError(
-                    f"{self.manifest.folder} has no {tensor.dtype} tensor of shape {tuple(tensor.shape)} "
-                    f"at {tree.describe(where)}, so `into` does not match it. Nothing was loaded."
-                )
-        with ThreadPoolExecutor(IO_THREADS) as pool:
-            list(pool.map(lambda name: persist(lambda: tensorfile.read(self.manifest.path(name), reads[name])), reads))
-        for _, tensor in _tensors(state):
-            if tensor.is_sparse:  # Indices out of range would corrupt memory.
-                torch.sparse_coo_tensor(tensor._indices(), tensor._values(), tensor.shape, check_invariants=True)
-        return state
+            reading = _Reading(self.manifest, accelerator)
+            state = tree.decode(self._node(place), reading.fetch, into)
+            for where, tensor in _tensors(into) if strict else ():
+                if where not in reading.filled:
+                    raise ResumableError(
+                        f"{self.manifest.folder} has no {tensor.dtype} tensor of shape {tuple(tensor.shape)} "
+                        f"at {tree.describe(where)}, so `into` does not match it. Nothing was loaded."
+                    )
+            reading.finish()
+            for _, tensor in _tensors(state):
+                if tensor.is_sparse:  # Indices out of range would corrupt memory.
+                    torch.sparse_coo_tensor(tensor._indices(), tensor._values(), tensor.shape, check_invariants=True)
+            return state
 
     def _node(self, place: tuple[str, ...]) -> Any:
         node = self._tree
@@ -92,11 +71,54 @@ class Bundle:
         return node
 
 
-def _block(tensor: torch.Tensor, piece: dict[str, Any]) -> torch.Tensor:
-    if "offset" not in piece:
+class _Reading:
+    """Plans the reads first, so that each file is opened once and nothing is touched if something does not fit."""
+
+    def __init__(self, manifest: Manifest, accelerator: torch.device | None) -> None:
+        self._manifest, self._accelerator, self._unclaimed = manifest, accelerator, manifest.size
+        self._reads: dict[str, list[tensorfile.Read]] = defaultdict(list)
+        self._made: dict[Any, torch.Tensor] = {}
+        self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self.filled: set[tree.Place] = set()
+
+    def fetch(self, where: tree.Place, node: Any, target: Any) -> torch.Tensor:
+        shape, dtype, pieces = tuple(node["shape"]), tree.DTYPES[node["dtype"]], node["pieces"]
+        if dtype not in tensorfile.DTYPE_CODES or not covers(pieces, math.prod(shape)):
+            raise DamagedBundle(f"{self._manifest.folder} lacks part of {tree.describe(where)}")
+        tensor, start = (target.tensor, target.start) if isinstance(target, Shard) else (target, 0)
+        if isinstance(tensor, torch.Tensor) and (tuple(target.shape), tensor.dtype) == (shape, dtype):
+            self.filled.add(where)
+        else:
+            source = (json.dumps(pieces), shape, dtype)
+            if pieces and source in self._made:
+                return self._made[source]  # Tied weights stay tied.
+            self._unclaimed -= math.prod(shape) * dtype.itemsize
+            if self._unclaimed < 0:
+                raise DamagedBundle(f"{self._manifest.folder} is too small to hold {tree.describe(where)}")
+            device = self._accelerator if self._accelerator and pieces and "from" in pieces[0] else "cpu"
+            tensor, start = self._made.setdefault(source, torch.empty(shape, dtype=dtype, device=device)), 0
+        self._plan(pieces, tensor.detach(), start)
         return tensor
-    ranges = zip(piece["offset"], piece["shape"], strict=True)
-    return tensor.detach()[tuple(slice(start, start + size) for start, size in ranges)]
+
+    def _plan(self, pieces: list[Any], tensor: torch.Tensor, start: int) -> None:
+        if not tensor.is_contiguous():
+            self._copies.append((tensor, torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")))
+            tensor = self._copies[-1][1]
+        flat = tensor.view(-1)
+        for piece in overlapping(pieces, start, start + len(flat)):
+            low = max(start, piece["start"])
+            part = flat[low - start : piece["start"] + piece["count"] - start]
+            self._manifest.path(piece["file"])
+            self._reads[piece["file"]].append((piece["key"], low - piece["start"], part))
+
+    def finish(self) -> None:
+        def read(name: str) -> None:
+            persist(lambda: tensorfile.read(self._manifest.path(name), self._reads[name]))
+
+        with ThreadPoolExecutor(IO_THREADS) as pool:
+            list(pool.map(read, self._reads))
+        for target, source in self._copies:
+            target.copy_(source)
 
 
 def _tensors(state: Any, place: tree.Place = ()) -> Iterator[tuple[tree.Place, torch.Tensor]]:

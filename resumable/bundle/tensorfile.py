@@ -35,6 +35,8 @@ DTYPE_CODES = {
     torch.uint8: "U8",
     torch.bool: "BOOL",
 }
+# (a stored tensor's key, how many of its elements to pass over, the tensor to fill from there)
+Read = tuple[str, int, torch.Tensor]
 # Small enough to be in the processor's cache still when it is written, having just been hashed.
 _CHUNK = 1 << 19
 _LARGEST_HEADER = 100_000_000  # The library's limit.
@@ -74,24 +76,24 @@ def write(path: Path, tensors: Mapping[str, torch.Tensor]) -> FileRecord:
     return {"size": len(header) + end, "xxh3": checksum.hexdigest()}
 
 
-def read(path: Path, targets: Iterable[tuple[str, torch.Tensor]]) -> None:
-    """Fill each target with the tensor stored under its key."""
+def read(path: Path, reads: Iterable[Read]) -> None:
     with path.open("rb") as file:
         size = file.seek(0, io.SEEK_END)
         file.seek(0)
         header_size = int.from_bytes(file.read(8), "little")
         entries = json.loads(file.read(min(header_size, _LARGEST_HEADER)))
         # In the file's order, as an object store reads ahead.
-        for key, target in sorted(targets, key=lambda pair: entries[pair[0]]["data_offsets"]):
+        for key, skipped, target in sorted(reads, key=lambda each: entries[each[0]]["data_offsets"]):
             start, end = entries[key]["data_offsets"]
-            if not 0 <= start <= size:
-                raise DamagedBundle(f"{path} does not hold {key}")
+            start += skipped * target.element_size()
+            if not 0 <= start <= end - target.nbytes <= size:
+                raise DamagedBundle(f"{path} does not hold all of {key}")
             landing = target if _is_plain(target) else torch.empty(target.shape, dtype=target.dtype, device="cpu")
             file.seek(8 + header_size + start)
-            if end - start != target.nbytes or file.readinto(_memory(landing)) != target.nbytes:
+            if file.readinto(_memory(landing)) != target.nbytes:
                 raise DamagedBundle(f"{path} does not hold all of {key}")
             if landing is not target:
-                target.detach().copy_(landing)
+                target.copy_(landing)
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:

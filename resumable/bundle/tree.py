@@ -7,7 +7,6 @@ import json
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -15,6 +14,7 @@ import numpy as np
 import torch
 import xxhash
 
+from resumable.bundle.pieces import Shard, joined
 from resumable.bundle.tensorfile import can_hold, chunks
 from resumable.errors import UnstorableState
 
@@ -35,15 +35,6 @@ _TEXTS: dict[str, tuple[type, Callable[[Any], str], Callable[[str], Any]]] = {
 }
 _NUMPY_KINDS = "biufcSUMm"  # All but objects and records.
 _MAX_DEPTH = 100
-
-
-@dataclass(frozen=True)
-class Shard:
-    """The block of a tensor of `shape` that starts at `offset`. Ranks store blocks; the bundle holds the whole."""
-
-    tensor: torch.Tensor
-    offset: tuple[int, ...]
-    shape: tuple[int, ...]
 
 
 def describe(place: Place) -> str:
@@ -104,11 +95,13 @@ def _encode_tensor(value: torch.Tensor | Shard, store: Callable[[Place, torch.Te
             f"{describe(place)} is a {tensor.layout} tensor of {tensor.dtype} on {tensor.device}, "
             "which safetensors cannot hold. Keep it as a dense tensor of a standard type."
         )
-    piece = store(place, tensor)
-    if isinstance(value, Shard):
-        piece = {**piece, "offset": list(value.offset), "shape": list(tensor.shape)}
+    is_shard = isinstance(value, Shard)
+    start, count = value.start if isinstance(value, Shard) else 0, tensor.numel()
+    # An empty tensor that is whole is stored too, for those who read the files with the safetensors library.
+    stored = store(place, tensor) if count or not is_shard else {}
+    pieces = [{**stored, "start": start, "count": count}] if count else []
     dtype = str(tensor.dtype).removeprefix("torch.")
-    return {"$": "tensor", "dtype": dtype, "shape": list(value.shape), "pieces": [piece]}
+    return {"$": "tensor", "dtype": dtype, "shape": list(value.shape), "pieces": pieces}
 
 
 def children(node: Any) -> dict[Any, Any]:
@@ -161,12 +154,12 @@ def decode(node: Any, fetch: Callable[[Place, Any, Any], torch.Tensor], into: An
 
 
 def merge(trees: list[Any]) -> Any:
-    """One tree with the entries and blocks of each rank's. Where several hold a plain value, the first stands."""
+    """One tree with the entries and ranges of each rank's. Where several hold a plain value, the first stands."""
     first = trees[0]
     if len(trees) == 1 or not isinstance(first, dict):
         return first
-    if first.get("$") == "tensor" and "offset" in first["pieces"][0]:
-        return {**first, "pieces": [piece for tree in trees for piece in tree["pieces"]]}
+    if first.get("$") == "tensor":
+        return {**first, "pieces": joined([piece for tree in trees for piece in tree["pieces"]])}
     if "$" in first:
         return first
     by_key = defaultdict(list)

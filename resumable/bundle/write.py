@@ -19,6 +19,7 @@ from resumable.storage import delete, is_storage_fault, make_folder, names, publ
 _FILE_BYTES = 128 << 20
 # Each top-level entry gets files of its own, as long as that makes few files.
 _MAX_GROUPS = 32
+_FAN = 32
 _RECEIPT_TIMEOUT = 1800.0
 
 Staging = dict[tuple[str, str], torch.Tensor]
@@ -88,12 +89,25 @@ class Part:
             records = pool.map(tensorfile.write, [folder / name for name in self._files], self._files.values())
             return {"tree": self._tree, "files": dict(zip(self._files, records, strict=True))}
 
-    def hand_in(self, folder: Path) -> None:
-        """Write, and leave the receipt for the rank that commits. Files carry it: no collective runs in a thread."""
-        publish(_receipt_path(folder, self.rank), seal(dict(self.write(folder))))
+
+def collect(folder: Path, own: Receipt, writers: list[int], place: int, give_up: threading.Event) -> Receipt:
+    """Join the receipts of the writers below this one, which is `writers[place]`, in a tree with a wide fan.
+
+    Files carry them, as no collective may run in a thread.
+    """
+    receipts, stride = [own], 1
+    while stride < len(writers) and place % (stride * _FAN) == 0:
+        receipts += [_await_receipt(folder, rank, give_up) for rank in writers[place + stride :: stride][: _FAN - 1]]
+        stride *= _FAN
+    files = {name: record for receipt in receipts for name, record in receipt["files"].items()}
+    return {"tree": tree.merge([receipt["tree"] for receipt in receipts]), "files": files}
 
 
-def await_receipt(folder: Path, rank: int, give_up: threading.Event) -> Receipt:
+def hand_in(folder: Path, rank: int, receipt: Receipt) -> None:
+    publish(_receipt_path(folder, rank), seal(dict(receipt)))
+
+
+def _await_receipt(folder: Path, rank: int, give_up: threading.Event) -> Receipt:
     """Wait for a rank's part, which a shared file system may show late."""
     path, deadline, pause = _receipt_path(folder, rank), time.monotonic() + _RECEIPT_TIMEOUT, 0.002
     while not (record := _look_for(path)):
@@ -113,12 +127,11 @@ def _look_for(receipt: Path) -> dict[str, Any] | None:
         return None
 
 
-def commit(folder: Path, receipts: list[Receipt], info: dict[str, Any], generation: int = 0) -> None:
+def commit(folder: Path, receipt: Receipt, info: dict[str, Any], generation: int = 0) -> None:
     state_file = f"state.g{generation}.json"
-    data = json.dumps(tree.merge([receipt["tree"] for receipt in receipts])).encode()
+    data = json.dumps(receipt["tree"]).encode()
     publish(folder / state_file, data)
-    files = {name: record for receipt in receipts for name, record in receipt["files"].items()}
-    files[state_file] = {"size": len(data), "xxh3": xxhash.xxh3_64_hexdigest(data)}
+    files = receipt["files"] | {state_file: FileRecord(size=len(data), xxh3=xxhash.xxh3_64_hexdigest(data))}
     Manifest(folder, info, state_file, files).write()
     for path in own_files(folder):
         if path.name not in files:

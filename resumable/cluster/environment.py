@@ -26,7 +26,7 @@ _CONSEQUENCES = {
 _MAX_COMPILED_SHAPES = 128
 
 
-def describe(world: World, engine: str, deterministic: bool) -> dict[str, Any]:
+def describe(world: World, engine: str, rank_independent: bool, deterministic: bool) -> dict[str, Any]:
     device = world.device
     try:
         release = version("resumable")
@@ -45,23 +45,29 @@ def describe(world: World, engine: str, deterministic: bool) -> dict[str, Any]:
         "ranks": world.size,
         "backend": world.backend,
         "engine": engine,
+        "rank_independent": rank_independent,
         "deterministic": deterministic,
         "commit": _git_commit(),
     }
 
 
 def differences(saved: dict[str, Any], present: dict[str, Any]) -> list[str]:
-    moved = saved["ranks"] != present["ranks"]
     return [
-        f"{name} changed from {saved[name]} to {present[name]}: {consequence}."
-        for name, consequence in _CONSEQUENCES.items()
-        if saved[name] != present[name] and not (moved and name in ("backend", "threads"))
+        f"{name} changed from {saved.get(name)} to {present[name]}: {_CONSEQUENCES[name]}."
+        for name in _changed(saved, present)
     ]
 
 
 def rounds_alike(one: dict[str, Any], other: dict[str, Any]) -> bool:
     """Whether the same code must give the same bits in both."""
-    return other["deterministic"] and all(one.get(name) == other[name] for name in _CONSEQUENCES if name != "commit")
+    return other["deterministic"] and set(_changed(one, other)) <= {"commit"}
+
+
+def _changed(saved: dict[str, Any], present: dict[str, Any]) -> list[str]:
+    changed = [name for name in _CONSEQUENCES if saved.get(name) != present[name]]
+    if saved.get("rank_independent") and present["rank_independent"]:
+        return [name for name in changed if name not in ("ranks", "backend")]
+    return [name for name in changed if "ranks" not in changed or name not in ("backend", "threads")]
 
 
 def _git_commit() -> str | None:

@@ -2,7 +2,7 @@
 
 import atexit
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -13,6 +13,8 @@ from resumable.cluster import rendezvous, slurm
 from resumable.errors import ResumableError
 
 T = TypeVar("T")
+
+_BROADCAST_BYTES = 64 << 20
 
 
 class World:
@@ -31,6 +33,14 @@ class World:
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         self.backend = str(dist.get_backend()) if self.size > 1 else None
         self._wire = torch.device("cpu") if "gloo" in (self.backend or "gloo") else self.device
+
+    def ensure_group(self) -> None:
+        """For libraries that need a process group even for one process."""
+        if not dist.is_initialized():
+            backend = dist.get_default_backend_for_device(self.device)
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+            World._made_group = True
+            atexit.register(World.leave)
 
     @staticmethod
     def leave() -> None:
@@ -59,6 +69,22 @@ class World:
         dist.all_gather(list(rows), torch.tensor(numbers, dtype=torch.float64, device=self._wire))
         return rows.cpu()
 
+    def share(self, number: float) -> list[float]:
+        """Every rank's number."""
+        return self.gather_numbers([number])[:, 0].tolist() if self.size > 1 else [number]
+
+    def add_up(self, numbers: list[float]) -> list[float]:
+        total = torch.tensor(numbers, dtype=torch.float64, device=self._wire)
+        if self.size > 1:
+            dist.all_reduce(total)
+        return total.tolist()
+
+    def broadcast(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Give every rank rank 0's values."""
+        dense = [tensor.detach() for tensor in tensors if not tensor.is_sparse and 0 not in tensor.stride()]
+        if self.size > 1 and dense:
+            dist._broadcast_coalesced(dist.group.WORLD, dense, _BROADCAST_BYTES, 0)  # type: ignore[arg-type]
+
     def together(self, work: Callable[[], T]) -> T:
         """Do `work` on every rank. If it raises on one, it raises on all."""
         return self._agree(work, lambda result: None)[0]
@@ -80,6 +106,12 @@ class World:
             if failure:
                 raise agreed(failure)
         return result, reports[0][1]
+
+
+def slots_of(rank: int, ranks: int, count: int) -> range:
+    """Which of a step's `count` micro-batches a rank runs. Rank 0, whose buffers count, is never idle."""
+    size, extra = divmod(count, ranks)
+    return range(rank * size + min(rank, extra), (rank + 1) * size + min(rank + 1, extra))
 
 
 def agreed(error: BaseException) -> BaseException:

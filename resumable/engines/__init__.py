@@ -1,17 +1,32 @@
 """Engines compute gradients and hold the weights. Nothing outside this package knows which one is in use."""
 
+import importlib
+
 from resumable.cluster.world import World
-from resumable.engines.base import Engine
-from resumable.engines.ddp import DDP
+from resumable.engines.base import Batching, Engine
+from resumable.engines.options import DDP, FSDP, DeepSpeed, Elastic, EngineOptions
 from resumable.engines.precision import LossScale, Precision
 from resumable.errors import ResumableError
 
-__all__ = ["Engine", "LossScale", "Precision", "make_engine"]
+__all__ = [
+    "DDP",
+    "FSDP",
+    "Batching",
+    "DeepSpeed",
+    "Elastic",
+    "Engine",
+    "EngineOptions",
+    "LossScale",
+    "Precision",
+    "make_engine",
+]
 
-_ENGINES = {"ddp": DDP}
+_OPTIONS: dict[str, type[EngineOptions]] = {"ddp": DDP, "elastic": Elastic, "fsdp": FSDP, "deepspeed": DeepSpeed}
 
 
-def make_engine(name: str, world: World, precision: Precision) -> Engine:
-    if name not in _ENGINES:
-        raise ResumableError(f"There is no engine {name!r}. Choose from: {', '.join(_ENGINES)}.")
-    return _ENGINES[name](world, precision)
+def make_engine(choice: str | EngineOptions, world: World, precision: Precision) -> Engine:
+    for name, kind in _OPTIONS.items():
+        if choice == name or isinstance(choice, kind):
+            engine = getattr(importlib.import_module(f"resumable.engines.{name}"), f"{kind.__name__}Engine")
+            return engine(world, precision, kind() if choice == name else choice)
+    raise ResumableError(f"There is no engine {choice!r}. Choose from: {', '.join(_OPTIONS)}.")

@@ -1,97 +1,269 @@
-"""The boundary between the loop and an engine.
+"""The boundary between the loop and an engine, and what all engines do alike.
 
 The loop speaks of weighted sums, decides, and never touches a gradient. So an engine is free to reduce in every
 backward or only once, and to keep gradients and state whole, flat or sharded.
 """
 
+import contextlib
+import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from resumable.bundle import digest
 from resumable.bundle.read import Bundle
-from resumable.cluster.world import World
+from resumable.cluster.world import World, agreed
+from resumable.engines.buffers import BufferCopy
+from resumable.engines.meta import InitialValues
 from resumable.engines.precision import Precision
+from resumable.engines.state import ModelState, buffers_in, group_names, load_optimizer, optimizer_state
+from resumable.errors import ResumableError
 
 # Builds a model's optimizers, by the names under which their state is stored.
 MakeOptimizers = Callable[[nn.Module], dict[str, Optimizer]]
+# From the 2-norm of each optimizer's summed gradient to the factor that makes that sum its gradient. An optimizer that
+# is left out takes no step.
+Decide = Callable[[dict[Optimizer, float]], dict[Optimizer, float]]
+
+
+@dataclass(frozen=True)
+class Batching:
+    micro_batches: int
+    batch_size: int | None  # None for dynamic batches.
+    equal_shares: bool  # The loss may hold collectives of its own.
 
 
 class Engine(ABC):
     name: str
+    # Forward and backward passes hold collectives, so a rank that lacks a micro-batch must go through the motions.
+    needs_lockstep = False
+    needs_equal_shares = False
+    # Nothing that the run computes may depend on the number of ranks.
+    is_rank_independent = False
+    threads: int | None = None
+    # What the engine's own configuration names, if it has one.
+    make_optimizer: Callable[[nn.Module], Optimizer] | None = None
+    make_scheduler: Callable[[Optimizer], Any] | None = None
 
     def __init__(self, world: World, precision: Precision) -> None:
         self.world, self.precision = world, precision
+        self.notes: list[str] = []
+        self._models: dict[str, ModelState] = {}
+        self._optimizers: dict[str, Optimizer] = {}
+        self._undo: list[Callable[[], None]] = []
+        self._equal_shares = self._applying = False
 
-    @abstractmethod
-    def prepare(
-        self, name: str, model: nn.Module | Callable[[], nn.Module], make_optimizers: MakeOptimizers
-    ) -> tuple[nn.Module, dict[str, Optimizer]]:
-        """The model to call, with the same weights on every rank, and its optimizers."""
+    def prepare(self, name: str, model: nn.Module, make_optimizers: MakeOptimizers, seed: int) -> dict[str, Optimizer]:
+        """Ready the model in place, with the same weights on every rank. Returns its optimizers."""
+        if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+            raise ResumableError(f"Give the plain model, not a {type(model).__name__}: the run does that work itself.")
+        for key, tensor in [*model.named_parameters(), *model.named_buffers()]:
+            if nn.parameter.is_lazy(tensor):
+                raise ResumableError(f"{key} has no values yet. Call a lazy model once first.")
+        initial = InitialValues(model, (seed, "init", name))
+        self._models[name] = state = ModelState(model)
+        if len(set(self.world.gather(digest(state.shapes)))) > 1:
+            raise agreed(ResumableError(f"The ranks have built {name} with different parameters. It must be the same."))
+        optimizers = self._place(state, initial, make_optimizers)
+        self.world.broadcast(buffers_in(state.persistent_slots()))
+        state.note_scratch()
+        self._optimizers.update(optimizers)
+        return optimizers
 
-    @abstractmethod
+    def _place(
+        self, state: ModelState, initial: InitialValues, make_optimizers: MakeOptimizers
+    ) -> dict[str, Optimizer]:
+        """By default, a whole copy on each rank."""
+        initial.fill(state.assign)
+        state.model.to(self.world.device)
+        self.world.broadcast(list(state.model.parameters()))
+        return make_optimizers(state.model)
+
     def settings(self) -> dict[str, Any]:
         """Shapes, frozen parameters and parameter groups, by the plain model's names."""
+        settings: dict[str, Any] = {}
+        for name, state in self._models.items():
+            settings |= {f"{name}.shapes": state.shapes, f"{name}.frozen": state.modes()["frozen"]}
+        names = self._names()
+        for name, optimizer in self._optimizers.items():
+            settings[f"{name}.groups"] = group_names(optimizer, names)
+        return settings
 
-    @abstractmethod
-    def training(self, equal_shares: bool) -> AbstractContextManager[None]:
-        """Surrounds the whole loop. With `equal_shares`, the loss may hold collectives of its own."""
+    def micro_batches(self, given: int | None) -> int:
+        """How many a step has. `given` is the user's or the saved number."""
+        return given or self.world.size
 
-    @abstractmethod
-    def begin_step(self) -> None:
+    def clip_norm(self, given: float | None) -> float | None:
+        return given
+
+    @contextlib.contextmanager
+    def training(self, batching: Batching) -> Iterator[None]:
+        """Surrounds the whole loop."""
+        self._equal_shares = batching.equal_shares
+        models = [state.model for state in self._models.values()]
+        synced = any(isinstance(module, nn.SyncBatchNorm) for model in models for module in model.modules())
+        if synced and self.world.size > 1 and not batching.equal_shares:
+            raise agreed(ResumableError("SyncBatchNorm needs every rank in every pass. Pass equal_shares=True."))
+        self._buffers = BufferCopy(models)
+        self._buffer_slots = [slot for state in self._models.values() for slot in state.persistent_slots()]
+        with contextlib.ExitStack() as cleanup:
+            for optimizer in self._optimizers.values():
+                optimizer.zero_grad()
+                cleanup.enter_context(optimizer.register_step_pre_hook(self._refuse_direct_step))
+            yield
+
+    def _refuse_direct_step(self, *_: Any) -> None:
+        if not self._applying:
+            raise ResumableError("optimizer.step() would act on one rank's raw gradients. Call step.update() instead.")
+
+    def begin_step(self, micro_batches: int) -> None:
         """Note what `roll_back` returns to."""
+        self._undo.clear()
+        self._buffers.take()
+
+    def enter_batch(self, slot: int | None) -> None:  # noqa: B027
+        """Before each of this rank's micro-batches, with its place in the step; and with None after the last."""
 
     @abstractmethod
     def backward(self, loss: torch.Tensor, weight: float, optimizers: Sequence[Optimizer], last: bool) -> None:
         """Add weight x gradient for these optimizers' parameters. A weight of 0 adds nothing, whatever the loss.
 
-        `last` promises that this rank's next collective is `reduce`, so communication may start.
+        `last` promises that this rank's next call is `update`, so communication may start.
         """
 
     @abstractmethod
-    def reduce(self, optimizer: Optimizer) -> float:
-        """Sum over the ranks. Returns the 2-norm of that sum, the same on each; it is not finite if any term is not."""
+    def update(self, optimizers: Sequence[Optimizer], decide: Decide, apply: Callable[[Optimizer], None]) -> None:
+        """Sum the gradients over the ranks, call `decide` once, and `apply` for each optimizer that it names.
 
-    @abstractmethod
-    def rescale(self, optimizer: Optimizer, factor: float) -> None:
-        """Make factor x the reduced sum the gradient that the optimizer sees."""
-
-    @abstractmethod
-    def apply(self, optimizer: Optimizer, revocable: bool, closure: Callable[[], float] | None) -> None:
-        """Step the optimizer, in a way that `roll_back` can undo if `revocable`."""
+        The norms are the same on every rank, and are not finite if any term is not.
+        """
 
     @abstractmethod
     def clear(self, optimizer: Optimizer) -> None:
         """Forget this optimizer's gradient."""
 
-    @abstractmethod
+    def step(self, optimizer: Optimizer, revocable: bool, closure: Callable[[], float] | None) -> None:
+        """Step the optimizer, in a way that `roll_back` can undo if `revocable`."""
+        if revocable:
+            self._undo.append(_undoer(optimizer))
+        self._applying = True
+        try:
+            optimizer.step(closure) if closure else optimizer.step()
+        finally:
+            self._applying = False
+
     def roll_back(self) -> None:
         """Leave no trace of this step in weights, optimizers or buffers. Needs no other rank."""
+        while self._undo:
+            self._undo.pop()()
+        self._buffers.put_back()
 
-    @abstractmethod
     def settle(self) -> None:
         """Make the ranks agree on what forward passes have written, such as running statistics."""
+        if self.world.size > 1:
+            self.world.broadcast(buffers_in(self._buffer_slots))
 
-    @abstractmethod
-    def evaluating(self, model: nn.Module) -> AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def evaluating(self, model: nn.Module) -> Iterator[None]:
         """Evaluation mode, which afterwards has changed nothing."""
+        models = [model, *(state.model for state in self._models.values() if state.model is not model)]
+        modes = {module: module.training for each in models for module in each.modules()}
+        buffers = BufferCopy(models)
+        buffers.take()
+        try:
+            for each in models:
+                each.eval()
+            with torch.no_grad():
+                yield
+        finally:
+            buffers.put_back()
+            for each in models:
+                each.train(modes[each])  # Some modules do work in train(), such as unmerging an adapter.
+            for module, training in modes.items():
+                module.training = training
 
-    @abstractmethod
-    def state(self) -> dict[str, Any]:
-        """What this rank writes of the models and optimizers: whole tensors or `Shard`s, by the plain names."""
+    def counts(self) -> dict[str, dict[str, int]]:
+        return {name: state.counts() for name, state in self._models.items()}
 
-    @abstractmethod
     def weights(self) -> dict[str, Any]:
-        """The part of `state` that holds the models."""
+        """What this rank writes of the models: whole tensors or `Shard`s, by the plain names."""
+        return {name: own for name, state in self._models.items() if (own := state.weights(self.world)) is not None}
 
-    @abstractmethod
+    def state(self) -> dict[str, Any]:
+        """The same for all that the engine holds."""
+        if self.world.rank:
+            return {}
+        names = self._names()
+        optimizers = {name: optimizer_state(optimizer, names) for name, optimizer in self._optimizers.items()}
+        return {**self.weights(), **optimizers, "modes": self._modes()}
+
+    def _modes(self) -> dict[str, Any]:
+        return {name: state.modes() for name, state in self._models.items()}
+
     def local_state(self) -> dict[str, Any]:
         """State that may differ between the ranks. Mostly there is none."""
+        return {name: buffers for name, state in self._models.items() if (buffers := state.changed_scratch())}
 
-    @abstractmethod
     def load(self, bundle: Bundle, local_state: dict[str, Any], changed: set[str]) -> None:
-        """Restore all of the above. `changed` names the settings that the user has changed on purpose."""
+        """Restore all of the above, without a collective. `changed` names the settings changed on purpose."""
+        stored = bundle.keys()
+        for name, state in self._models.items():
+            if name in stored:
+                state.load_weights(bundle, name)
+                state.load_scratch(local_state.get(name, {}))
+                if f"{name}.frozen" not in changed:
+                    state.load_modes(bundle.load("modes", name))
+        for name, optimizer in self._optimizers.items():
+            if name in stored and f"{name}.class" not in changed:
+                self._load_optimizer(optimizer, bundle, name, regrouped=f"{name}.groups" in changed)
+
+    def load_weights(self, bundle: Bundle) -> None:
+        for name, state in self._models.items():
+            state.load_weights(bundle, name)
+
+    def spread_weights(self) -> None:  # noqa: B027
+        """After loading: bring each rank's working copy up to date."""
+
+    def _load_optimizer(self, optimizer: Optimizer, bundle: Bundle, name: str, regrouped: bool) -> None:
+        load_optimizer(optimizer, bundle.load(name), self._names(), regrouped)
+
+    def _names(self) -> dict[torch.Tensor, str]:
+        """Of what the optimizers step. The first model's go by their plain names, and another's by `model/name`."""
+        names: dict[torch.Tensor, str] = {}
+        for number, (owner, state) in enumerate(self._models.items()):
+            for name, parameter in state.stepped().items():
+                names.setdefault(parameter, f"{owner}/{name}" if number else name)
+        return names
+
+
+def require_gradient(loss: torch.Tensor) -> None:
+    if not loss.requires_grad:
+        raise ResumableError("The loss does not depend on any trainable parameter. Was it detached, or are all frozen?")
+
+
+def times(loss: torch.Tensor, factor: float) -> torch.Tensor:
+    return loss if factor == 1 else loss.to(torch.promote_types(loss.dtype, torch.float32)) * factor
+
+
+def _undoer(optimizer: Optimizer) -> Callable[[], None]:
+    parameters = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+    values = [parameter.detach().clone() for parameter in parameters]
+    state = {key: copy.deepcopy(entries) for key, entries in optimizer.state.items()}
+    groups = [
+        {key: copy.deepcopy(v) for key, v in group.items() if key != "params"} for group in optimizer.param_groups
+    ]
+
+    def undo() -> None:
+        for parameter, value in zip(parameters, values, strict=True):
+            parameter.detach().copy_(value)
+        optimizer.state.clear()
+        optimizer.state.update(state)
+        for group, earlier in zip(optimizer.param_groups, groups, strict=False):
+            group.update(earlier)
+
+    return undo

@@ -15,6 +15,9 @@ class BufferCopy:
         self._live: list[torch.Tensor] = []
         self._copies: list[torch.Tensor] = []
 
+    def present(self) -> list[torch.Tensor]:
+        return [buffer for buffers, name in self._slots if (buffer := buffers[name]) is not None]
+
     def take(self) -> None:
         if not self._slots:
             return

@@ -8,7 +8,7 @@ import torch
 
 from resumable.errors import ResumableError
 
-_DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,10 +21,10 @@ class LossScale:
 
 class Precision:
     def __init__(self, name: str, loss_scale: LossScale, device: torch.device) -> None:
-        if name not in _DTYPES:
-            raise ResumableError(f"There is no precision {name!r}. Choose from: {', '.join(_DTYPES)}.")
-        self._dtype, self._device, self._growth_interval = _DTYPES[name], device, loss_scale.growth_interval
-        self.is_scaled = name == "fp16"
+        if name not in DTYPES:
+            raise ResumableError(f"There is no precision {name!r}. Choose from: {', '.join(DTYPES)}.")
+        self._dtype, self._device, self.interval = DTYPES[name], device, loss_scale.growth_interval
+        self.name, self.is_scaled = name, name == "fp16"
         self.scale, self._good_steps = float(loss_scale.initial) if self.is_scaled else 1.0, 0
 
     def autocast(self, enabled: bool = True) -> contextlib.AbstractContextManager[Any]:
@@ -36,7 +36,7 @@ class Precision:
     def after_update(self) -> None:
         if self.is_scaled:
             self._good_steps += 1
-            if self._good_steps >= self._growth_interval:
+            if self._good_steps >= self.interval:
                 self.scale, self._good_steps = self.scale * 2, 0
 
     def after_overflow(self) -> None:

@@ -1,5 +1,6 @@
-"""Whole models and optimizers as state, keyed by the plain model's names."""
+"""Models and optimizers as state, keyed by the plain model's names."""
 
+import operator
 from typing import Any
 
 import torch
@@ -7,8 +8,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 from resumable.bundle import digest
+from resumable.bundle.pieces import Shard
 from resumable.bundle.read import Bundle
+from resumable.cluster.world import World
 from resumable.engines.buffers import assign
+from resumable.errors import ResumableError
 
 # Where a buffer lives. Its module may put another tensor there at any time.
 Slot = tuple[nn.Module, str]
@@ -22,30 +26,79 @@ def plain(name: str) -> str:
 
 
 class ModelState:
+    """Made before the model is sharded, while its parameters have their true shapes."""
+
     def __init__(self, model: nn.Module) -> None:
         self.model = model
+        parameters = self.parameters()
+        self.shapes = {name: f"{str(p.dtype).removeprefix('torch.')}{list(p.shape)}" for name, p in parameters.items()}
+        self._sizes, first_names = {n: p.numel() for n, p in parameters.items()}, {p: n for n, p in parameters.items()}
+        # A tied parameter has several names, and goes by the first.
+        self.aliases = {plain(name): first_names[p] for name, p in model.named_parameters(remove_duplicate=False)}
+        # Of a sharded model: this rank's range of each parameter, the same as a tensor for the optimizer, and which
+        # ranges are whole on every rank.
+        self.shards: dict[str, Shard] = {}
+        self.fragments: dict[str, nn.Parameter] = {}
+        self.replicated: set[str] = set()
+
+    def hold(self, shards: dict[str, Shard], replicated: set[str]) -> None:
+        self.shards, self.replicated = shards, replicated
+        self.fragments = {name: nn.Parameter(s.tensor, s.tensor.is_floating_point()) for name, s in shards.items()}
+
+    def note_scratch(self) -> None:
         self._initial_scratch = {name: digest(buffer) for name, buffer in self._scratch().items()}
 
     def parameters(self) -> dict[str, nn.Parameter]:
         return {plain(name): parameter for name, parameter in self.model.named_parameters()}
 
-    def weights(self) -> dict[str, Any]:
-        return {plain(name): value for name, value in self.model.state_dict().items()}
+    def stepped(self) -> dict[str, nn.Parameter]:
+        return self.fragments or self.parameters()
+
+    def counts(self) -> dict[str, int]:
+        trainable = sum(self._sizes.get(name, 0) for name, p in self.parameters().items() if p.requires_grad)
+        return {"parameters": sum(self._sizes.values()), "trainable": trainable}
+
+    def assign(self, name: str, value: torch.Tensor) -> None:
+        """Set a parameter or a buffer, given whole."""
+        if shard := self._shard(name):
+            shard.tensor.copy_(shard.of(value))
+        else:
+            operator.attrgetter(name)(self.model).detach().copy_(value)
+
+    def _shard(self, key: str) -> Shard | None:
+        return self.shards.get(self.aliases.get(plain(key), ""))
+
+    def weights(self, world: World) -> dict[str, Any] | None:
+        """What this rank writes."""
+        if world.rank and not self.shards:
+            return None
+        weights = {}
+        for key, value in self.model.state_dict().items():
+            if shard := self._shard(key):
+                is_replicated = self.aliases[plain(key)] in self.replicated
+                weights[plain(key)] = shard.share(world.rank, world.size) if is_replicated else shard
+            elif world.rank == 0:
+                weights[plain(key)] = value
+        return weights
 
     def load_weights(self, bundle: Bundle, name: str) -> None:
-        live = self.model.state_dict()
-        saved = bundle.load(name, into={plain(key): value for key, value in live.items()}, strict=False)
+        into = {plain(key): self._shard(key) or value for key, value in self.model.state_dict().items()}
+        saved = bundle.load(name, into=into, strict=False)
         slots = self._buffer_slots()
         for key, value in saved.items():
             if key in slots and (getattr(*slots[key]) is None or getattr(*slots[key]).shape != value.shape):
                 self._set_buffer(*slots[key], value)  # A buffer that grew. A parameter's shape is a setting.
         live = self.model.state_dict()
-        for key, value in live.items():
+        for key, value in list(live.items()):
             stored = saved.get(plain(key), value)
-            if not isinstance(value, torch.Tensor) or key.endswith("_extra_state") or stored.shape == value.shape:
+            if shard := self._shard(key):
+                del live[key]
+                if plain(key) in saved and stored is not shard.tensor and tuple(stored.shape) == shard.shape:
+                    self.assign(key, stored)  # It was saved with another dtype.
+            elif not isinstance(value, torch.Tensor) or key.endswith("_extra_state") or stored.shape == value.shape:
                 live[key] = stored
         # The tensors are filled already. This is for extra state, and for modules that act on being loaded.
-        self.model.load_state_dict(live)
+        self.model.load_state_dict(live, strict=not self.shards)
 
     def modes(self) -> dict[str, list[str]]:
         """What a loop may have switched on its way, and no state dict holds."""
@@ -101,26 +154,36 @@ def buffers_in(slots: list[Slot]) -> list[torch.Tensor]:
     return [buffer for module, name in slots if (buffer := module._buffers[name]) is not None]
 
 
-def group_names(optimizer: Optimizer, names: dict[nn.Parameter, str]) -> list[list[str]]:
+def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def group_names(optimizer: Optimizer, names: dict[torch.Tensor, str]) -> list[list[str]]:
+    if not names.keys() >= set(parameters_of(optimizer)):
+        raise ResumableError(
+            "An optimizer trains a parameter that belongs to no prepared model, so no bundle would hold it. "
+            "Make it part of the model, and build the optimizer from the model that its function is given."
+        )
     return [[names[parameter] for parameter in group["params"]] for group in optimizer.param_groups]
 
 
-def optimizer_state(optimizer: Optimizer, names: dict[nn.Parameter, str]) -> dict[str, Any]:
+def optimizer_state(optimizer: Optimizer, names: dict[torch.Tensor, str]) -> dict[str, Any]:
     """Rates and other hyperparameters are not here: the optimizer's schedule keeps them, on every engine."""
     packed, members = optimizer.state_dict(), group_names(optimizer, names)
     by_number = _names_by_number(packed.pop("param_groups"), members)
     state = packed.pop("state")
     return {
-        "state": {by_number[key]: value for key, value in state.items() if key in by_number},
+        # In the groups' order, which unlike the order of first use is the same on every engine.
+        "state": {name: state[number] for number, name in by_number.items() if number in state},
         "members": members,
-        "shapes": {names[p]: list(p.shape) for group in optimizer.param_groups for p in group["params"]},
+        "shapes": {names[p]: list(p.shape) for p in parameters_of(optimizer)},
         "shared": {key: value for key, value in state.items() if key not in by_number},
         "other": packed,
     }
 
 
 def load_optimizer(
-    optimizer: Optimizer, saved: dict[str, Any], names: dict[nn.Parameter, str], regrouped: bool
+    optimizer: Optimizer, saved: dict[str, Any], names: dict[torch.Tensor, str], regrouped: bool
 ) -> None:
     parameters = {name: parameter for parameter, name in names.items()}
     for added in [] if regrouped else saved["members"][len(optimizer.param_groups) :]:

@@ -5,14 +5,14 @@ import math
 import pytest
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import resumable as rs
 from resumable.engines import gradients
-from tests.support import toy
+from tests.support import reference, toy
 from tests.support.ranks import all_fail, on_ranks, rank
+from tests.support.reference import values
 
 
 def exact_net():
@@ -32,32 +32,8 @@ def train_plainly(path, batch_size=2, sampler="fixed", bucket_bytes=None, **opti
     )
 
 
-def plain_torch_loop(path):
-    """The run's steps again, each as one batch, with nothing of ours."""
-    with toy.open_run(path / "for its seed"):
-        model = exact_net()
-    data, optimizer = toy.Sequences(augment=False), toy.adamw(model)
-    scheduler = rs.optim.WarmupLR(optimizer, 4)
-    losses, norms = [], []
-    for samples in toy.samples_by_step(path):
-        batch = toy.collate([data[index] for index in samples])
-        losses.append(F.cross_entropy(model(batch["frames"].double()), batch["labels"]))
-        optimizer.zero_grad()
-        losses[-1].backward()
-        norms.append(nn.utils.clip_grad_norm_(model.parameters(), 0.5).item())
-        optimizer.step()
-        scheduler.step()
-    assert min(norms) < 0.5 < max(norms)
-    return model.state_dict(), [loss.item() for loss in losses], norms
-
-
-def values(path, tag):
-    return [value for _, value in rs.read(path).history(tag)]
-
-
-def assert_agrees_with_torch(path):
-    actual = rs.read(path).weights(), values(path, "train/loss"), values(path, "train/grad_norm")
-    torch.testing.assert_close(actual, plain_torch_loop(path), rtol=1e-10, atol=1e-12)
+def assert_agrees_with_torch(path, model=exact_net):
+    reference.assert_agrees_with_torch(path, model, rtol=1e-10, atol=1e-12)
 
 
 @pytest.mark.parametrize("sampler", ["fixed", "dynamic"])

@@ -13,11 +13,15 @@ import time
 import traceback
 from pathlib import Path
 
+import torch
+
 import resumable as rs
 
 KILLED = "killed"
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "torch._inductor.config", "pytest", "resumable.run"])
+_PRELOADED = ["torch._dynamo", "torch._inductor.config", "torch.distributed.fsdp", "pytest", "resumable.run"]
+# Importing DeepSpeed starts CUDA, after which a process cannot be forked.
+_CONTEXT.set_forkserver_preload(_PRELOADED + ["deepspeed"] * (not torch.cuda.is_available()))
 
 
 def rank():

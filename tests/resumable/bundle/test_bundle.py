@@ -2,8 +2,10 @@ import json
 import os
 import shutil
 import tempfile
+import threading
 from collections import Counter, OrderedDict, defaultdict, deque
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,7 +17,8 @@ from hypothesis.extra import numpy as arrays
 
 import resumable as rs
 from resumable.bundle import tensorfile, write
-from resumable.bundle.tree import Shard
+from resumable.bundle.pieces import Shard
+from resumable.bundle.read import Bundle
 from resumable.storage import seal, unseal
 
 
@@ -127,11 +130,23 @@ def test_a_large_state_spreads_over_files(tmp_path, monkeypatch):
     assert spelled_out(rs.bundle.load(tmp_path)) == spelled_out(state)
 
 
-def test_blocks_from_several_ranks_load_as_one_tensor(tmp_path):
-    whole = torch.randn(7, 3)
-    blocks = [Shard(whole[start:stop], (start, 0), (7, 3)) for start, stop in ((0, 3), (3, 6), (6, 7))]
-    write.commit(tmp_path, [write.Part({"w": block}, rank).write(tmp_path) for rank, block in enumerate(blocks)], {})
-    assert torch.equal(rs.bundle.load(tmp_path)["w"], whole)
+@given(st.lists(st.sampled_from([0, 1, 2, 2, 2, 5]), min_size=1, max_size=12), st.data())
+def test_ranges_from_any_ranks_load_as_any_range(counts, data):
+    whole = torch.arange(float(sum(counts)))
+    with tempfile.TemporaryDirectory() as scratch, mock.patch.object(write, "_FAN", 3):
+        folder, ranks = Path(scratch), list(range(len(counts)))
+        for rank in reversed(ranks):
+            start = sum(counts[:rank])
+            part = write.Part({"w": Shard(whole[start : start + counts[rank]], start, whole.shape)}, rank)
+            receipt = write.collect(folder, part.write(folder), ranks, rank, threading.Event())
+            write.hand_in(folder, rank, receipt) if rank else write.commit(folder, receipt, {})
+        assert torch.equal(rs.bundle.load(folder)["w"], whole)
+        start = data.draw(st.integers(0, len(whole)))
+        wanted = Shard(torch.zeros(data.draw(st.integers(0, len(whole) - start))), start, tuple(whole.shape))
+        Bundle(folder).load(into={"w": wanted})
+        assert torch.equal(wanted.tensor, wanted.of(whole))
+        if len(set(counts)) == 1:  # Equal ranges take one entry, however many ranks there are.
+            assert len(json.loads((folder / "state.g0.json").read_text())["w"]["pieces"]) <= 1
 
 
 def test_every_flipped_byte_and_every_truncation_is_noticed(tmp_path):

@@ -1,0 +1,116 @@
+"""DeepSpeed's ZeRO, which shards and sums. Scaling, clipping, skipping and the schedule are the run's, as elsewhere."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from resumable.cluster.world import World, agreed
+from resumable.engines import gradients
+from resumable.engines.base import Batching, Decide, Engine, MakeOptimizers
+from resumable.engines.deepspeed.config import Config
+from resumable.engines.deepspeed.internals import Zero
+from resumable.engines.meta import InitialValues
+from resumable.engines.options import DeepSpeed
+from resumable.engines.precision import Precision
+from resumable.engines.sharded import ShardedEngine
+from resumable.engines.state import ModelState, parameters_of
+from resumable.errors import ResumableError
+from resumable.randomness import preserved
+
+
+class DeepSpeedEngine(ShardedEngine):
+    def __init__(self, world: World, precision: Precision, options: DeepSpeed) -> None:
+        self._config = Config(options, precision)
+        super().__init__(world, precision)
+        self.name = f"deepspeed stage {self._config.stage}"
+        self.make_optimizer, self.make_scheduler = self._config.make_optimizer, self._config.make_scheduler
+        self._zero: Zero | None = None
+        self._has_gradients = False
+
+    def _place(
+        self, state: ModelState, initial: InitialValues, make_optimizers: MakeOptimizers
+    ) -> dict[str, Optimizer]:
+        optimizers = make_optimizers(state.model)
+        if len(self._optimizers) + len(optimizers) > 1:
+            raise ResumableError("DeepSpeed takes one optimizer. Use parameter groups, or another engine.")
+        # A model without one, such as a teacher, stays whole.
+        return (ShardedEngine if optimizers else Engine)._place(self, state, initial, lambda model: optimizers)
+
+    def _shard(self, state: ModelState, optimizers: Sequence[Optimizer]) -> None:
+        stepped, parameters = set(parameters_of(optimizers[0])), state.parameters()
+        self._trained = {name: p for name, p in parameters.items() if p.requires_grad and p in stepped}
+        if not self._trained:
+            raise ResumableError("The optimizer has no trainable parameter.")
+        self._state, counts = state, state.counts()
+        self._frozen = [p for p in parameters.values() if p in stepped and not p.requires_grad]
+        self.notes.append(self._config.estimate(counts["parameters"], counts["trainable"], self.world.size))
+        with preserved(self.world.device):
+            config = self._config.for_deepspeed(counts["trainable"])
+            self._zero = Zero(state.model, list(self._trained.values()), config, self.world)
+        shards = {name: self._zero.shard(parameter) for name, parameter in parameters.items()}
+        state.hold(shards, replicated={name for name, p in parameters.items() if self._zero.is_replicated(p)})
+        for name, parameter in self._trained.items():
+            self._intercept(parameter, state.fragments[name])
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | self._config.settings()
+
+    def micro_batches(self, given: int | None) -> int:
+        return given or self._config.accumulation * self.world.size
+
+    def clip_norm(self, given: float | None) -> float | None:
+        return self._config.clip_norm(given)
+
+    @contextlib.contextmanager
+    def training(self, batching: Batching) -> Iterator[None]:
+        self.world.together(lambda: self._config.check_batching(batching, self.world.size))
+        with super().training(batching):
+            yield
+
+    def _backward(self, loss: torch.Tensor) -> None:
+        assert self._zero
+        if any(p.requires_grad for p in self._frozen) or not all(p.requires_grad for p in self._trained.values()):
+            raise agreed(
+                ResumableError("DeepSpeed fixes what is frozen when it starts. Use another engine to change it.")
+            )
+        self._has_gradients = True
+        self._zero.backward(loss)
+
+    def update(self, optimizers: Sequence[Optimizer], decide: Decide, apply: Callable[[Optimizer], None]) -> None:
+        (optimizer,) = optimizers
+        if not self._has_gradients:
+            decide({optimizer: 0.0})
+            return
+        assert self._zero
+        used, factors = set(self._used_anywhere(optimizer)), list[float | None]()
+
+        def step(norm: float, grads: dict[torch.Tensor, torch.Tensor]) -> None:
+            """For each block of parameters that DeepSpeed steps at once."""
+            if not factors:
+                factors.append(decide({optimizer: self._unit * norm}).get(optimizer))
+            if factors[0] is not None:
+                fragments = {self._state.fragments[name]: grads[p] for name, p in self._trained.items() if p in grads}
+                gradients.multiply(list(fragments.values()), factors[0] * self._unit)
+                for fragment, grad in fragments.items():
+                    fragment.grad = grad if fragment in used else None
+                apply(optimizer)
+                optimizer.zero_grad()
+
+        self._has_gradients = False
+        self._zero.step(step)
+        if not factors:  # DeepSpeed has found the gradient not finite, and dropped it.
+            decide({optimizer: math.inf})
+
+    def clear(self, optimizer: Optimizer) -> None:
+        if self._has_gradients and self._zero:
+            self._has_gradients = False
+            self._zero.step(lambda norm, grads: None)
+        super().clear(optimizer)
+
+    def spread_weights(self) -> None:
+        if self._zero:
+            self._zero.spread_weights()

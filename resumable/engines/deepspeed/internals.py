@@ -1,0 +1,128 @@
+"""The one place that calls DeepSpeed, and that relies on its private attributes. The conformance tests guard it."""
+
+import logging
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from resumable.bundle.pieces import Shard
+from resumable.cluster.world import World
+from resumable.engines import gradients
+from resumable.errors import ResumableError
+
+VERSIONS = "0.20."
+
+# Gets the whole gradient's norm, and this rank's range of the gradients of some parameters.
+StepBlock = Callable[[float, dict[torch.Tensor, torch.Tensor]], None]
+
+
+def library(device: torch.device | None = None) -> Any:
+    if device:
+        os.environ.setdefault("DS_ACCELERATOR", device.type)
+    try:
+        import deepspeed
+    except ImportError as error:
+        raise ResumableError('DeepSpeed is not installed. Install resumable with its "deepspeed" extra.') from error
+    if not deepspeed.__version__.startswith(VERSIONS):
+        raise ResumableError(
+            f"This release works with DeepSpeed {VERSIONS}x, and {deepspeed.__version__} is installed."
+        )
+    # Building this operator takes half a minute, and a kill meanwhile leaves a lock that never goes.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.utils.logger.setLevel(logging.ERROR)
+    return deepspeed
+
+
+class _StandIn(torch.optim.Optimizer):
+    """The optimizer that DeepSpeed sees. It gives it flat ranges to step, and this passes the call on."""
+
+    on_step: Callable[[list[torch.Tensor]], None]
+
+    def step(self, closure: Any = None) -> Any:
+        self.on_step([tensor for group in self.param_groups for tensor in group["params"]])
+
+
+class Zero:
+    def __init__(self, model: nn.Module, trained: list[nn.Parameter], config: dict[str, Any], world: World) -> None:
+        deepspeed = library(world.device)
+        self._stage, self._rank, self._trained = config["zero_optimization"]["stage"], world.rank, trained
+        self._shapes = {parameter: tuple(parameter.shape) for parameter in model.parameters()}
+        os.environ.setdefault("LOCAL_RANK", str(world.device.index or 0))
+        deepspeed.init_distributed(str(torch.distributed.get_backend()), dist_init_required=False, verbose=False)
+        if self._stage == 3:  # One parameter at a time, where `initialize` would first move them all to the device.
+            deepspeed.zero.Init(module=model, config_dict_or_path=config, dtype=trained[0].dtype)
+            for buffer in model.buffers():
+                buffer.data = buffer.to(world.device)
+        self._stand_in = _StandIn(trained, {"lr": 0.0})
+        self._engine = deepspeed.initialize(model=model, optimizer=self._stand_in, config=config)[0]
+        self._optimizer = self._engine.optimizer
+        # For each flat tensor that DeepSpeed steps, and each parameter in it: (offset there, start, count).
+        self._blocks: dict[torch.Tensor, dict[torch.Tensor, tuple[int, int, int]]] = {}
+        self._flats: dict[torch.Tensor, torch.Tensor] = {}
+        for parameter in trained if self._stage else ():
+            self._flats[parameter], *place = self._locate(parameter)
+            self._blocks.setdefault(self._flats[parameter], {})[parameter] = tuple(place)  # type: ignore[assignment]
+
+    def _locate(self, parameter: Any) -> tuple[torch.Tensor, int, int, int]:
+        if self._stage == 3:
+            block, offset, _ = self._optimizer.grad_position[self._optimizer.get_param_id(parameter)]
+            return self._optimizer.fp32_partitioned_groups_flat[block], offset, *self._range_at_stage_3(parameter)
+        (flat,) = self._optimizer.single_partition_of_fp32_groups
+        if (mapping := parameter._hp_mapping) is None:
+            return flat, 0, 0, 0
+        there, here = mapping.hp_fragment_address, mapping.lp_fragment_address
+        return flat, int(there.start), int(here.start), int(here.numel)
+
+    def _range_at_stage_3(self, parameter: Any) -> tuple[int, int]:
+        size = parameter.ds_tensor.numel()  # With the padding that makes the ranks' equal.
+        start = min(size * self._rank, parameter.ds_numel)
+        return start, min(size, parameter.ds_numel - start)
+
+    def shard(self, parameter: Any) -> Shard:
+        """This rank's range of the master weights."""
+        if parameter in self._flats:
+            offset, start, count = self._blocks[self._flats[parameter]][parameter]
+            return Shard(self._flats[parameter].detach()[offset : offset + count], start, self._shapes[parameter])
+        if self._stage == 3:
+            start, count = self._range_at_stage_3(parameter)
+            return Shard(parameter.ds_tensor.detach()[:count], start, self._shapes[parameter])
+        parameter.data = parameter.data.contiguous()
+        return Shard(parameter.detach().view(-1), 0, self._shapes[parameter])
+
+    def is_replicated(self, parameter: torch.Tensor) -> bool:
+        return self._stage < 3 and parameter not in self._flats
+
+    def backward(self, loss: torch.Tensor) -> None:
+        # The user calls the plain model, so that all of it stays in reach. This is what the engine's forward would add.
+        if self._stage:
+            self._optimizer.clear_backward_seen_flag()
+        loss.register_hook(lambda grad: self._engine._backward_prologue())
+        self._engine.backward(loss, scale_wrt_gas=False)
+
+    def step(self, step_block: StepBlock) -> None:
+        """Finish the sum, call `step_block` unless that is not finite, and pass the new weights round."""
+
+        def whole(parameters: list[torch.Tensor]) -> None:
+            grads = {p: p.grad.view(-1) for p in parameters if p.grad is not None}
+            step_block(gradients.norm(list(grads.values())), grads)
+
+        def ranges(flats: list[Any]) -> None:
+            places = {p: (flat.grad, place) for flat in flats for p, place in self._blocks[flat].items()}
+            grads = {p: grad[offset : offset + count] for p, (grad, (offset, _, count)) in places.items()}
+            step_block(float(self._optimizer._global_grad_norm), grads)
+
+        self._stand_in.on_step = ranges if self._stage else whole
+        self._engine.step()
+
+    def spread_weights(self) -> None:
+        if self._stage == 3:
+            self._optimizer._partition_all_parameters()
+            for block in range(len(self._optimizer.fp32_partitioned_groups_flat)):
+                self._optimizer._reassign_or_swap_out_partitioned_parameters(block)
+            if small := self._optimizer.persistent_parameters:
+                small[0].all_gather(small)
+        elif self._stage:
+            self._optimizer.update_lp_params()

@@ -1,0 +1,213 @@
+"""Data parallelism whose every bit is independent of the number of ranks.
+
+Each micro-batch's gradient is computed alone, from the same buffers, and the gradients are added along one binary tree
+over the step's list. A rank folds the subtrees that lie whole within its range; each rank then finishes the tree for
+one slice of the parameters, and the slices are gathered.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Generic, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+from resumable.cluster.world import World, agreed, slots_of
+from resumable.engines import gradients
+from resumable.engines.base import Batching
+from resumable.engines.buffers import BufferCopy
+from resumable.engines.ddp import DDPEngine
+from resumable.engines.gradients import Bucket, BucketedGradients, Gradients
+from resumable.engines.options import DDP, Elastic
+from resumable.engines.precision import Precision
+from resumable.errors import ResumableError
+
+T = TypeVar("T")
+
+
+class ElasticEngine(DDPEngine):
+    name = "elastic"
+    is_rank_independent = True
+
+    def __init__(self, world: World, precision: Precision, options: Elastic) -> None:
+        super().__init__(world, precision, DDP())
+        self.threads = options.threads
+        self.slot: int | None = None
+        self.slots = self.passes = 0
+
+    def micro_batches(self, given: int | None) -> int:
+        if not given:
+            raise agreed(
+                ResumableError("The elastic engine needs micro_batches=, as it cannot be the number of ranks.")
+            )
+        return given
+
+    @contextlib.contextmanager
+    def training(self, batching: Batching) -> Iterator[None]:
+        models = [state.model for state in self._models.values()]
+        for name, module in (pair for model in models for pair in model.named_modules()):
+            if isinstance(module, nn.SyncBatchNorm):
+                raise _refusal(f"{name} is a SyncBatchNorm, which mixes the ranks' batches. Use BatchNorm")
+            if type(module).get_extra_state is not nn.Module.get_extra_state:
+                raise _refusal(
+                    f"{name or 'The model'} has extra state, which each rank changes alone. Make it a buffer"
+                )
+        if batching.equal_shares:
+            raise _refusal("equal_shares cuts a step by its ranks")
+        self._before_pass, self._after_first = BufferCopy(models), BufferCopy(models)
+        with super().training(batching):
+            yield
+
+    def _collect(self, optimizer: Optimizer, sparse: set[torch.Tensor]) -> Gradients:
+        return _TreeGradients(optimizer, sparse, self)
+
+    def begin_step(self, micro_batches: int) -> None:
+        super().begin_step(micro_batches)
+        self.slot, self.slots, self.passes = None, micro_batches, 0
+
+    def enter_batch(self, slot: int | None) -> None:
+        """What the first micro-batch writes to the buffers stands, as it would with one rank for each."""
+        if self.slot == 0 and slot is not None:
+            self._after_first.take()
+        if slot is None:
+            if self.slot and self.world.rank == 0:
+                self._after_first.put_back()
+            self.world.broadcast(self._before_pass.present())
+            self.passes += 1
+        elif self.slot is None:
+            self._before_pass.take()
+        else:
+            self._before_pass.put_back()
+        self.slot = slot
+
+    def backward(self, loss: torch.Tensor, weight: float, optimizers: Sequence[Optimizer], last: bool) -> None:
+        if self.slot is None:
+            raise _refusal("step.backward() outside `for batch in step` would count once for each rank", agree=False)
+        super().backward(loss, weight, optimizers, last)
+
+    def settle(self) -> None:
+        """Each pass over the batches has ended with that."""
+
+
+def _refusal(what: str, agree: bool = True) -> BaseException:
+    error = ResumableError(f"The elastic engine cannot make this independent of the ranks: {what}.")
+    return agreed(error) if agree else error
+
+
+class _Tree(Generic[T]):
+    """Takes subtrees from left to right, and adds two as soon as they are siblings. It holds about log2(n) of them."""
+
+    def __init__(self, add: Callable[[T, T], T]) -> None:
+        self._add = add
+        self.nodes: list[tuple[int, int, T]] = []  # (first leaf, leaves, their sum)
+
+    def push(self, first: int, size: int, value: T) -> None:
+        while self.nodes and self.nodes[-1][1] == size and first // size % 2:
+            first, _, left = self.nodes.pop()
+            size, value = 2 * size, self._add(left, value)
+        self.nodes.append((first, size, value))
+
+    def total(self) -> T:
+        value = self.nodes.pop()[2]
+        while self.nodes:
+            value = self._add(self.nodes.pop()[2], value)
+        return value
+
+
+def _subtrees(slots: range) -> list[tuple[int, int]]:
+    tree = _Tree[None](lambda left, right: None)
+    for slot in slots:
+        tree.push(slot, 1, None)
+    return [(first, size) for first, size, _ in tree.nodes]
+
+
+def _add_all(left: list[torch.Tensor], right: list[torch.Tensor]) -> list[torch.Tensor]:
+    torch._foreach_add_(left, right)
+    return left
+
+
+class _TreeGradients(BucketedGradients):
+    def __init__(self, optimizer: Optimizer, sparse: set[torch.Tensor], engine: ElasticEngine) -> None:
+        super().__init__(optimizer, sparse, engine.world)
+        self._engine, self._tree = engine, _Tree(_add_all)
+        self._leaf: list[torch.Tensor] | None = None  # The sum so far for the slot `_next`.
+        self._next, self._pass = 0, 0
+
+    def admit(self, weight: float, heaviest: float, scale: float) -> float:
+        if not self.unit:
+            self._next, self._pass = self._own_slots().start, self._engine.passes
+        elif self._pass != self._engine.passes:
+            raise _refusal("two passes of step.backward() for one update. Add the losses in one pass", agree=False)
+        self.unit = weight / scale
+        return scale
+
+    def after_backward(self) -> None:
+        assert self._engine.slot is not None
+        self._close_leaves(self._engine.slot)
+        flags = [parameter.grad is not None for parameter in self.parameters] + [False]
+        term = [bucket.gather(self.unit, flags).clone() for bucket in self._buckets]
+        self._leaf = term if self._leaf is None else _add_all(self._leaf, term)
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    def _close_leaves(self, stop: int) -> None:
+        """A micro-batch without a backward is a leaf of zeros, so every rank knows the others' subtrees."""
+        for slot in range(self._next, stop):
+            self._tree.push(slot, 1, self._leaf or [torch.zeros_like(bucket.flat) for bucket in self._buckets])
+            self._leaf, self._next = None, slot + 1
+
+    def reduce(self) -> float:
+        if not self._buckets:
+            return 0.0
+        self._check_source()
+        self._next = self._next if self.unit else self._own_slots().start
+        self._close_leaves(self._own_slots().stop)
+        if self._world.size == 1:
+            torch._foreach_copy_([bucket.flat for bucket in self._buckets], self._tree.total())
+        else:
+            self._reduce_across_ranks()
+        self._note_used()
+        return gradients.norm([bucket.gradients for bucket in self._buckets])
+
+    def _reduce_across_ranks(self) -> None:
+        ranks = self._world.size
+        subtrees = [_subtrees(slots_of(rank, ranks, self._engine.slots)) for rank in range(ranks)]
+        # One bucket travels while the one before is summed, so at most two are in memory beside the tree.
+        arriving, gathers = self._scatter(0, subtrees), []
+        for number, bucket in enumerate(self._buckets):
+            work, received = arriving
+            if number + 1 < len(self._buckets):
+                arriving = self._scatter(number + 1, subtrees)
+            work.wait()
+            tree = _Tree(torch.Tensor.add_)
+            for (first, size), row in zip((node for nodes in subtrees for node in nodes), received, strict=True):
+                tree.push(first, size, row)
+            gathers.append(self._gather(bucket, tree.total().clone()))
+        for work, bucket, slices in gathers:
+            work.wait()
+            bucket.flat.copy_(slices.view(-1)[: len(bucket.flat)])
+
+    def _scatter(self, number: int, subtrees: list[list[tuple[int, int]]]) -> tuple[dist.Work, torch.Tensor]:
+        """Sends each rank its slice of this rank's subtrees."""
+        flat, ranks, own = self._buckets[number].flat, self._world.size, len(self._tree.nodes)
+        width = -(-len(flat) // ranks)
+        padded = flat.new_zeros(own, ranks * width)
+        for row, (_, _, sums) in zip(padded, self._tree.nodes, strict=True):
+            row[: len(flat)], sums[number] = sums[number], flat[:0]  # Frees the subtree's share as it goes.
+        sent = padded.view(own, ranks, width).transpose(0, 1).reshape(ranks * own, width)
+        received = flat.new_empty(sum(map(len, subtrees)), width)
+        return dist.all_to_all_single(received, sent, list(map(len, subtrees)), [own] * ranks, async_op=True), received
+
+    def _gather(self, bucket: Bucket, own: torch.Tensor) -> tuple[dist.Work, Bucket, torch.Tensor]:
+        slices = own.new_empty(self._world.size, len(own))
+        return dist.all_gather(list(slices), own, async_op=True), bucket, slices
+
+    def _own_slots(self) -> range:
+        return slots_of(self._world.rank, self._world.size, self._engine.slots)
+
+    def clear(self) -> None:
+        super().clear()
+        self._leaf = None
+        self._tree.nodes.clear()

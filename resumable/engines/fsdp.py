@@ -1,0 +1,139 @@
+"""torch's FSDP2."""
+
+import contextlib
+import functools
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, cast
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+from torch.utils.checkpoint import checkpoint
+
+from resumable.bundle.pieces import Shard
+from resumable.cluster.world import World
+from resumable.engines import gradients
+from resumable.engines.base import Decide
+from resumable.engines.options import FSDP
+from resumable.engines.precision import Precision
+from resumable.engines.sharded import ShardedEngine
+from resumable.engines.state import ModelState, parameters_of, plain
+from resumable.errors import ResumableError
+
+
+class FSDPEngine(ShardedEngine):
+    name = "fsdp"
+
+    def __init__(self, world: World, precision: Precision, options: FSDP) -> None:
+        if options.gather_in_bf16 and precision.name != "bf16":
+            raise ResumableError(f'gather_in_bf16 needs precision="bf16", not {precision.name!r}.')
+        super().__init__(world, precision)
+        self.name += ", gathered in bf16" * options.gather_in_bf16
+        self._options, self._mesh = options, init_device_mesh(world.device.type, (world.size,))
+        self._sharded: dict[torch.Tensor, Any] = {}  # For each fragment, FSDP's parameter.
+        self._units: list[FSDPModule] = []
+        self._intercepted: set[torch.Tensor] = set()
+
+    def _shard(self, state: ModelState, optimizers: Sequence[Optimizer]) -> None:
+        options, model = self._options, state.model
+        for name, parameter in state.parameters().items():
+            if not parameter.ndim:
+                raise ResumableError(f"FSDP cannot shard {name}, which has no dimensions. Give it the shape (1,).")
+        half = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
+        pinned = self.world.device.type == "cuda"
+        policies: dict[str, Any] = {
+            "mesh": self._mesh,
+            "mp_policy": half if options.gather_in_bf16 else MixedPrecisionPolicy(),
+            "offload_policy": CPUOffloadPolicy(pin_memory=pinned) if options.offload else OffloadPolicy(),
+        }
+        for path, unit in reversed(self._choose_units(model)):  # Children first.
+            if options.checkpoint and unit is not model:
+                unit.forward = functools.partial(checkpoint, unit.forward, use_reentrant=False)
+            # The root is needed again as soon as its forward pass ends.
+            reshard = options.shard == "full" and unit is not model
+            self._units.append(fully_shard(unit, reshard_after_forward=reshard, **policies))
+            unit.register_forward_pre_hook(functools.partial(self._see_gathered, state, path))
+        state.hold(self._ranges(state), replicated=set())
+        self._sharded |= {state.fragments[name]: parameter for name, parameter in state.parameters().items()}
+
+    def _choose_units(self, model: nn.Module) -> list[tuple[str, nn.Module]]:
+        wanted: Any = self._options.units
+        members = {member for module in model.modules() if isinstance(module, nn.ModuleList) for member in module}
+        uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
+
+        def is_unit(module: nn.Module) -> bool:
+            if wanted is None:
+                chosen = module in members and type(module).forward is not nn.Module.forward
+            else:
+                chosen = isinstance(module, wanted) if isinstance(wanted, type | tuple) else wanted(module)
+            # Tied weights must be gathered by one unit, which is then a larger one.
+            inside = Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))
+            return bool(chosen and inside) and all(uses[parameter] == count for parameter, count in inside.items())
+
+        units = [(path, module) for path, module in model.named_modules() if module is model or is_unit(module)]
+        if wanted is not None and len(units) == 1 and not self._models.keys() - {"model"} and not is_unit(model):
+            raise ResumableError(f"units={wanted!r} matches no module of the model that has parameters of its own.")
+        return units
+
+    def _ranges(self, state: ModelState) -> dict[str, Shard]:
+        shards = {}
+        for name, parameter in state.parameters().items():
+            local = cast(DTensor, parameter.detach()).to_local()
+            rows, row = parameter.shape[0], math.prod(parameter.shape[1:])
+            first = min(rows, -(-rows // self.world.size) * self.world.rank)
+            shards[name] = Shard(local.view(-1), first * row, tuple(parameter.shape))
+        return shards
+
+    def _see_gathered(self, state: ModelState, path: str, unit: nn.Module, inputs: Any) -> None:
+        """FSDP makes a working parameter when it first gathers it, and keeps the object from then on."""
+        for name, parameter in unit.named_parameters(path):
+            if parameter.requires_grad and not isinstance(parameter, DTensor) and parameter not in self._intercepted:
+                self._intercepted.add(parameter)
+                self._intercept(parameter, state.fragments[state.aliases[plain(name)]])
+
+    def _backward(self, loss: torch.Tensor) -> None:
+        loss.backward()
+
+    def update(self, optimizers: Sequence[Optimizer], decide: Decide, apply: Callable[[Optimizer], None]) -> None:
+        self._release()
+        used = {optimizer: self._used_anywhere(optimizer) for optimizer in optimizers}
+        for fragment in (fragment for fragments in used.values() for fragment in fragments):
+            fragment.grad = self._sharded[fragment].grad.to_local().view(-1)
+        grads = {optimizer: [f.grad for f in fragments if f.grad is not None] for optimizer, fragments in used.items()}
+        squares = self.world.add_up([gradients.norm(each) ** 2 for each in grads.values()])
+        norms = {optimizer: self._unit * math.sqrt(square) for optimizer, square in zip(grads, squares, strict=True)}
+        for optimizer, factor in decide(norms).items():
+            gradients.multiply(grads[optimizer], factor * self._unit)
+            apply(optimizer)
+
+    def clear(self, optimizer: Optimizer) -> None:
+        super().clear(optimizer)
+        for fragment in parameters_of(optimizer):
+            self._sharded[fragment].grad = None
+
+    def _release(self) -> None:
+        """A forward pass without a backward leaves weights gathered, which an update would make stale."""
+        for unit in self._units:
+            unit.reshard()
+
+    @contextlib.contextmanager
+    def evaluating(self, model: nn.Module) -> Iterator[None]:
+        with super().evaluating(model), contextlib.ExitStack() as cleanup:
+            cleanup.callback(self._release)
+            yield
+
+    def settle(self) -> None:
+        self._release()
+        super().settle()
+
+    def roll_back(self) -> None:
+        self._release()
+        super().roll_back()
+
+    def spread_weights(self) -> None:
+        self._release()

@@ -1,0 +1,72 @@
+"""Initial weights for a model that was built on the meta device, made one module at a time."""
+
+import copy
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import nn
+
+from resumable.errors import ResumableError
+from resumable.randomness import preserved, seed_host
+
+_RESETS = ("reset_parameters", "_reset_parameters")
+
+
+class InitialValues:
+    """Each module's are keyed by its name, so they depend on neither the engine nor the ranks.
+
+    Making this gives the model's meta tensors memory that is not touched, and so not really taken, until it is filled.
+    """
+
+    def __init__(self, model: nn.Module, key: tuple[int | str, ...]) -> None:
+        self._key, self._template = key, None
+        if hollow := [tensor for tensor in (*model.parameters(), *model.buffers()) if tensor.is_meta]:
+            # Tensors that have values are copied as meta ones, which no reset can change.
+            real = {id(t): _like(t, "meta") for t in (*model.parameters(), *model.buffers()) if not t.is_meta}
+            self._template, self._done = copy.deepcopy(model, dict(real)), set(map(id, real.values()))
+            for tensor in hollow:
+                torch.utils.swap_tensors(tensor, _like(tensor, "cpu"))
+
+    def fill(self, assign: Callable[[str, torch.Tensor], None]) -> None:
+        if self._template is not None:
+            with preserved(torch.device("cpu")), torch.no_grad():
+                for name, value in self._values("", self._template, []):
+                    assign(name, value)
+
+    def _values(self, path: str, module: nn.Module, parents: list[nn.Module]) -> Iterator[tuple[str, torch.Tensor]]:
+        own = dict([*module.named_parameters(path, recurse=False), *module.named_buffers(path, recurse=False)])
+        if own := {name: tensor for name, tensor in own.items() if id(tensor) not in self._done}:
+            for tensor in own.values():
+                torch.utils.swap_tensors(tensor, _like(tensor, "cpu"))
+                tensor.fill_(_unset(tensor))
+            seed_host(*self._key, path)
+            # As in a constructor, a parent has the last word. All that it does to other modules is done on meta.
+            for each in [module, *reversed(parents)]:
+                if reset := next(filter(None, (getattr(each, name, None) for name in _RESETS)), None):
+                    reset()
+            if owner := next((each for each in [module, *reversed(parents)] if hasattr(each, "_init_weights")), None):
+                owner._init_weights(module)  # type: ignore[operator]
+            for name, tensor in own.items():
+                if tensor.dtype != torch.bool and (tensor.isnan() | (tensor == _unset(tensor))).any():
+                    raise ResumableError(
+                        f"{name} was built on the meta device, and nothing gives it a value. "
+                        f"Set it in {type(module).__name__}.reset_parameters()."
+                    )
+                yield name, tensor
+                torch.utils.swap_tensors(tensor, _like(tensor, "meta"))
+                self._done.add(id(tensor))
+        for name, child in module.named_children():
+            yield from self._values(f"{path}.{name}".lstrip("."), child, [*parents, module])
+
+
+def _like(tensor: torch.Tensor, device: str) -> torch.Tensor:
+    # From a bare storage, as torch.empty fills its memory when kernels must be deterministic.
+    storage = torch.UntypedStorage(tensor.nbytes, device=device)
+    empty = torch.empty(0, dtype=tensor.dtype, device=device).set_(storage).view(tensor.shape)
+    return nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty
+
+
+def _unset(tensor: torch.Tensor) -> float:
+    if tensor.is_floating_point() or tensor.is_complex():
+        return torch.nan
+    return False if tensor.dtype == torch.bool else torch.iinfo(tensor.dtype).max

@@ -1,0 +1,205 @@
+"""What FSDP and DeepSpeed share: each rank holds a range of each parameter.
+
+The user's optimizer steps those ranges as plain tensors, one for each parameter. Its state therefore has the same names
+as on any engine, and a parameter that no sample has used is left alone.
+"""
+
+import contextlib
+import copy
+import functools
+from abc import abstractmethod
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from resumable.bundle.pieces import Shard
+from resumable.bundle.read import Bundle
+from resumable.cluster.world import World
+from resumable.engines.base import Batching, Engine, MakeOptimizers, require_gradient, times
+from resumable.engines.meta import InitialValues
+from resumable.engines.precision import Precision
+from resumable.engines.state import ModelState, load_optimizer, optimizer_state, parameters_of
+from resumable.errors import ResumableError
+
+
+class ShardedEngine(Engine):
+    needs_lockstep = True
+
+    def __init__(self, world: World, precision: Precision) -> None:
+        super().__init__(world, precision)
+        world.ensure_group()
+        self._multiplier: float | None = None  # Set during a backward.
+        self._is_weightless = False
+        self._spared: set[torch.Tensor] = set()
+        self._used: set[torch.Tensor] = set()
+
+    @abstractmethod
+    def _shard(self, state: ModelState, optimizers: Sequence[Optimizer]) -> None:
+        """Shard the model, and give `state` its shards."""
+
+    @abstractmethod
+    def _backward(self, loss: torch.Tensor) -> None: ...
+
+    def _place(
+        self, state: ModelState, initial: InitialValues, make_optimizers: MakeOptimizers
+    ) -> dict[str, Optimizer]:
+        if any(isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse for m in state.model.modules()):
+            raise ResumableError(
+                f"The {self.name} engine takes no sparse gradients. Build embeddings with sparse=False."
+            )
+        # Before sharding, so that the user's function sees the parameters' true shapes.
+        optimizers = make_optimizers(state.model)
+        names = {parameter: name for name, parameter in state.parameters().items()}
+        for optimizer in optimizers.values():
+            if not names.keys() >= set(parameters_of(optimizer)):
+                raise ResumableError(
+                    f"With the {self.name} engine, an optimizer trains only the model it is built from."
+                )
+            _require_elementwise(optimizer, self.name)
+        self._shard(state, list(optimizers.values()))
+        initial.fill(state.assign)
+        self.spread_weights()
+        for optimizer in optimizers.values():
+            optimizer.state.clear()
+            for group in optimizer.param_groups:
+                group["params"] = [state.fragments[names[parameter]] for parameter in group["params"]]
+        return optimizers
+
+    @contextlib.contextmanager
+    def training(self, batching: Batching) -> Iterator[None]:
+        self._sizes = self._optimizer_sizes()
+        with super().training(batching):
+            yield
+
+    def _optimizer_sizes(self) -> list[int]:
+        return [len(optimizer.param_groups) for optimizer in self._optimizers.values()]
+
+    def backward(self, loss: torch.Tensor, weight: float, optimizers: Sequence[Optimizer], last: bool) -> None:
+        require_gradient(loss)
+        if self._optimizer_sizes() != self._sizes:
+            raise ResumableError(f"With the {self.name} engine, an optimizer has all its groups from the start.")
+        # fp16 has no room for the weight, which is then applied to the fp32 gradients. A collective in the loss carries
+        # gradients between ranks, so in that case the factor is the same on all.
+        self._multiplier = 1.0
+        if self.precision.is_scaled:
+            self._multiplier = (max(self.world.share(weight)) if self._equal_shares else weight) or 1.0
+        others = (optimizer for optimizer in self._optimizers.values() if optimizer not in optimizers)
+        self._spared, self._is_weightless = {p for other in others for p in parameters_of(other)}, not weight
+        try:
+            with self.precision.autocast(enabled=False):
+                self._backward(times(loss, self.precision.scale * weight / self._multiplier))
+        finally:
+            self._multiplier = None
+
+    def _intercept(self, parameter: torch.Tensor, fragment: torch.Tensor) -> None:
+        """See the gradients of a working `parameter` before they are summed over the ranks."""
+        parameter.register_hook(functools.partial(self._adjust, fragment))
+
+    def _adjust(self, fragment: torch.Tensor, grad: torch.Tensor) -> torch.Tensor | None:
+        if self._multiplier is None:
+            raise ResumableError("These gradients came from loss.backward(). Call step.backward(loss) instead.")
+        if fragment in self._spared:
+            return torch.zeros_like(grad)
+        if self._is_weightless:
+            grad = grad.nan_to_num(0.0, 0.0, 0.0)  # Its own 0/0 must not spoil the step.
+        else:
+            self._used.add(fragment)
+        return grad if self._multiplier == 1 else grad * self._multiplier
+
+    def _used_anywhere(self, optimizer: Optimizer) -> list[torch.Tensor]:
+        fragments = parameters_of(optimizer)
+        counts = self.world.add_up([fragment in self._used for fragment in fragments])
+        return [fragment for fragment, count in zip(fragments, counts, strict=True) if count]
+
+    @property
+    def _unit(self) -> float:
+        """What turns the engine's gradients, which are scaled and are means over the ranks, into weighted sums."""
+        return self.world.size / self.precision.scale
+
+    def clear(self, optimizer: Optimizer) -> None:
+        for fragment in parameters_of(optimizer):
+            fragment.grad = None
+            self._used.discard(fragment)
+
+    def state(self) -> dict[str, Any]:
+        names, layouts = self._names(), self._layouts()
+        optimizers = {name: optimizer_state(optimizer, names) for name, optimizer in self._optimizers.items()}
+        for packed in optimizers.values():
+            packed["shapes"] = {name: list(layouts[name][0].shape) for name in packed["shapes"]}
+            for name, entries in packed["state"].items():
+                packed["state"][name] = {key: self._to_write(item, *layouts[name]) for key, item in entries.items()}
+        if self.world.rank:
+            ranges = {name: {"state": _only_shards(packed["state"])} for name, packed in optimizers.items()}
+            return {**self.weights(), **ranges}
+        return {**self.weights(), **optimizers, "modes": self._modes()}
+
+    def _to_write(self, value: Any, shard: Shard, is_replicated: bool) -> Any:
+        if not isinstance(value, torch.Tensor) or value.shape != shard.tensor.shape:
+            return value
+        own = Shard(value, shard.start, shard.shape)
+        return own.share(self.world.rank, self.world.size) if is_replicated else own
+
+    def _load_optimizer(self, optimizer: Optimizer, bundle: Bundle, name: str, regrouped: bool) -> None:
+        layouts, into = self._layouts(), defaultdict[str, dict[str, Shard]](dict)
+        for parameter in layouts.keys() & bundle.keys(name, "state"):
+            shard = layouts[parameter][0]
+            for key, (shape, dtype) in bundle.forms(name, "state", parameter).items():
+                if shape == shard.shape and (shape or key not in _COUNTERS):
+                    into[parameter][key] = Shard(torch.empty_like(shard.tensor, dtype=dtype), shard.start, shape)
+        saved = bundle.load(name, into={"state": into}, strict=False)
+        for parameter, shape in saved["shapes"].items():
+            fits = parameter in layouts and shape == list(layouts[parameter][0].shape)
+            saved["shapes"][parameter] = list(layouts[parameter][0].tensor.shape) if fits else None
+        load_optimizer(optimizer, saved, self._names(), regrouped)
+
+    def _layouts(self) -> dict[str, tuple[Shard, bool]]:
+        """By the optimizers' names: this rank's range, and whether every rank has that."""
+        names = self._names()
+        return {
+            names[fragment]: (state.shards[name], name in state.replicated)
+            for state in self._models.values()
+            for name, fragment in state.fragments.items()
+        }
+
+
+# Beside a parameter with no dimensions, these look like one value for each element.
+_COUNTERS = ("step", "mu_product", "eta", "mu")
+
+
+def _only_shards(state: dict[str, dict[str, Any]]) -> dict[str, dict[str, Shard]]:
+    return {
+        name: {k: item for k, item in entries.items() if isinstance(item, Shard)} for name, entries in state.items()
+    }
+
+
+def _require_elementwise(optimizer: Optimizer, engine: str) -> None:
+    """Try it: an optimizer that looks at whole matrices would go wrong on ranges, without any error."""
+
+    def after_two_steps(cut: bool) -> torch.Tensor:
+        values = torch.linspace(-1, 2, 24, device="cpu").square()
+        parameters = [nn.Parameter(part.clone()) for part in (values.split([7, 17]) if cut else [values.view(4, 6)])]
+        trial = copy.copy(optimizer)
+        vars(trial).update({key: item for key, item in vars(optimizer).items() if key != "step"})
+        trial.state = defaultdict(dict)
+        group = {**optimizer.param_groups[0], "params": parameters, "lr": 0.01}
+        trial.param_groups = [group | {key: False for key in ("fused", "capturable") if key in group}]
+        for number in range(2):
+            for parameter in parameters:
+                parameter.grad = (parameter.detach() * 3 + number).sin()
+            trial.step()
+        return torch.cat([parameter.detach().flatten() for parameter in parameters]) - values
+
+    refusal = ResumableError(
+        f"{type(optimizer).__name__} needs whole parameters, and the {engine} engine gives each rank a range of them. "
+        'Use an optimizer that treats each element alone, such as AdamW, or engine="ddp".'
+    )
+    try:
+        whole, cut = after_two_steps(cut=False), after_two_steps(cut=True)
+    except Exception as error:
+        raise refusal from error
+    if not torch.allclose(whole, cut, rtol=1e-3, atol=1e-6):
+        raise refusal
