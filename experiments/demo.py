@@ -5,6 +5,7 @@ python experiments/demo.py --ranks 2 --kill-at 130 290 470 -- experiments/speech
 """
 
 import argparse
+import itertools
 import os
 import signal
 import subprocess
@@ -55,7 +56,7 @@ def announce(text: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--ranks", type=int, default=1)
+    parser.add_argument("--ranks", type=int, nargs="+", default=[1], help="for each start in turn")
     parser.add_argument("--kill-at", type=int, nargs="+", default=[120], metavar="STEP")
     parser.add_argument("script", nargs="*", default=LANGUAGE_MODEL, help="one that takes --out and --resume")
     args = parser.parse_args()
@@ -64,11 +65,12 @@ def main() -> None:
     folder = Path(tempfile.mkdtemp(prefix="demo-", dir="runs"))
     unbroken, killed = folder / "unbroken", folder / "killed"
     announce("An unbroken run:")
-    finish(launch(args.script, unbroken, args.ranks))
+    finish(launch(args.script, unbroken, args.ranks[0]))
     announce("The same command in another folder, to be killed:")
+    ranks = itertools.cycle(args.ranks)
     for starts, step in enumerate(args.kill_at):
-        kill_at(step, launch(args.script, killed, args.ranks), killed, starts)
-    finish(launch(args.script, killed, args.ranks))
+        kill_at(step, launch(args.script, killed, next(ranks)), killed, starts)
+    finish(launch(args.script, killed, next(ranks)))
 
     announce("Hashes of weights, optimizer, schedule and counters, then of the history:")
     hashes = []

@@ -117,6 +117,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--layers", type=int, default=2)
     parser.add_argument("--context", type=int, default=128)
     parser.add_argument("--dropout", type=float, default=0.1)
+    parser.add_argument("--engine", choices=["ddp", "elastic", "fsdp", "deepspeed"], default="ddp")
     parser.add_argument("--precision", choices=["fp32", "bf16", "fp16"], default="fp32")
     parser.add_argument("--workers", type=int, default=0)
     parser.add_argument("--save-every", default="10min", help="steps, or a time")
@@ -134,7 +135,13 @@ def main() -> None:
         return rs.Loader(data, sampler, collate_fn=collate, num_workers=args.workers)
 
     with rs.Run(
-        args.out, seed=args.seed, config=args, resume=args.resume, may_change=args.may_change, precision=args.precision
+        args.out,
+        seed=args.seed,
+        config=args,
+        resume=args.resume,
+        may_change=args.may_change,
+        engine=args.engine,
+        precision=args.precision,
     ) as run:
         run.fit(
             LanguageModel(args.width, args.layers, args.context, args.dropout),

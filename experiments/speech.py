@@ -116,6 +116,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--micro-batches", type=int, default=2, help="in a step, over all ranks")
     parser.add_argument("--lr", type=float, default=4e-3)
     parser.add_argument("--augment", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--engine", choices=["ddp", "elastic", "fsdp", "deepspeed"], default="ddp")
     parser.add_argument("--precision", choices=["fp32", "bf16", "fp16"], default="fp32")
     parser.add_argument("--workers", type=int, default=0)
     parser.add_argument("--save-every", default="10min", help="steps, or a time")
@@ -133,7 +134,13 @@ def main() -> None:
         for name, recordings in read_splits(args.data).items()
     }
     with rs.Run(
-        args.out, seed=args.seed, config=args, resume=args.resume, may_change=args.may_change, precision=args.precision
+        args.out,
+        seed=args.seed,
+        config=args,
+        resume=args.resume,
+        may_change=args.may_change,
+        engine=args.engine,
+        precision=args.precision,
     ) as run:
         model = run.fit(
             classifier(),

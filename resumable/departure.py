@@ -1,15 +1,18 @@
 """Leaving a run early: the true cause on every rank, and no rank left waiting."""
 
 import contextlib
+import sys
 from pathlib import Path
 
 import torch.distributed as dist
 
-from resumable.cluster import environment
+from resumable.cluster import environment, slurm
 from resumable.cluster.world import World, is_agreed
 from resumable.errors import Preempted, ResumableError
 from resumable.ledger import Ledger, report_ending
+from resumable.probe import BY_CHECK
 from resumable.redaction import Redactor
+from resumable.watch import BY_COMMAND, WANTS_REQUEUE
 
 
 def depart(
@@ -39,11 +42,21 @@ def depart(
     return status, cause, raised
 
 
+def requeue(error: BaseException | None) -> None:
+    if isinstance(error, Preempted) and error.cause not in (BY_COMMAND, BY_CHECK, "Ctrl-C"):
+        message = slurm.requeue(asked=error.cause in WANTS_REQUEUE)
+        if message:
+            print(message, file=sys.stderr)
+
+
 def _clearer(error: BaseException, world: World) -> BaseException:
     if advice := environment.advice(error):
         return ResumableError(advice)
     if isinstance(error, dist.DistError) or (type(error) is RuntimeError and "gloo/transport" in str(error)):
         hung = "timed out" in str(error).lower() or "timeout" in str(error).lower()
         what = f"has not answered within timeout={world.timeout:g}s" if hung else "has died, or cannot be reached"
-        return ResumableError(f"Another rank {what}. Start the job again to resume from its last bundle.")
+        return ResumableError(
+            f"Another rank {what}. Start the job again to resume from its last bundle. "
+            "If only some ranks made this call, such as run.validate(), let all of them make it."
+        )
     return error

@@ -28,7 +28,7 @@ class Display:
         self._verbose = verbose
         self._bar: rich.progress.Progress | None = None
         self._total: int | None = None
-        self._shown = -math.inf
+        self._shown, self._has_idled = -math.inf, False
         self._first: tuple[int, float] | None = None
 
     def begin(
@@ -57,6 +57,9 @@ class Display:
             samples = ", ".join(map(str, skip["samples"][:_SAMPLES_SHOWN]))
             more = ", ..." * (len(skip["samples"]) > _SAMPLES_SHOWN)
             self.say(f"step {progress.step:,} skipped: {skip['cause']} (samples {samples}{more})")
+        if "idle" in record and "train/loss" in record["values"] and not self._has_idled:
+            self._has_idled = True
+            self.say(f"step {progress.step:,} changed nothing, as all its batches have weight 0", important=True)
         now = time.monotonic()
         # The pace is measured from the end of this start's first step, which pays for warming up.
         self._first = self._first or (progress.step, now)

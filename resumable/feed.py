@@ -81,8 +81,7 @@ def _shares(
 
     with contextlib.closing(loader):
         while True:
-            if hasattr(loader.dataset, "set_epoch"):
-                loader.dataset.set_epoch(epoch)
+            loader.tell_epoch(epoch)
             steps, ahead = itertools.tee(ticketed())
             with contextlib.closing(loader.fetch(ticket for _, tickets in ahead for ticket in tickets)) as batches:
                 for everyones, tickets in steps:

@@ -1,5 +1,6 @@
 """Loading batches so that each depends on its position in the run, and not on the process that loads it."""
 
+import copy
 import functools
 import multiprocessing
 import traceback
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, default_collate
+from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, TensorDataset, default_collate
 
 from resumable.cluster import signals
 from resumable.errors import ResumableError, SampleError
@@ -64,28 +65,48 @@ class Loader:
             # The number of workers is free to change, also to none.
             for option in ("persistent_workers", "prefetch_factor", "multiprocessing_context", "timeout"):
                 options.pop(option, None)
-        if hasattr(dataset, "set_epoch"):
+        if _epoch_aware(dataset):
             options.pop("persistent_workers", None)  # They would keep the first epoch's copy of the data set.
         self._start_method = _shield_workers(options)
         self.dataset, self.sampler = dataset, sampler
         self._fetcher, self._options, self._queue = _Fetcher(dataset, collate_fn or default_collate), options, _Queue()
         self._loader: DataLoader[Any] | None = None
+        self._is_busy = False
         self._data_loader()  # Refuses bad options now.
 
     def fetch(self, tickets: Iterable[Ticket]) -> Generator[Any, None, None]:
         """The batch for each ticket, in order. Workers start when the first is asked for."""
+        if self._is_busy:  # It also serves a validation in the middle of its own epoch.
+            spare = copy.copy(self)
+            spare._queue, spare._loader, spare._is_busy = _Queue(), None, False
+            yield from spare.fetch(tickets)
+            return
+        self._is_busy = True
+        try:
+            yield from self._fetch(tickets)
+        finally:
+            self._is_busy = False
+
+    def tell_epoch(self, epoch: int) -> None:
+        for dataset in _epoch_aware(self.dataset):
+            dataset.set_epoch(epoch)
+
+    def _fetch(self, tickets: Iterable[Ticket]) -> Iterator[Any]:
         self._queue.tickets = iter(tickets)
         if self._options.get("num_workers") or self._options.get("pin_memory"):
             with signals.starting_workers(self._start_method):
                 batches: Iterator[Any] = iter(self._data_loader())
         else:
             batches = map(self._fetcher.__getitem__, self._queue)
-        for batch in batches:
-            if isinstance(batch, _Failure):
-                error = SampleError(batch.message)
-                error.add_note(batch.trace)
-                raise error
-            yield batch
+        try:
+            for batch in batches:
+                if isinstance(batch, _Failure):
+                    error = SampleError(batch.message)
+                    error.add_note(batch.trace)
+                    raise error
+                yield batch
+        finally:
+            del batches  # Ends the workers, which a traceback would keep alive.
 
     def close(self) -> None:
         """End persistent workers. The loader can be used again."""
@@ -111,6 +132,14 @@ class Loader:
             own: dict[str, Any] = {"sampler": self._queue, "collate_fn": _unchanged, "generator": torch.Generator()}
             self._loader = DataLoader(self._fetcher, batch_size=None, **own, **self._options)
         return self._loader
+
+
+def _epoch_aware(dataset: Any) -> list[Any]:
+    if hasattr(dataset, "set_epoch"):
+        return [dataset]
+    if isinstance(dataset, ConcatDataset):
+        return [aware for each in dataset.datasets for aware in _epoch_aware(each)]
+    return _epoch_aware(dataset.dataset) if isinstance(dataset, Subset) else []
 
 
 def _shield_workers(options: dict[str, Any]) -> str | None:

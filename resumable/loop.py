@@ -6,8 +6,8 @@ from collections.abc import Generator, Mapping
 from pathlib import Path
 
 from resumable.catalogue import Entry, Retention
-from resumable.cluster.world import agreed
-from resumable.errors import Diverged, Preempted, ResumableError
+from resumable.cluster.world import agreed, is_agreed
+from resumable.errors import Diverged, Preempted, ResumableError, SampleError
 from resumable.ledger import storable
 from resumable.options import Options
 from resumable.parts import Parts
@@ -18,8 +18,9 @@ from resumable.saver import Cadence, Saver
 from resumable.scoring import Judge, Standing
 from resumable.start import Start
 from resumable.step import Step
+from resumable.storage import persist
 from resumable.validation import Abandoned, Lookout, Validation, validate
-from resumable.watch import PREEMPT, Watch, cause_in
+from resumable.watch import BY_CLOCK, PREEMPT, Watch, cause_in
 
 
 class Loop:
@@ -47,6 +48,7 @@ class Loop:
         self._owes_validation = bool(validation and start.past.get("owes_validation"))
         self._saved_step = self.progress.step if start.resumed and not start.goes_back else None
         self._left = self._warned = False
+        self._first_step = self.progress.step
         self._began = self._validating = 0.0
         self._probe = Probe(parts, start.number) if is_checking(folder) else None
         self.outcome = self._ending()  # (status, cause), once the loop is over.
@@ -64,7 +66,8 @@ class Loop:
     def open(self) -> None:
         self._world.together(lambda: None if self._repeats else self.recorder.open())
         if self._repeats:
-            self.recorder.say(f"The run has finished, at step {self.progress.step:,}. To go on, raise its limit.")
+            assert self.outcome
+            self.recorder.say(f"The run has finished at step {self.progress.step:,}, as {self.outcome[1]}.")
         if self._start.goes_back:
             self._save(self._start.standing)
         if self._probe and not self._owes_validation:
@@ -75,7 +78,12 @@ class Loop:
             self._decide(None, set())
         while not self.outcome:
             self._began, self._validating, self.scores = time.perf_counter(), 0.0, {}
-            share = self._feed.take()
+            try:
+                share = self._feed.take()
+            except SampleError:
+                if self._world.size == 1:  # Other ranks would be in their step already.
+                    self._rescue()
+                raise
             self.step = Step(self._parts, share, self.progress, self._start.plan.length, self._uniform, self._poll)
             try:
                 yield self.step
@@ -104,7 +112,7 @@ class Loop:
                 Diverged(
                     f"The run has diverged: {self.progress.skips_in_a_row} steps in a row were skipped, the last "
                     f"because {step._skip['cause']}. The ledger names their samples. Mend the cause, such as too high "
-                    "a rate, and resume; or raise max_skips."
+                    "a rate, and resume, from an earlier bundle if the weights are spoilt; or raise max_skips."
                 )
             )
         self._stopped = "stop" in requests
@@ -163,15 +171,33 @@ class Loop:
         try:
             values = validate(self._parts, self._validation, self.options["equal_shares"], lookout)
         except Abandoned:
+            if cause_in(lookout.requests) == BY_CLOCK and self.progress.step == self._first_step:
+                raise agreed(
+                    ResumableError("One validation takes longer than the time limit. Raise the limit.")
+                ) from None
             return None
+        except Exception as error:
+            if is_agreed(error) and lookout.left_no_trace():
+                self._rescue()
+            raise
         finally:
             requests |= lookout.requests
         self._owes_validation = False
+        # `evaluate` may have asked for something, such as a stop.
+        asked, self.requests = {(request, "request"): [1.0] for request in self.requests}, set()
+        requests |= {name for name, _ in self._parts.exchange.add_up("validation's end", self.progress.step, asked)}
+        self._stopped |= "stop" in requests
         self.progress.seconds += time.perf_counter() - began
         self.scores |= values
         standing = self._weigh(values)
         self.recorder.scores(values, self.progress, closing=False)
         return standing
+
+    def _rescue(self) -> None:
+        """An error between two steps need not cost the finished ones."""
+        if self.progress.step and self._saved_step != self.progress.step:
+            self._save(None)
+            self._saver.wait()
 
     def _finish(self) -> None:
         assert self.outcome
@@ -206,7 +232,7 @@ class Loop:
 
     def _missing_score(self) -> str | None:
         """A misspelt monitor would otherwise mean no best bundle and no early stop, in silence."""
-        wanted = self.options["monitor"] or self.options["early_stop"] or self._parts.follows_score
+        wanted = self.options["keep_best"] or self.options["early_stop"] or self._parts.follows_score
         never_scored = self.progress.best_step is None and not self.progress.stale_validations
         if wanted and self.scores and never_scored:
             return f"monitor is {self._judge.monitor!r}, but validation gave only {', '.join(self.scores)}."
@@ -226,14 +252,14 @@ class Loop:
                 "stopped_within": self._limits if self._stopped else None,
                 "owes_validation": self._owes_validation,
             }
-        self._saver.save(entry, state, info, standing, self.recorder)
+        self._saver.save(entry, state, info, standing, self.recorder, prunes=not self.progress.skips_in_a_row)
         self._saved_step = entry.step
         self._cadence.saved()
 
     def add_validation(self, values: Mapping[str, float], seconds: float) -> None:
         """Of `run.validate`."""
         new = {name: value for name, value in values.items() if name not in self.scores}
-        self.scores |= values
+        self.scores |= values if self.step is not None else new
         if self.step is not None:
             self.step._add_validation(values)
             self._validating += seconds
@@ -241,7 +267,11 @@ class Loop:
             # After the last bundle, so that a run which is extended goes on as if it had never ended here.
             if self._judge.monitor in new:
                 self._judge.judge(self.progress, new)
+            if self._repeats:  # There is something to record after all, and a new start withdraws the old scores.
+                self._repeats, new = False, self.scores
+                self._world.together(self.recorder.open)
             self.recorder.scores(new, self.progress, closing=True)
+            self._world.together(lambda: persist(self.recorder.sync))  # The next line may read the best step.
 
     def settle_break(self, ending: bool) -> None:
         """If the user's loop was left early, keep its weights for reading.
@@ -263,6 +293,7 @@ class Loop:
         self._saver.wait()
         if self._probe:
             self._probe.finish()
+            raise agreed(Preempted(BY_CHECK))
 
     def close(self, status: str, cause: str) -> None:
         self._left = True

@@ -35,13 +35,18 @@ class Origin:
     notes: list[str] = field(default_factory=list)
 
 
-def find_origin(run: Path, resume: bool | int | str, world: World, lock: Lock | Lease | None) -> Origin:
+def find_origin(
+    run: Path, resume: bool | int | str, world: World, lock: Lock | Lease | None, again: bool = False
+) -> Origin:
     """Rank 0 brings the lock."""
-    origin, candidates = world.on_first(lambda: survey(run, resume, lock.number if lock else 0))
+    origin, candidates = world.on_first(lambda: survey(run, resume, lock.number if lock else 0, again))
     if world.size > 1:
         marker = run / world.on_first(lambda: str(lock and lock.marker))
-        cure = "The run's folder must be on storage that all ranks share."
-        world.together(lambda: _await(marker.parent, [marker.name], cure))
+        first = world.on_first(lambda: str(run))
+        cure = f"All ranks must name one folder on shared storage, and rank 0 names {first}."
+        # Another name may be another mount of the same folder, but is more often a timestamp.
+        patience = _VISIBLE_WITHIN if str(run) == first else _VISIBLE_WITHIN / 20
+        world.together(lambda: _await(marker.parent, [marker.name], cure, patience))
     faults: list[str] = []
     for entry in candidates:
         origin.bundle, fault = _open(Catalogue(run).path(entry), world)
@@ -60,7 +65,7 @@ def find_origin(run: Path, resume: bool | int | str, world: World, lock: Lock | 
     return origin
 
 
-def survey(run: Path, resume: bool | int | str, claim: int = 0) -> tuple[Origin, list[Entry]]:
+def survey(run: Path, resume: bool | int | str, claim: int = 0, again: bool = False) -> tuple[Origin, list[Entry]]:
     """What the folder holds, and the bundles to try. `past` is the last start's until a bundle is chosen."""
     ledger, catalogue = Ledger(run), Catalogue(run)
     starts = ledger.starts
@@ -79,7 +84,7 @@ def survey(run: Path, resume: bool | int | str, claim: int = 0) -> tuple[Origin,
         raise ResumableError(f"{run} holds a run already. Pass resume=True to continue it, or choose another folder.")
     if not isinstance(resume, bool):
         origin.request = str(resume)
-        if _request_behind(catalogue, candidates) == origin.request:
+        if _request_behind(catalogue, candidates) == origin.request and not again:
             origin.notes.append(f"The run has gone back to {resume!r} already, and continues from its newest bundle.")
         else:
             chosen = catalogue.find(resume, ledger.progress().best_step)
@@ -118,7 +123,7 @@ def _open(folder: Path, world: World) -> tuple[Bundle | None, str]:
     """The bundle, or what is wrong with it. Each rank checks a share of its files."""
     if world.size > 1 and not is_remote(folder):
         present = world.on_first(lambda: names(folder))
-        world.together(lambda: _await(folder, present, "Is the shared file system well?"))
+        world.together(lambda: _await(folder, present, "Rank 0 can: check the shared file system."))
 
     def attempt() -> tuple[Bundle | None, str]:
         try:
@@ -137,10 +142,10 @@ def _open(folder: Path, world: World) -> tuple[Bundle | None, str]:
     return None if fault else bundle, fault
 
 
-def _await(folder: Path, files: list[str], cure: str) -> None:
-    deadline = time.monotonic() + _VISIBLE_WITHIN
+def _await(folder: Path, files: list[str], cure: str, patience: float = _VISIBLE_WITHIN) -> None:
+    deadline = time.monotonic() + patience
     # Listing a folder also makes an NFS client forget that a file was missing.
     while missing := set(files).difference(names(folder)):
         if time.monotonic() > deadline:
-            raise ResumableError(f"This rank cannot see {folder / min(missing)}, which rank 0 can. {cure}")
+            raise ResumableError(f"This rank cannot see {folder / min(missing)}. {cure}")
         time.sleep(0.1)

@@ -22,7 +22,19 @@ MakeOptimizer = Callable[[Any], Optimizer | Sequence[Optimizer]]
 MakeScheduler = Callable[[Optimizer], LRScheduler | None]
 
 # A model's name is a key at the top of a bundle and of the settings, beside these.
-_RESERVED = {"run", "modes", "ranks", "local", "tracked", "optimizer", "scheduler", "config", "train", "data"}
+_RESERVED = {
+    "run",
+    "modes",
+    "ranks",
+    "local",
+    "tracked",
+    "members",
+    "optimizer",
+    "scheduler",
+    "config",
+    "train",
+    "data",
+}
 
 
 def default_optimizer(model: nn.Module) -> Optimizer:
@@ -118,12 +130,15 @@ class Parts:
             schedule.comparable(saved, present)
             for key, values in schedule.hidden_change(stored[schedule.name]).items() if schedule.name in stored else ():
                 saved[key], present[key] = values
+        for name, (before, now) in self.engine.compare_tensors(bundle).items() if bundle else ():
+            if saved.get(f"{name}.shapes") == present[f"{name}.shapes"]:  # Or that difference says it all.
+                saved[f"{name}.tensors"], present[f"{name}.tensors"] = before, now
         if bundle and any(key.startswith("tracked.") for key in bundle.keys("ranks", "0")):
             saved["ranks"], present["ranks"] = bundle.manifest.info["environment"]["ranks"], self.world.size
 
     def state(self, progress: Progress) -> dict[str, Any]:
         """This rank's part of a bundle. Every rank calls it."""
-        own = self.world.together(lambda: {each.key: (each.state(), each.per_rank) for each in self.tracked.values()})
+        own = self.world.together(lambda: {k: v for each in self.tracked.values() for k, v in each.entries().items()})
         state = {**self.engine.state(), **arrange({**own, "local": (self.engine.local_state(), None)}, self.world)}
         if self.engine.is_rank_independent and (apart := state.get("ranks", {}).get(str(self.world.rank))):
             raise agreed(ResumableError(f"The elastic engine needs the same {next(iter(apart))} on every rank."))

@@ -35,6 +35,7 @@ class Recorder:
         self._total_steps, self._log_every = total_steps, log_every
         self._display = Display(verbose)
         self._ledger: Journal | None = None
+        self._recorded: dict[int, str] = {}
 
     @property
     def is_open(self) -> bool:
@@ -48,7 +49,8 @@ class Recorder:
         cause = f"{'gone back to' if start.goes_back else 'resumed from'} {Entry(parent, progress.step).name}"
         opening = {"cause": cause if parent else "from the beginning", "parent": parent, "progress": vars(progress)}
         opening |= {"total_steps": self._total_steps, "notes": start.notes, "launcher": launcher(), **start.description}
-        self._recorded = persist(lambda: recorded_fingerprints(folder, parent, progress.step, start.description))
+        if not start.has_changes:
+            self._recorded = persist(lambda: recorded_fingerprints(folder, parent, progress.step, start.description))
         persist(lambda: publish(folder / "run.json", json.dumps(start.description, indent=2).encode() + b"\n"))
         self._curves = persist(lambda: Curves(folder, start.number, progress.step))
         self._ledger = persist(lambda: open_segment(folder, start.number, opening))

@@ -1,7 +1,7 @@
 """`Run`: a folder, a seed and settings, and the layer on which training loops are written."""
 
 import contextlib
-import sys
+import functools
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -12,32 +12,31 @@ from typing import Any, Self, TypeVar, Unpack
 import torch
 from torch import nn
 
+from resumable.arrival import arrive, check_config
 from resumable.catalogue import Catalogue
-from resumable.cluster import environment, slurm
-from resumable.cluster.rendezvous import restarted_by
+from resumable.cluster import environment
 from resumable.cluster.world import World
-from resumable.departure import depart
+from resumable.departure import depart, requeue
 from resumable.engines import EngineOptions, LossScale, Precision, make_engine
 from resumable.errors import Preempted, ResumableError
 from resumable.feed import Feed
 from resumable.fit import fit
 from resumable.loader import Loader
-from resumable.lock import acquire
 from resumable.loop import Loop
 from resumable.options import Options, complete
-from resumable.origin import Origin, find_origin, open_bundle, survey
+from resumable.origin import find_origin, open_bundle
 from resumable.parts import MakeOptimizer, MakeScheduler, Parts
-from resumable.probe import BY_CHECK, is_checking
+from resumable.probe import is_checking
 from resumable.progress import Progress
 from resumable.randomness import seed_all
 from resumable.redaction import Redactor
 from resumable.schedule import Pace
 from resumable.settings import Permission, from_config, plain, seconds
-from resumable.start import Start
+from resumable.start import GoesBackAgain, Start
 from resumable.step import Step
 from resumable.storage import is_storage_fault, locate
 from resumable.validation import Evaluate, Loss, Sets, Validation, check_loader, validate
-from resumable.watch import BY_CALL, BY_COMMAND, PREEMPT, WANTS_REQUEUE, Watch
+from resumable.watch import BY_CALL, PREEMPT, Watch
 from samplers.base import whole_number
 
 T = TypeVar("T")
@@ -95,15 +94,11 @@ class Run:
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(self._watch.signals.restore)
             self._watch.signals.install()
-            cleanup.push(self._requeue)  # Once the folder is free, and while the signal that this brings is harmless.
-            if self._resume is False and any(self._world.gather(restarted_by())):
-                self._resume = True
-            self._world.on_first(lambda: self._lock(cleanup))
-            self._origin = origin = find_origin(self.path, self._resume, self._world, self._watch.lock)
-            if origin.stays_stopped:
-                raise Preempted(origin.stays_stopped)
-            # What can be checked already is, so that nobody waits for their data to load only to be refused.
-            self._world.on_first(lambda: self._check_config(origin))
+            # Once the folder is free, and while the signal that this brings is still harmless.
+            cleanup.push(lambda kind, error, trace: requeue(error) if self.rank == 0 else None)
+            check = functools.partial(check_config, self._settings, self._permission)
+            origin = arrive(self.path, self._resume, self._world, self._watch, check, self._redactor, cleanup)
+            self._origin = origin
             before = origin.past.get("environment", {})
             threads = before["threads"] if before.get("ranks") == self.ranks else torch.get_num_threads()
             cleanup.enter_context(environment.pinned(self._deterministic, self._parts.engine.threads or threads))
@@ -112,26 +107,6 @@ class Run:
             self._watch.signals.act_at_once()  # Until the first step has been taken, there is nothing to save.
             self._cleanup = cleanup.pop_all()
         return self
-
-    def _lock(self, cleanup: contextlib.ExitStack) -> None:
-        try:
-            lock = acquire(self.path, self._vet)
-            cleanup.callback(lock.close)
-            self._watch.lead(lock)
-        except Exception as error:
-            if not is_storage_fault(error):
-                raise
-            raise ResumableError(self._redactor.text(f"{self.path} cannot be a run's folder: {error}")) from None
-
-    def _vet(self) -> int:
-        origin, _ = survey(self.path, self._resume)
-        self._check_config(origin)
-        return origin.start
-
-    def _check_config(self, origin: Origin) -> None:
-        if saved := origin.past.get("settings"):
-            known = {key: saved[key] for key in saved if key in self._settings or key.startswith("config.")}
-            self._permission.check(known, self._settings)
 
     fit = fit
 
@@ -185,7 +160,12 @@ class Run:
                 settings["validate_every"] = validation.every
             self._loaders.update(validation.sets.values())
         where = environment.describe(self._world, engine.name, engine.is_rank_independent, self._deterministic)
-        start = Start(self._origin, self._parts, train, options, settings, self._permission, where)
+        begin = functools.partial(Start, self._parts, train, options, settings, self._permission, where)
+        try:
+            start = begin(self._origin)
+        except GoesBackAgain:
+            self._origin = find_origin(self.path, self._resume, self._world, self._watch.lock, again=True)
+            start = begin(self._origin)
         self._feed = start.feed
         self._loop = Loop(self.path, self._parts, start, self._watch, options, validation, uniform, self._verbose)
         self._loop.open()
@@ -221,7 +201,11 @@ class Run:
 
     @property
     def progress(self) -> Progress:
-        return self._loop.progress if self._loop else Progress()
+        """Before the steps, that of the bundle which they will go on from."""
+        if self._loop:
+            return self._loop.progress
+        bundle = self._origin.bundle if self._entered else None
+        return Progress(**bundle.load("run", "progress")) if bundle else Progress()
 
     @property
     def scores(self) -> dict[str, float]:
@@ -239,6 +223,8 @@ class Run:
 
     def stop(self) -> None:
         """Finish the run when this step ends, as early stopping does."""
+        if self._loop and self._loop.step is not None:
+            self._loop.step._require_open("run.stop()")
         self._request("stop")
 
     def preempt(self) -> None:
@@ -296,9 +282,3 @@ class Run:
                     raise
         if raised is not error:
             raise raised from error
-
-    def _requeue(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
-        if self.rank or not isinstance(error, Preempted) or error.cause in (BY_COMMAND, BY_CHECK, "Ctrl-C"):
-            return
-        if message := slurm.requeue(asked=error.cause in WANTS_REQUEUE):
-            print(message, file=sys.stderr)

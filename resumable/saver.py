@@ -64,9 +64,15 @@ class Saver:
         return standing is not None and self._retention.admits(self._kept, standing)
 
     def save(
-        self, entry: Entry, state: dict[str, Any], info: dict[str, Any], standing: Standing | None, recorder: Recorder
+        self,
+        entry: Entry,
+        state: dict[str, Any],
+        info: dict[str, Any],
+        standing: Standing | None,
+        recorder: Recorder,
+        prunes: bool,
     ) -> None:
-        """Returns once the state is copied. Every rank calls it."""
+        """Returns once the state is copied. Every rank calls it. A state that may be spoilt `prunes` no other."""
         self.wait()
         began = time.monotonic()
         part = self._world.together(lambda: Part(state, self._world.rank))
@@ -75,7 +81,7 @@ class Saver:
         folder, pruned = self._catalogue.path(entry), []
         if not entry.weights_only:
             candidates = [*self._kept, [entry.start, entry.step, list(standing) if standing else None]]
-            self._kept = self._retention.select(candidates)
+            self._kept = self._retention.select(candidates) if prunes else candidates
             pruned = [*self._litter, *(Entry(*item[:2]) for item in candidates if item not in self._kept)]
             info, self._litter = {**info, "kept": self._kept, "pruned": pruned[len(self._litter) :]}, []
 

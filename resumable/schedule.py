@@ -27,12 +27,18 @@ class Schedule:
         self.pace: Pace = pace
         self._scheduler_name = "scheduler".join(name.rsplit("optimizer", 1))
         self._ticks = 0
+        for group in optimizer.param_groups if self.follows_score else ():
+            group.setdefault("initial_lr", float(group["lr"]))  # Other schedulers note it themselves.
         closure = inspect.signature(type(optimizer).step).parameters.get("closure")
         self.needs_closure = closure is not None and closure.default is inspect.Parameter.empty
 
     @property
     def follows_score(self) -> bool:
         return isinstance(self.scheduler, ReduceLROnPlateau) and self.pace != "user"
+
+    def check_mode(self, mode: str) -> None:
+        if self.follows_score and (own := self._state()["mode"]) != mode:
+            raise ResumableError(f"The run's mode is {mode!r}, and ReduceLROnPlateau's is {own!r}. Give both the same.")
 
     def rates(self) -> dict[str, float]:
         rates = [float(group["lr"]) for group in self.optimizer.param_groups if group.get("lr") is not None]
@@ -79,14 +85,19 @@ class Schedule:
         Such a function is not state, so a new run length inside it would show only as a jump in the rate.
         """
         before = saved["factors"]
-        if before is None or (now := self._factors(saved["scheduler"]["last_epoch"])) in (None, before):
+        if not before or (now := _factors(self.scheduler, saved["scheduler"])) in ([], before):
             return {}
         return {f"{self._scheduler_name}.factor": (before, now)}
 
     def state_dict(self) -> dict[str, Any]:
-        factors = self._factors(self.scheduler.last_epoch) if isinstance(self.scheduler, LambdaLR) else None
         ticks = getattr(self.scheduler, "last_epoch", 0) if self.pace == "user" else self._ticks
-        return {"groups": self._groups(), "scheduler": self._state(), "ticks": ticks, "factors": factors}
+        state = self._state()
+        return {
+            "groups": self._groups(),
+            "scheduler": state,
+            "ticks": ticks,
+            "factors": _factors(self.scheduler, state),
+        }
 
     def load_state_dict(self, saved: dict[str, Any], changed: set[str], elapsed: dict[Pace, int]) -> None:
         """A setting named in `changed` keeps its present value; a schedule goes on as if it had always had it."""
@@ -105,6 +116,8 @@ class Schedule:
             return
         if not options & {"class", "groups"} and "class" not in scheduler_options:
             for group, before in zip(self.optimizer.param_groups, saved["groups"], strict=True):
+                if "lr" in options and self.follows_score and before.get("initial_lr"):  # The cuts so far stand.
+                    group["lr"] *= before["lr"] / before.pop("initial_lr")
                 group.update({key: _like(group.get(key), item) for key, item in before.items() if key not in options})
             if self.scheduler:
                 kept = {key: item for key, item in saved["scheduler"].items() if key not in scheduler_options}
@@ -116,11 +129,15 @@ class Schedule:
     def _state(self) -> dict[str, Any]:
         return _storable(self.scheduler.state_dict()) if self.scheduler else {}
 
-    def _factors(self, ticks: int) -> list[float] | None:
-        if not isinstance(self.scheduler, LambdaLR):
-            return None
+
+def _factors(scheduler: Any, state: dict[str, Any]) -> list[float]:
+    """What the function of each LambdaLR in `scheduler` gives at the step that `state` has reached."""
+    if isinstance(scheduler, LambdaLR) and "last_epoch" in state:
         # Asking must not move a callable that counts its calls. Ten digits pass over another machine's libm.
-        return [float(f"{float(function(ticks)):.10g}") for function in copy.deepcopy(self.scheduler.lr_lambdas)]
+        functions = copy.deepcopy(scheduler.lr_lambdas)
+        return [float(f"{float(function(max(0, state['last_epoch']))):.10g}") for function in functions]
+    inner = zip(getattr(scheduler, "_schedulers", ()), state.get("_schedulers", ()), strict=False)
+    return [factor for pair in inner for factor in _factors(*pair)]
 
 
 def _storable(entries: dict[str, Any], *left_out: str) -> dict[str, Any]:

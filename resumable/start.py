@@ -20,16 +20,20 @@ from resumable.scoring import Standing, forget_scores
 from resumable.settings import Permission, Settings, data_settings, plain
 
 
+class GoesBackAgain(Exception):
+    """`resume=` names the bundle that it did last time, but under other settings, so this is no mere requeue."""
+
+
 class Start:
     def __init__(
         self,
-        origin: Origin,
         parts: Parts,
         train: Loader,
         options: Options,
         settings: Settings,
         permission: Permission,
         environment: dict[str, Any],
+        origin: Origin,
     ) -> None:
         self._origin, self._world, self._permission = origin, parts.world, permission
         self.number, self.past, self.goes_back = origin.start, origin.past, origin.goes_back
@@ -42,7 +46,14 @@ class Start:
         self.batching = Batching(micro_batches, train.sampler.limits.get("batch_size"), options["equal_shares"])
         settings = settings | parts.settings() | self._loop_settings(train, options)
         self._check_ranks_agree(settings, options)
+        for schedule in parts.schedules:
+            schedule.check_mode(options["mode"])
+        for tracked in parts.tracked.values():
+            tracked.note_members()
         self._changes = self._world.on_first(lambda: self._compare(before, settings, parts)) if self.past else {}
+        if self._changes and origin.request and not origin.goes_back:
+            raise GoesBackAgain
+        self.has_changes = bool(self._changes)
         self.notes += [f"As intended, {change}." for change in self._changes.values()]
         self.description: dict[str, Any] = {"settings": settings, "environment": environment}
         self.description |= {"models": parts.engine.counts(), "request": origin.request}
@@ -79,10 +90,12 @@ class Start:
         if not self._world.on_first(compare):
             change = (
                 f"the first batch of step {self.progress.step + 1} is not what it was when the run was saved. The "
-                "data, its order or its vocabulary has changed, or it draws on a random generator of its own"
+                "data, its order or its vocabulary has changed, the loop changes the data set, or it draws on a random "
+                "generator of its own"
             )
             self._world.together(lambda: self._permission.require({"data": change}))
             self.notes.append(f"As intended, {change}.")
+            self.has_changes = True
 
     def adopt_ending(self) -> bool:
         """Whether the run had finished at this very state. If so, take over its closing scores."""
@@ -139,7 +152,8 @@ class Start:
 
     def _follow_changes(self) -> None:
         progress = self.progress
-        if "monitor" in self._changes or "mode" in self._changes:
+        monitored_set = self.description["settings"]["monitor"].partition("/")[0]
+        if self._changes.keys() & {"monitor", "mode", f"data.{monitored_set}.samples"}:
             forget_scores(progress)
             self.kept = [[start, step, None] for start, step, _ in self.kept]
         self.plan.resume(self.past["layout"], progress.cur_step)

@@ -50,6 +50,7 @@ class Step:
         self._passes = self._exchanges = self._place = 0
         self._iterating = self._validated = self._abandoned = False
         self._tally = Tally()
+        self._stamp: int | None = None
         self._totals: Totals = {}
         self._values: dict[str, float] = {}
         self._losses: list[tuple[Any, list[int]]] = []
@@ -119,8 +120,22 @@ class Step:
             self._tally.add_metrics("train", output.metrics, weight, len(samples))
         if weight:
             self._losses.append((loss.detach(), samples))
+        self._check_gradients()
         last = self._uniform and self._ticket is not None and self._place == len(self) - 1
         self._engine.backward(loss, weight, [schedule.optimizer for schedule in schedules], last)
+        self._stamp = None if self._uniform else self._engine.gradient_stamp()
+
+    def _check_gradients(self) -> None:
+        if self._stamp is not None and self._stamp != self._engine.gradient_stamp():
+            raise ResumableError(
+                "The gradients were changed after step.backward(), when they are still one rank's scaled sums. "
+                "Clip with step.update(clip_norm=...), and give every loss to step.backward()."
+            )
+        self._stamp = None
+
+    def _require_open(self, call: str) -> None:
+        if self._uniform and self._exchanges:
+            raise ResumableError(f"With uniform=True, the ranks last meet in step.update(). Call {call} before that.")
 
     def update(
         self,
@@ -143,6 +158,7 @@ class Step:
             raise ResumableError(f"clip_norm must be above 0, not {clip_norm}. None turns clipping off.")
         if self._ticket:
             self._leave_batches()
+        self._check_gradients()
         schedules = self._choose(optimizer)
         self._done += schedules
         updated = len(self._updated)
@@ -160,6 +176,7 @@ class Step:
 
     def log(self, name: str, value: Number | Mean | Sum) -> None:
         """Record `train/name`: the mean of the values that the ranks give in this step, unless a `Mean` or `Sum`."""
+        self._require_open("step.log()")
         is_echo = self._engine.is_rank_independent and not self._ticket and self._parts.world.rank
         if not (self.is_filler or is_echo):
             self._tally.add_metrics("train", {name: value}, 1.0, 1)
@@ -228,7 +245,9 @@ class Step:
             first_totals, self._totals, self._passes, self._done = self._totals, {}, passes - 1, []
             try:
                 self._engine.clear(schedule.optimizer)
+                self._exchanges = 0
                 repeat()
+                self._check_gradients()
                 self._reduce([schedule], clip_norm, lambda optimizer: None)
                 if self.skipped:
                     raise _NotFinite

@@ -1,7 +1,8 @@
 """The user's own state: what `run.track` accepts, and where in a bundle each rank finds its copy."""
 
 import random
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,35 +10,41 @@ import torch
 
 from resumable.bundle import digest
 from resumable.bundle.read import Bundle
+from resumable.bundle.tree import Place
 from resumable.cluster.world import World
 from resumable.engines.buffers import assign
 from resumable.errors import ResumableError, UnstorableState
 
-_CONTAINERS = (dict, list, set)
+_FILLABLE = (dict, list, set, deque, torch.Tensor, np.ndarray)
+_DEEPEST = 20
 _GET_AND_SET = (torch.Generator, np.random.RandomState)
 _GENERATORS = (*_GET_AND_SET, np.random.Generator, random.Random)
 
 
-@dataclass(frozen=True)
 class Tracked:
-    name: str
-    value: Any
-    # None: the ranks' copies are compared at each save, and stored apart only if they differ.
-    per_rank: bool | None
-
-    def __post_init__(self) -> None:
+    def __init__(self, name: str, value: Any, per_rank: bool | None) -> None:
+        """With `per_rank` None, the ranks' copies are compared at each save, and stored apart only if they differ."""
+        self.name, self.value, self.per_rank = name, value, per_rank
         if isinstance(self.value, torch.optim.Optimizer):
             raise ResumableError(f"{self.name!r} is an optimizer. Build it through run.prepare, which saves it too.")
         stateful = hasattr(self.value, "state_dict") and hasattr(self.value, "load_state_dict")
-        if not stateful and not isinstance(self.value, (torch.Tensor, *_CONTAINERS, *_GENERATORS)):
+        if not stateful and not isinstance(self.value, (*_FILLABLE, *_GENERATORS)):
             raise UnstorableState(
                 f"{self.name!r} is a {type(self.value).__name__}, which cannot be restored in place. Give it "
-                "state_dict and load_state_dict, or track a dict, list, set, tensor or random generator."
+                "state_dict and load_state_dict, or track a dict, list, set, deque, tensor, array or random generator."
             )
 
-    @property
-    def key(self) -> str:
-        return f"tracked.{self.name}"
+        self.key, self._members_key = f"tracked.{name}", f"members.{name}"
+        self.note_members()
+
+    def note_members(self) -> None:
+        """The user may hold on to what a container holds now, as with the tensors of a state dict."""
+        self._members = dict(_members(self.value))
+
+    def entries(self) -> dict[str, tuple[Any, bool | None]]:
+        """For a bundle: the state, and which members have been changed in place and not replaced."""
+        same = [place for place, member in _members(self.value) if self._members.get(place) is member]
+        return {self.key: (self.state(), self.per_rank)} | ({self._members_key: (same, None)} if self._members else {})
 
     def state(self) -> Any:
         value = self.value
@@ -51,9 +58,10 @@ class Tracked:
 
     def restore(self, bundle: Bundle, world: World) -> None:
         if place := locate(bundle, self.key, world.rank):
-            self._load(bundle.load(*place, accelerator=world.device))
+            same = locate(bundle, self._members_key, world.rank)
+            self._load(bundle.load(*place, accelerator=world.device), set(bundle.load(*same) if same else ()))
 
-    def _load(self, state: Any) -> None:
+    def _load(self, state: Any, same: set[Place]) -> None:
         value = self.value
         if hasattr(value, "load_state_dict"):
             value.load_state_dict(state)
@@ -63,11 +71,32 @@ class Tracked:
             value.setstate(state)
         elif isinstance(value, _GET_AND_SET):
             value.set_state(state)
-        elif isinstance(value, torch.Tensor):
-            assign(value, state)
         else:
-            value.clear()
-            value.extend(state) if isinstance(value, list) else value.update(state)
+            self._fill(value, state, (), same & self._members.keys())
+
+    def _fill(self, live: Any, state: Any, place: Place, same: set[Place]) -> None:
+        for key, item in _items(state):
+            if (inner := (*place, key)) in same:
+                self._fill(self._members[inner], item, inner, same)
+                state[key] = self._members[inner]
+        if isinstance(live, torch.Tensor):
+            assign(live, state)
+        elif isinstance(live, np.ndarray):
+            live[...] = state
+        else:
+            live.clear()
+            live.extend(state) if isinstance(live, list | deque) else live.update(state)
+
+
+def _items(value: Any) -> list[tuple[Any, Any]]:
+    return list(value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ())
+
+
+def _members(value: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
+    for key, item in _items(value) if len(place) < _DEEPEST else ():
+        if isinstance(item, _FILLABLE):
+            yield (*place, key), item
+            yield from _members(item, (*place, key))
 
 
 def arrange(states: dict[str, tuple[Any, bool | None]], world: World) -> dict[str, Any]:

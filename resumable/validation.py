@@ -1,5 +1,6 @@
 """Validation: each sample exactly once, on any number of ranks, without a trace in training."""
 
+import contextlib
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 from resumable.cluster.world import slots_of
 from resumable.errors import ResumableError
 from resumable.loader import Loader, Ticket, to_device
-from resumable.metrics import Tally, results, total
+from resumable.metrics import Key, Tally, Totals, results, total
 from resumable.output import scalar, understand
 from resumable.parts import Parts
 from resumable.plan import cut
@@ -81,16 +82,32 @@ class Lookout:
             return
         since, self._looked = time.monotonic() - self._looked, time.monotonic()
         own = {(request, "request"): [1.0] for request in self._poll()}
-        own["soon", "lookout"] = [float(since < _LOOKOUT_SECONDS / 2)]
-        totals = self._parts.exchange.add_up("validation's batch", self._batches, own)
+        totals = self._meet(own | {("soon", "lookout"): [float(since < _LOOKOUT_SECONDS / 2)]})
         heard = {name for name, part in totals if part == "request"}
         self.requests |= heard
-        # If the loss has written to tracked state, starting again would write twice.
-        if cause_in(heard) and all(self._parts.world.gather(self._parts.tracked_digest() == self._tracked)):
+        if cause_in(heard) and self.left_no_trace():
             raise Abandoned
         is_quick = self._batches > 1 and totals["soon", "lookout"] == self._parts.world.size
         self._stride = self._stride * 2 if is_quick else max(1, self._stride // 2)
         self._next = self._batches + self._stride - 1
+
+    def finish(self, error: Exception | None = None) -> None:
+        """After a set's last batch, or when one has raised, which then raises on all ranks."""
+        self._meet({("failed", "lookout"): [1.0]} if error else {}, error)
+
+    def left_no_trace(self) -> bool:
+        """If the loss has written to tracked state, validating again would write twice."""
+        return all(self._parts.world.gather(self._parts.tracked_digest() == self._tracked))
+
+    def _meet(self, own: dict[Key, list[float]], error: Exception | None = None) -> Totals:
+        def report() -> None:
+            if error:
+                raise error
+
+        totals = self._parts.exchange.add_up("validation's batch", 0, own)
+        if ("failed", "lookout") in totals:
+            self._parts.world.together(report)
+        return totals
 
 
 def check_loader(use: str, loader: Any) -> None:
@@ -118,11 +135,8 @@ def _validate_set(
     predictions: dict[int, Any] = {}
     work = list(_work(parts, name, loader, equal_shares))
     in_common = min(world.gather(len(work)))
-    batches = loader.fetch(work)
-    for number, ticket in enumerate(work):
-        if number < in_common:
-            lookout()
-        batch = to_device(next(batches), world.device)
+
+    def score(ticket: Ticket, batch: Any) -> None:
         seed_all(world.device, *ticket.position("forward"))
         with parts.engine.precision.autocast():
             mean, weight, output = understand(validation.loss(validation.model, batch), batch, len(ticket.samples))
@@ -131,7 +145,18 @@ def _validate_set(
             tally.add_metrics(name, output.metrics, weight, len(ticket.samples))
             if evaluate:
                 predictions.update(zip(ticket.samples, _per_sample(output.predictions, ticket), strict=True))
-    next(batches, None)  # Lets the workers finish their pass.
+
+    with contextlib.closing(loader.fetch(work)) as batches:
+        for number, ticket in enumerate(work):
+            if number < in_common:
+                lookout()
+            try:
+                score(ticket, to_device(next(batches), world.device))
+            except Exception as error:
+                if world.size > 1 and (equal_shares or parts.engine.needs_lockstep):
+                    raise  # The other ranks may be inside a collective of the forward pass.
+                lookout.finish(error)
+    lookout.finish()
     values = results(total(*world.gather(dict(tally.drain()))))
     values[f"{name}/nonfinite"] = values.pop(f"{name}/loss/nonfinite", 0.0)
     if evaluate:

@@ -117,7 +117,9 @@ class RunView:
             if which == "last":
                 entries = list(dict.fromkeys([*committed[:1], *self._catalogue.current()]))
             else:
-                entries = [self._catalogue.find(which, self.progress.best_step)]
+                entries = [self._catalogue.find(which, best := self.progress.best_step)]
+                if which == "best" and entries[0].step != best and self.status != "running":
+                    warnings.warn(f"The best step, {best}, has no bundle. Reading {entries[0].name}.", stacklevel=3)
             for entry in entries:
                 try:
                     with well_formed(folder := self._catalogue.path(entry)):

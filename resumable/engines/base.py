@@ -89,7 +89,7 @@ class Engine(ABC):
         settings: dict[str, Any] = {}
         for name, state in self._models.items():
             settings |= {f"{name}.shapes": state.shapes, f"{name}.frozen": state.modes()["frozen"]}
-        names = self._names()
+        names = self._names(as_prepared=True)
         for name, optimizer in self._optimizers.items():
             settings[f"{name}.groups"] = group_names(optimizer, names)
         return settings
@@ -109,7 +109,7 @@ class Engine(ABC):
         synced = any(isinstance(module, nn.SyncBatchNorm) for model in models for module in model.modules())
         if synced and self.world.size > 1 and not batching.equal_shares:
             raise agreed(ResumableError("SyncBatchNorm needs every rank in every pass. Pass equal_shares=True."))
-        self._buffers = BufferCopy(models)
+        self._buffers, self._parameters = BufferCopy(models), [p for model in models for p in model.parameters()]
         self._buffer_slots = [slot for state in self._models.values() for slot in state.persistent_slots()]
         with contextlib.ExitStack() as cleanup:
             for optimizer in self._optimizers.values():
@@ -128,6 +128,10 @@ class Engine(ABC):
 
     def enter_batch(self, slot: int | None) -> None:  # noqa: B027
         """Before each of this rank's micro-batches, with its place in the step; and with None after the last."""
+
+    def gradient_stamp(self) -> int:
+        """Changes when anything writes to a gradient."""
+        return sum(grad._version + 1 for parameter in self._parameters if (grad := parameter.grad) is not None)
 
     @abstractmethod
     def backward(self, loss: torch.Tensor, weight: float, optimizers: Sequence[Optimizer], last: bool) -> None:
@@ -209,6 +213,11 @@ class Engine(ABC):
         """State that may differ between the ranks. Mostly there is none."""
         return {name: buffers for name, state in self._models.items() if (buffers := state.changed_scratch())}
 
+    def compare_tensors(self, bundle: Bundle) -> dict[str, tuple[dict[str, str], dict[str, str]]]:
+        """For each model: the saved tensors that it has no place for, and its own that were not saved."""
+        stored = bundle.keys()
+        return {name: state.unmatched(bundle, name) for name, state in self._models.items() if name in stored}
+
     def load(self, bundle: Bundle, local_state: dict[str, Any], changed: set[str]) -> None:
         """Restore all of the above, without a collective. `changed` names the settings changed on purpose."""
         stored = bundle.keys()
@@ -232,11 +241,12 @@ class Engine(ABC):
     def _load_optimizer(self, optimizer: Optimizer, bundle: Bundle, name: str, regrouped: bool) -> None:
         load_optimizer(optimizer, bundle.load(name), self._names(), regrouped)
 
-    def _names(self) -> dict[torch.Tensor, str]:
+    def _names(self, as_prepared: bool = False) -> dict[torch.Tensor, str]:
         """Of what the optimizers step. The first model's go by their plain names, and another's by `model/name`."""
         names: dict[torch.Tensor, str] = {}
         for number, (owner, state) in enumerate(self._models.items()):
             for name, parameter in state.stepped().items():
+                name = state.first_names.get(parameter, name) if as_prepared else name
                 names.setdefault(parameter, f"{owner}/{name}" if number else name)
         return names
 

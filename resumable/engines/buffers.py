@@ -10,15 +10,18 @@ class BufferCopy:
     """Copes with modules that replace a buffer, resize it or fill an empty one, as well as those that write to it."""
 
     def __init__(self, models: Iterable[nn.Module]) -> None:
-        self._slots = [(part._buffers, name) for model in models for part in model.modules() for name in part._buffers]
+        self._tables = [part._buffers for model in models for part in model.modules()]
+        self._slots: list[tuple[dict[str, torch.Tensor | None], str]] = []
         self._originals: list[torch.Tensor | None] = []
         self._live: list[torch.Tensor] = []
         self._copies: list[torch.Tensor] = []
 
     def present(self) -> list[torch.Tensor]:
-        return [buffer for buffers, name in self._slots if (buffer := buffers[name]) is not None]
+        return [buffer for buffers in self._tables for buffer in buffers.values() if buffer is not None]
 
     def take(self) -> None:
+        if sum(map(len, self._tables)) != len(self._slots):
+            self._slots = [(buffers, name) for buffers in self._tables for name in buffers]
         if not self._slots:
             return
         self._originals = [buffers[name] for buffers, name in self._slots]

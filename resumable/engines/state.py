@@ -32,9 +32,10 @@ class ModelState:
         self.model = model
         parameters = self.parameters()
         self.shapes = {name: f"{str(p.dtype).removeprefix('torch.')}{list(p.shape)}" for name, p in parameters.items()}
-        self._sizes, first_names = {n: p.numel() for n, p in parameters.items()}, {p: n for n, p in parameters.items()}
+        self._sizes = {name: parameter.numel() for name, parameter in parameters.items()}
+        self.first_names: dict[torch.Tensor, str] = {parameter: name for name, parameter in parameters.items()}
         # A tied parameter has several names, and goes by the first.
-        self.aliases = {plain(name): first_names[p] for name, p in model.named_parameters(remove_duplicate=False)}
+        self.aliases = {plain(name): self.first_names[p] for name, p in model.named_parameters(remove_duplicate=False)}
         # Of a sharded model: this rank's range of each parameter, the same as a tensor for the optimizer, and which
         # ranges are whole on every rank.
         self.shards: dict[str, Shard] = {}
@@ -42,10 +43,11 @@ class ModelState:
         self.replicated: set[str] = set()
 
     def hold(self, shards: dict[str, Shard], replicated: set[str]) -> None:
-        self.shards, self.replicated = shards, replicated
+        self.shards, self.replicated, self.first_names = shards, replicated, {}  # Frees the whole parameters.
         self.fragments = {name: nn.Parameter(s.tensor, s.tensor.is_floating_point()) for name, s in shards.items()}
 
     def note_scratch(self) -> None:
+        self._initial_buffers = set(self._buffer_slots())
         self._initial_scratch = {name: digest(buffer) for name, buffer in self._scratch().items()}
 
     def parameters(self) -> dict[str, nn.Parameter]:
@@ -81,9 +83,25 @@ class ModelState:
                 weights[plain(key)] = value
         return weights
 
+    def unmatched(self, bundle: Bundle, name: str) -> tuple[dict[str, str], dict[str, str]]:
+        """A loop may add or remove tensors, as pruning does. A buffer that it added can be made again."""
+        saved, live = bundle.keys(name), dict.fromkeys(map(plain, self.model.state_dict()))
+        modules = self._modules()
+        late = {key for key in bundle.load("modes", name, "late_buffers") if key.rpartition(".")[0] in modules}
+        strays = [key for key in saved if key not in live and key not in late and key not in self._buffer_slots()]
+        return dict.fromkeys(strays, "a tensor"), dict.fromkeys(sorted(live.keys() - set(saved)), "a tensor")
+
+    def _modules(self) -> dict[str, nn.Module]:
+        return {plain(path): module for path, module in self.model.named_modules()}
+
     def load_weights(self, bundle: Bundle, name: str) -> None:
         into = {plain(key): self._shard(key) or value for key, value in self.model.state_dict().items()}
         saved = bundle.load(name, into=into, strict=False)
+        modules = self._modules()
+        for key in bundle.load("modes", name, "late_buffers") if bundle.keys("modes", name) else ():
+            path, _, leaf = key.rpartition(".")
+            if path in modules and not hasattr(modules[path], leaf):
+                modules[path].register_buffer(leaf, None, persistent=key in saved)
         slots = self._buffer_slots()
         for key, value in saved.items():
             if key in slots and (getattr(*slots[key]) is None or getattr(*slots[key]).shape != value.shape):
@@ -104,6 +122,7 @@ class ModelState:
         """What a loop may have switched on its way, and no state dict holds."""
         return {
             "frozen": [name for name, parameter in self.parameters().items() if not parameter.requires_grad],
+            "late_buffers": sorted(self._buffer_slots().keys() - self._initial_buffers),
             "eval": sorted({plain(name) for name, module in self.model.named_modules() if not module.training}),
         }
 
@@ -187,7 +206,8 @@ def load_optimizer(
 ) -> None:
     parameters = {name: parameter for parameter, name in names.items()}
     for added in [] if regrouped else saved["members"][len(optimizer.param_groups) :]:
-        optimizer.add_param_group({"params": [parameters[name] for name in added]})
+        if known := [parameters[name] for name in added if name in parameters]:
+            optimizer.add_param_group({"params": known})
     groups = optimizer.state_dict()["param_groups"]
     by_number = _names_by_number(groups, group_names(optimizer, names))
     state = {

@@ -1,5 +1,6 @@
 """What may change at a resume, what is refused, and going back."""
 
+import functools
 import time
 
 import pytest
@@ -69,8 +70,14 @@ def test_a_new_rate_applies_at_the_present_point_of_the_schedule(tmp_path):
 
 @pytest.mark.parametrize(
     "schedule",
-    [lr_scheduler.CosineAnnealingLR, lambda o, length: lr_scheduler.LambdaLR(o, lambda step: 1 - step / length)],
-    ids=["cosine", "hidden in a function"],
+    [
+        lr_scheduler.CosineAnnealingLR,
+        lambda o, length: lr_scheduler.LambdaLR(o, lambda step: 1 - step / length),
+        lambda o, length: lr_scheduler.SequentialLR(
+            o, [lr_scheduler.LinearLR(o), lr_scheduler.LambdaLR(o, lambda step: 1 - step / length)], [2]
+        ),
+    ],
+    ids=["cosine", "hidden in a function", "nested"],
 )
 def test_extending_a_schedule_that_knows_its_length_is_a_choice(tmp_path, schedule):
     longer = {"max_steps": 12, "scheduler": lambda optimizer: schedule(optimizer, 12)}
@@ -135,6 +142,15 @@ def test_going_back_replaces_the_later_history_once(tmp_path):
     after = view.history("train/loss")
     assert [step for step, _ in after] == list(range(1, 19))
     assert after[:7] == before[:7] and after[7] != before[7]
+
+
+def test_going_back_again_with_other_settings(tmp_path):
+    toy.train(tmp_path, keep_last=10)
+    for lr in 0.1, 0.001:
+        run = {"resume": 6, "may_change": ["lr"]}
+        toy.train(tmp_path, run=run, optimizer=functools.partial(toy.adamw, lr=lr), keep_last=10)
+    assert [start["progress"]["step"] for start in rs.read(tmp_path).starts] == [0, 6, 6]
+    assert rs.read(tmp_path).history("train/lr")[-1][1] < 0.001
 
 
 def test_going_back_to_a_bundle_that_is_not_there_lists_those_that_are(tmp_path):
@@ -202,6 +218,15 @@ def one_rank_differs(path, what):
 )
 def test_every_rank_hears_what_is_wrong_with_one(tmp_path, what, words):
     all_fail(2, words, one_rank_differs, tmp_path, what, kind=Exception, timeout=60)
+
+
+def in_a_folder_of_its_own(path):
+    toy.train(path / f"started at {rank()}")
+
+
+@pytest.mark.slow
+def test_ranks_that_name_different_folders_are_told_so(tmp_path):
+    all_fail(2, "All ranks must name one folder", in_a_folder_of_its_own, tmp_path, timeout=60)
 
 
 def in_own_group(path):

@@ -68,10 +68,10 @@ def test_a_sound_script_passes(tmp_path):
 
 
 @pytest.mark.slow
-def test_under_torchrun_from_a_users_test():
-    testing.assert_resumes_exactly(
-        [*TORCHRUN, "--standalone", "--nproc-per-node=2", *SCRIPT, "{out}", "--resume"], steps=3
-    )
+@pytest.mark.parametrize("engine", ["ddp", "fsdp", "deepspeed"])
+def test_under_torchrun_from_a_users_test(engine):
+    launcher = [*TORCHRUN, "--standalone", "--nproc-per-node=2"]
+    testing.assert_resumes_exactly([*launcher, *SCRIPT, "{out}", "--resume", f"--engine={engine}"], steps=2)
 
 
 @pytest.mark.slow

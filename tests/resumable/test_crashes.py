@@ -80,3 +80,11 @@ def test_two_nodes_of_which_one_dies(tmp_path):
             assert (first.wait(200), replacement.wait(30)) == (0, 0)
     assert rs.read(path).starts[-1]["progress"]["step"] >= 5
     assert_ends_as_unbroken(path, 2)
+
+
+def test_the_deepspeed_launcher(tmp_path):
+    options = ["--num_gpus=2", "--master_addr=127.0.0.1", f"--master_port={free_port()}", "--hostfile=/dev/null/none"]
+    launcher = [TORCHRUN[0], "-m", "deepspeed.launcher.runner", *options, "--module", SCRIPT[1]]
+    with running(*launcher, tmp_path / "run", cwd=tmp_path) as job:
+        assert job.wait(200) == 0
+    assert_ends_as_unbroken(tmp_path / "run", 2)

@@ -11,9 +11,10 @@ from tests.support.ranks import KILLED, all_fail, attempt, die, on_ranks
 pytestmark = pytest.mark.gpu
 
 
-def on_cuda(path, precision="fp32", backend=None, kill_at=None, **options):
+def on_cuda(path, precision="fp32", backend=None, kill_at=None, engine="ddp", **options):
     # gloo lets several ranks share one GPU.
     run = {"device": "cuda:0" if backend == "gloo" else "cuda", "precision": precision, "backend": backend}
+    run["engine"] = engine
     train = toy.loader(toy.Sequences(poisoned={4}), "dynamic", num_workers=1, pin_memory=True)
 
     def before(run):
@@ -39,6 +40,31 @@ def test_sigkill(tmp_path, ranks, backend):
     for name in "killed", "unbroken":
         on_ranks(ranks, on_cuda, tmp_path / name, "bf16", backend)
     assert toy.outcome(tmp_path / "killed") == toy.outcome(tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize(
+    "engine",
+    [
+        "elastic",
+        "fsdp",
+        rs.FSDP(offload=True),
+        *(rs.DeepSpeed(stage=stage) for stage in range(4)),
+        rs.DeepSpeed(offload=True),
+    ],
+    ids=str,
+)
+def test_every_engine(tmp_path, engine, precision):
+    ranks = min(2, torch.cuda.device_count())
+    on_ranks(ranks, on_cuda, tmp_path / "unbroken", precision, engine=engine, epochs=1)
+    on_ranks(ranks, on_cuda, tmp_path / "stopped", precision, engine=engine, epochs=1, stop_at="every step")
+    assert toy.outcome(tmp_path / "stopped") == toy.outcome(tmp_path / "unbroken")
+
+
+def test_elastic_on_other_ranks(tmp_path):
+    for ranks in 1, 3:
+        on_ranks(ranks, on_cuda, tmp_path / str(ranks), "bf16", "gloo", engine="elastic")
+    assert toy.outcome(tmp_path / "1") == toy.outcome(tmp_path / "3")
 
 
 def fused(model):

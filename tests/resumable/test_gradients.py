@@ -179,6 +179,18 @@ def test_skips_in_a_row_end_the_run_also_across_resumes(tmp_path):
     assert (rs.read(tmp_path).status, rs.read(tmp_path).progress.step) == ("failed", 4)
 
 
+def test_divergence_leaves_a_bundle_from_before_it(tmp_path):
+    def optimizer(model):
+        return torch.optim.SGD(model.parameters(), 0.1)
+
+    def spike(optimizer):
+        return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: math.inf if step == 5 else 1)
+
+    with pytest.raises(rs.Diverged):
+        toy.train(tmp_path, optimizer=optimizer, scheduler=spike, valid=None, save_every=2, max_skips=10)
+    assert all(tensor.isfinite().all() for tensor in rs.read(tmp_path).weights(4).values())
+
+
 @pytest.mark.slow
 def test_all_ranks_hear_of_divergence(tmp_path):
     all_fail(2, "diverged", diverge, tmp_path, kind=rs.Diverged)

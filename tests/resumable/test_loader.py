@@ -65,10 +65,10 @@ class BrokenInBulk(Broken):
 @pytest.mark.parametrize("kind", [Broken, BrokenInBulk])
 def test_a_sample_that_raises_is_named_and_can_be_mended(tmp_path, kind, workers):
     with pytest.raises(rs.SampleError, match=r"Sample 7 of the train set raised FileNotFoundError: 7\.wav"):
-        toy.train(tmp_path, train=toy.loader(kind(augment=False), num_workers=workers), save_every=1)
+        toy.train(tmp_path, train=toy.loader(kind(augment=False), num_workers=workers), micro_batches=1)
     done = rs.read(tmp_path).progress.step
-    toy.train(tmp_path, train=toy.loader(toy.Sequences(augment=False)))
-    assert rs.read(tmp_path).starts[-1]["progress"]["step"] == done
+    toy.train(tmp_path, train=toy.loader(toy.Sequences(augment=False)), micro_batches=1)
+    assert rs.read(tmp_path).starts[-1]["progress"]["step"] == done > 0
 
 
 def test_outside_a_run_it_is_repeatable_and_leaves_the_generators_alone():

@@ -10,6 +10,7 @@ import torch
 import torch.distributed.nn.functional as collectives
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import prune
 
 import resumable as rs
 from tests.support import toy
@@ -118,6 +119,47 @@ def test_tracked_state_is_restored_at_once(tmp_path):
                 plain_step(step, model)
 
 
+def holding_on_to_members(path, stops):
+    with toy.open_run(path) as run:
+        model, _ = run.prepare(toy.Net(), toy.adamw)
+        average = nn.Linear(7, 3)
+        run.track("average", average.state_dict())
+        notes = run.track("notes", {"snapshot": model.state_dict(), "counts": np.zeros(2)})
+        losses, counts = notes.setdefault("losses", []), notes["counts"]
+        for step in run.steps(toy.loader(), max_steps=5):
+            plain_step(step, model)
+            average.weight.detach().lerp_(model.head.weight.detach(), 0.5)
+            losses.append(step.number)
+            counts += 1
+            if step.number == 2:  # No longer the model's own tensors, which a resume must not write this into.
+                notes["snapshot"] = copy.deepcopy(model.state_dict())
+            if stops:
+                run.preempt()
+
+
+def test_members_of_tracked_containers_keep_their_identity(tmp_path):
+    assert assert_exact(holding_on_to_members, tmp_path).state()["tracked.notes"]["losses"] == [1, 2, 3, 4, 5]
+
+
+def pruning(path, stops, rebuilds=True):
+    with toy.open_run(path) as run:
+        model, _ = run.prepare(toy.Net(), toy.adamw)
+        if rebuilds and run.progress.step >= 2:
+            prune.identity(model.head, "weight")
+        for step in run.steps(toy.loader(), max_steps=5):
+            plain_step(step, model)
+            if step.number == 2:
+                prune.l1_unstructured(model.head, "weight", 0.5)
+            if stops:
+                run.preempt()
+
+
+def test_a_model_whose_tensors_change_must_be_rebuilt(tmp_path):
+    with pytest.raises(rs.SettingsChanged, match=r"head\.weight_orig was 'a tensor' and is now \(not set\)"):
+        toy.with_stops(pruning, tmp_path / "forgetful", stops=True, rebuilds=False)
+    assert_exact(pruning, tmp_path)
+
+
 class Restless(nn.Module):
     """Keeps state in every place that a module can."""
 
@@ -130,10 +172,12 @@ class Restless(nn.Module):
 
     def forward(self, frames):
         self.calls += 1
+        if not hasattr(self, "first"):
+            self.register_buffer("first", frames[0].clone())
         self.scratch = self.scratch + frames.mean()
         self.growing = torch.cat([self.growing, frames[0, :1]])
         self.late = frames.mean() if self.late is None else self.late
-        return self.net(frames + self.scratch + self.growing.sum() + self.late + self.calls)
+        return self.net(frames + self.first + self.scratch + self.growing.sum() + self.late + self.calls)
 
     def get_extra_state(self):
         return {"calls": self.calls}
@@ -175,7 +219,7 @@ class Tiring(toy.Sequences):
 
 def test_a_data_set_is_told_its_epoch(tmp_path):
     with toy.open_run(tmp_path) as run:
-        train = toy.loader(Tiring(4), num_workers=1, persistent_workers=True)
+        train = toy.loader(torch.utils.data.Subset(Tiring(4), range(4)), num_workers=1, persistent_workers=True)
         seen = [int(batch["frames"][0, 0]) for step in run.steps(train, epochs=3) for batch in step]
     assert seen == [0, 0, 1, 1, 2, 2]
 
@@ -285,6 +329,21 @@ def test_one_rank_can_stop_all(tmp_path):
     assert attempt(3, parting, tmp_path, "stop") == [2, 2, 2]
 
 
+def clip_by_hand(step, model):
+    step.backward(model.head.bias.sum())
+    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    step.update()
+
+
+@pytest.mark.parametrize("late", [lambda run, step: run.stop(), lambda run, step: step.log("late", 1)])
+def test_a_uniform_step_takes_nothing_after_its_update(tmp_path, late):
+    with pytest.raises(rs.ResumableError, match="before that"), toy.open_run(tmp_path) as run:
+        model, _ = run.prepare(toy.Net(), toy.adamw)
+        for step in run.steps(toy.loader(), uniform=True):
+            plain_step(step, model)
+            late(run, step)
+
+
 @pytest.mark.parametrize(
     ("body", "words"),
     [
@@ -296,6 +355,7 @@ def test_one_rank_can_stop_all(tmp_path):
         (lambda step, *_: step.backward(torch.ones(())), "does not depend on any trainable"),
         (lambda step, *_: step.backward(1.0), "returned a float"),
         (lambda step, model, _: step.backward(rs.Output(model.head.bias.sum(), -1)), "The weight is -1"),
+        (lambda step, model, _: clip_by_hand(step, model), r"Clip with step\.update"),
         (lambda step, *_: step.log("loss", 1), "is taken"),
         (lambda step, *_: step.log("many", torch.ones(2)), "train/many must be one number"),
     ],

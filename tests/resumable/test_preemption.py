@@ -273,6 +273,19 @@ def test_a_time_limit(tmp_path, ranks):
     assert rs.read(tmp_path).progress.step > 1
 
 
+def endless_validation(path):
+    def loss(model, batch):
+        time.sleep(0 if model.training else 0.05)
+        return toy.loss(model, batch)
+
+    toy.train(path, run={"time_limit": "3s"}, loss=loss, valid=toy.loader(toy.Sequences(2000)), validate_every=1)
+
+
+def test_a_validation_that_never_fits_in_the_time_limit_is_not_tried_for_ever(tmp_path):
+    assert_preempted(attempt(1, endless_validation, tmp_path), tmp_path, "the time limit is near")
+    assert "longer than the time limit" in str(attempt(1, endless_validation, tmp_path)[0])
+
+
 def test_the_save_and_stop_commands(tmp_path):
     def command(*words):
         return subprocess.run([sys.executable, "-m", "resumable", *words, tmp_path], capture_output=True, text=True)

@@ -9,7 +9,7 @@ from torch import nn
 import resumable as rs
 from samplers import StatefulDistributedSampler
 from tests.support import toy
-from tests.support.ranks import on_ranks
+from tests.support.ranks import all_fail, on_ranks
 
 
 def indices_as_scores(path, equal_shares=False):
@@ -139,3 +139,83 @@ def test_a_misspelt_monitor_is_named_and_loses_nothing(tmp_path):
     view = rs.read(tmp_path)
     assert view.starts[-1]["progress"]["step"] == 6
     assert view.progress.best_score == max(score for _, score in view.history("valid/acc")[1:])
+
+
+def stop_at_a_target(path, stop_at=None):
+    runs = []
+
+    def evaluate(predictions):
+        if runs[-1].progress.step == 6:
+            runs[-1].stop()
+        return {}
+
+    toy.train(path, evaluate=evaluate, before=runs.append, stop_at=stop_at)
+
+
+def test_evaluate_can_stop_the_run(tmp_path):
+    toy.with_stops(stop_at_a_target, tmp_path, "every step")
+    assert (rs.read(tmp_path).status, rs.read(tmp_path).progress.step) == ("early_stopped", 6)
+
+
+def with_a_mistake(path, where=None):
+    def loss(model, batch):
+        if where == "loss" and not model.training and 4 in batch["ids"]:
+            raise KeyError("a mistake")
+        return toy.loss(model, batch)
+
+    toy.train(path, loss=loss, evaluate=lambda predictions: {}["a mistake"] if where == "evaluate" else {})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("where", ["loss", "evaluate"])
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_an_error_in_a_validation_loses_no_step(tmp_path, ranks, where):
+    all_fail(ranks, "a mistake", with_a_mistake, tmp_path / "mended", where, kind=Exception)
+    for name in "mended", "unbroken":
+        on_ranks(ranks, with_a_mistake, tmp_path / name)
+    assert rs.read(tmp_path / "mended").starts[-1]["progress"]["step"] == 6
+    assert toy.outcome(tmp_path / "mended") == toy.outcome(tmp_path / "unbroken")
+
+
+def best_as_read_at_once(path, test=False):
+    with toy.open_run(path) as run:
+        model = run.fit(toy.Net(), toy.loss, train=toy.loader(), valid=toy.loader(), max_steps=7, validate_every=5)
+        if test:
+            run.validate(model, toy.loss, {"test": toy.loader()})
+        return rs.read(path).state("best")["run"]["progress"]["step"], run.progress.best_step
+
+
+def test_a_closing_score_can_be_read_at_once_even_from_an_object_store(tmp_path):
+    assert best_as_read_at_once(f"memory://{tmp_path.name}") == (7, 7)
+
+
+def test_a_finished_run_can_be_scored_later(tmp_path):
+    for test in False, True, True:
+        best_as_read_at_once(tmp_path, test)
+    view = rs.read(tmp_path)
+    assert [[step for step, _ in view.history(f"{name}/loss")] for name in ("valid", "test")] == [[5, 7], [7]]
+    assert (view.status, len(view.starts)) == ("completed", 2)
+
+
+def test_another_validation_set_starts_the_best_score_afresh(tmp_path):
+    scripted(tmp_path, [1, 2])
+    scripted(tmp_path, [1, 2, 9, 8], valid=rs.Loader(range(3), batch_size=1), run={"may_change": ["valid"]})
+    assert rs.read(tmp_path).progress.best_step == 4
+
+
+def test_a_plateau_scheduler_agrees_with_the_run_and_keeps_its_cuts(tmp_path):
+    plateau = {
+        "scheduler": lambda optimizer: torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0)
+    }
+    with pytest.raises(rs.ResumableError, match="Give both the same"):
+        scripted(tmp_path, [1], mode="max", **plateau)
+    scripted(tmp_path, [1, 2], **plateau)
+    for scores in [1, 2, 2], [1, 2, 2, 2]:
+        scripted(tmp_path, scores, optimizer=lambda model: toy.adamw(model, 1.0), run={"may_change": ["lr"]}, **plateau)
+    assert [rate for _, rate in rs.read(tmp_path).history("train/lr")] == [0.02, 0.02, 0.5, 0.25]
+
+
+def test_one_loader_can_train_and_validate(tmp_path):
+    shared = toy.loader(num_workers=1, persistent_workers=True)
+    weights = toy.train(tmp_path / "shared", train=shared, valid=shared, validate_every=4, epochs=1)
+    assert toy.same_bits(weights, toy.train(tmp_path / "apart", epochs=1))

@@ -13,6 +13,8 @@ parser = argparse.ArgumentParser()
 parser.add_argument("out")
 parser.add_argument("--slow-while", type=Path)
 parser.add_argument("--resume", action="store_true")
+parser.add_argument("--engine", default="ddp")
+parser.add_argument("--local_rank")
 parser.add_argument("--pace", type=float, default=0.1)
 parser.add_argument("--epochs", type=int, default=6)
 parser.add_argument("--kill", type=int, nargs="*", default=[], help="the last rank dies once at each of these steps")
@@ -31,4 +33,5 @@ def before(run):
 
 torch.set_num_threads(1)
 options = {"train": toy.loader(num_workers=1, persistent_workers=True), "epochs": args.epochs, "save_every": 5}
-toy.train(args.out, run={"verbose": True, "resume": args.resume, "timeout": "60s"}, before=before, **options)
+run = {"verbose": True, "resume": args.resume, "timeout": "60s", "engine": args.engine}
+toy.train(args.out, run=run, before=before, **options)

@@ -1,6 +1,7 @@
 """DeepSpeed's ZeRO, which shards and sums. Scaling, clipping, skipping and the schedule are the run's, as elsewhere."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -20,6 +21,7 @@ from resumable.engines.sharded import ShardedEngine
 from resumable.engines.state import ModelState, parameters_of
 from resumable.errors import ResumableError
 from resumable.randomness import preserved
+from samplers.keys import derive_key
 
 
 class DeepSpeedEngine(ShardedEngine):
@@ -30,6 +32,7 @@ class DeepSpeedEngine(ShardedEngine):
         self.make_optimizer, self.make_scheduler = self._config.make_optimizer, self._config.make_scheduler
         self._zero: Zero | None = None
         self._has_gradients = False
+        self._arrivals: list[str] = []
 
     def _place(
         self, state: ModelState, initial: InitialValues, make_optimizers: MakeOptimizers
@@ -55,6 +58,18 @@ class DeepSpeedEngine(ShardedEngine):
         state.hold(shards, replicated={name for name, p in parameters.items() if self._zero.is_replicated(p)})
         for name, parameter in self._trained.items():
             self._intercept(parameter, state.fragments[name])
+            parameter.register_hook(functools.partial(self._arrived, name))
+
+    def _arrived(self, name: str, grad: torch.Tensor) -> None:
+        self._arrivals.append(name)
+
+    def _require_same_arrivals(self) -> None:
+        """ZeRO sums whatever arrives in the same place on each rank, and would mix up parameters without an error."""
+        key, self._arrivals = derive_key(*self._arrivals) >> 11, []
+        if self._config.stage and len(set(self.world.share(key))) > 1:
+            raise agreed(
+                ResumableError('ZeRO needs all ranks to use the same parameters. Use engine="ddp" or stage 0.')
+            )
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | self._config.settings()
@@ -86,6 +101,7 @@ class DeepSpeedEngine(ShardedEngine):
             decide({optimizer: 0.0})
             return
         assert self._zero
+        self._require_same_arrivals()
         used, factors = set(self._used_anywhere(optimizer)), list[float | None]()
 
         def step(norm: float, grads: dict[torch.Tensor, torch.Tensor]) -> None:

@@ -120,7 +120,11 @@ def _read(source: Any) -> dict[str, Any]:
         raise ResumableError(f"The DeepSpeed config {source} cannot be read as JSON: {error}") from error
     if not isinstance(given, Mapping):
         raise ResumableError(f"The DeepSpeed config {source} must hold a JSON object.")
-    return _without_auto(given)
+    given = _without_auto(given)
+    for key in ("zero_optimization", "optimizer", "scheduler", "fp16", "bf16", "bfloat16", "torch_autocast"):
+        if not isinstance(given.get(key, {}), dict):
+            raise ResumableError(f"The DeepSpeed config's {key} must be a JSON object, not {given[key]!r}.")
+    return given
 
 
 def _without_auto(section: Mapping[str, Any]) -> dict[str, Any]:

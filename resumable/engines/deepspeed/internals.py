@@ -1,5 +1,6 @@
 """The one place that calls DeepSpeed, and that relies on its private attributes. The conformance tests guard it."""
 
+import copy
 import logging
 import os
 from collections.abc import Callable
@@ -52,6 +53,10 @@ class Zero:
         self._shapes = {parameter: tuple(parameter.shape) for parameter in model.parameters()}
         os.environ.setdefault("LOCAL_RANK", str(world.device.index or 0))
         deepspeed.init_distributed(str(torch.distributed.get_backend()), dist_init_required=False, verbose=False)
+        try:
+            deepspeed.runtime.zero.config.get_zero_config(copy.deepcopy(config))
+        except ValueError as error:
+            raise ResumableError(f"DeepSpeed refuses the config's zero_optimization: {error}") from error
         if self._stage == 3:  # One parameter at a time, where `initialize` would first move them all to the device.
             deepspeed.zero.Init(module=model, config_dict_or_path=config, dtype=trained[0].dtype)
             for buffer in model.buffers():

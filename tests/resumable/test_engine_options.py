@@ -1,0 +1,307 @@
+"""What is particular to each engine."""
+
+import json
+
+import pytest
+import torch
+import torch.distributed.nn.functional as collectives
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import resumable as rs
+from resumable.cluster.world import slots_of
+from resumable.engines import gradients
+from resumable.engines.elastic import _Tree
+from tests.support import toy
+from tests.support.ranks import all_fail, attempt, on_ranks, rank
+from tests.support.reference import values
+
+slow = pytest.mark.slow
+
+
+@given(st.integers(1, 70), st.integers(1, 20))
+def test_the_summation_tree_is_the_same_for_any_ranks(count, ranks):
+    def shape(ranks):
+        whole = _Tree(lambda left, right: (left, right))
+        for each in range(ranks):
+            own = _Tree(lambda left, right: (left, right))
+            for slot in slots_of(each, ranks, count):
+                own.push(slot, 1, slot)
+                assert len(own.nodes) <= 2 * count.bit_length()
+            for node in own.nodes:
+                whole.push(*node)
+        return whole.total()
+
+    assert shape(ranks) == shape(1)
+
+
+def elastic(path, precision, micro_batches, stop_at=None):
+    gradients._BUCKET_BYTES = 100
+    train = toy.loader(toy.Sequences(45, poisoned={4}), "dynamic")
+    options = {"early_stop": rs.EarlyStop(2, min_delta=0.05), "validate_every": 3, "epochs": 20, "stop_at": stop_at}
+    toy.train(
+        path, run={"engine": "elastic", "precision": precision}, train=train, micro_batches=micro_batches, **options
+    )
+
+
+@slow
+@pytest.mark.parametrize(("precision", "micro_batches"), [("fp32", 7), ("bf16", 3), ("fp16", 5)])
+def test_elastic_gives_the_same_bits_on_any_ranks(tmp_path, precision, micro_batches):
+    on_ranks(1, elastic, tmp_path / "stayed", precision, micro_batches)
+    for ranks, stop_at in (3, 2), (1, 4), (2, 7):
+        attempt(ranks, elastic, tmp_path / "moved", precision, micro_batches, stop_at)
+    on_ranks(4, elastic, tmp_path / "moved", precision, micro_batches)
+    assert toy.outcome(tmp_path / "moved") == toy.outcome(tmp_path / "stayed")
+    view = rs.read(tmp_path / "moved")
+    assert [start["environment"]["ranks"] for start in view.starts] == [3, 1, 2, 4]
+    assert view.status == "early_stopped" and view.weights()["norm.num_batches_tracked"] == view.progress.updates
+    assert not any("changed" in note for start in view.starts for note in start["notes"])
+
+
+def two_models(path, engine, stops=False):
+    with toy.open_run(path, engine=engine) as run:
+        generator, generator_optimizer = run.prepare(nn.Linear(2, 5), toy.adamw, name="generator")
+        critic, critic_optimizer = run.prepare(toy.Net(), toy.adamw, name="critic")
+        for step in run.steps(toy.loader(), max_steps=5, micro_batches=3):
+            for batch in step:
+                fake = generator(torch.randn(4, 2))
+                step.backward(critic(fake).mean() - critic(batch["frames"]).mean(), critic_optimizer)
+            step.update(critic_optimizer)
+            for _ in step:
+                score = critic(generator(torch.randn(4, 2))).mean()
+                step.backward(-score / (step.number != 3), generator_optimizer)
+                step.log("score", score)
+            step.update(generator_optimizer)
+            step.log("tenth", 0.1 * step.number)
+            if stops:
+                run.preempt()
+
+
+@slow
+def test_two_optimizers_are_elastic_too(tmp_path):
+    for ranks in 1, 3:
+        on_ranks(ranks, two_models, tmp_path / str(ranks), "elastic")
+    assert toy.outcome(tmp_path / "1") == toy.outcome(tmp_path / "3")
+
+
+@slow
+def test_two_optimizers_under_fsdp(tmp_path):
+    on_ranks(2, toy.with_stops, two_models, tmp_path / "stopped", "fsdp", stops=True)
+    for engine in "fsdp", "ddp":
+        on_ranks(2, two_models, tmp_path / engine, engine)
+    assert toy.outcome(tmp_path / "stopped") == toy.outcome(tmp_path / "fsdp")
+    weights = [rs.read(tmp_path / engine).weights(model="generator") for engine in ("fsdp", "ddp")]
+    torch.testing.assert_close(*weights)
+    all_fail(1, "DeepSpeed takes one optimizer", two_models, tmp_path / "deepspeed", "deepspeed")
+
+
+def queue_in_batches(run, step, model):
+    for batch in step:
+        model.queue.append(len(batch))
+
+
+def two_passes(run, step, model):
+    for _ in range(2):
+        for batch in step:
+            step.backward(toy.loss(model, batch))
+
+
+@pytest.mark.parametrize(
+    ("body", "options", "words"),
+    [
+        (None, {"micro_batches": None}, "needs micro_batches="),
+        (None, {"equal_shares": True}, "equal_shares"),
+        (queue_in_batches, {}, "tracked state is changed inside"),
+        (two_passes, {}, "two passes"),
+        (lambda run, step, model: step.backward(model.head.bias.sum()), {}, "outside `for batch in step`"),
+    ],
+)
+def test_elastic_refuses_what_depends_on_the_ranks(tmp_path, body, options, words):
+    with pytest.raises(rs.ResumableError, match=words), toy.open_run(tmp_path, engine="elastic") as run:
+        model, _ = run.prepare(toy.Net(), toy.adamw)
+        model.queue = run.track("queue", [])
+        for step in run.steps(toy.loader(), **{"micro_batches": 2} | options):
+            body(run, step, model)
+
+
+def test_elastic_refuses_sync_batch_norm(tmp_path):
+    with pytest.raises(rs.ResumableError, match="norm is a SyncBatchNorm"):
+        toy.train(tmp_path, run={"engine": "elastic"}, model=lambda: nn.SyncBatchNorm.convert_sync_batchnorm(toy.Net()))
+
+
+def heavy_weights(model, batch):
+    output = toy.loss(model, batch)
+    return rs.Output(output.loss, output.weight * 100_000, metrics=output.metrics)
+
+
+def with_less_precise_traffic(folder, run):
+    job = {"run": run, "model": lambda: toy.Net(plain=True), "loss": heavy_weights, "micro_batches": 3}
+    job["train"] = toy.loader(toy.Sequences(augment=False))
+    toy.train(folder / "unbroken", **job)
+    toy.with_stops(toy.train, folder / "stopped", stop_at=5, **job)
+    toy.train(folder / "precise", **job | {"run": {**run, "engine": "ddp"}})
+
+
+@slow
+@pytest.mark.parametrize(
+    "run",
+    [
+        {"engine": rs.DDP(compress="bf16")},
+        {"engine": rs.DDP(compress="fp16")},
+        {"engine": rs.FSDP(gather_in_bf16=True), "precision": "bf16"},
+    ],
+    ids=["bf16", "fp16", "fsdp"],
+)
+def test_compressed_traffic(tmp_path, run):
+    on_ranks(3, with_less_precise_traffic, tmp_path, run)
+    assert toy.outcome(tmp_path / "stopped") == toy.outcome(tmp_path / "unbroken")
+    norms, precise = (values(tmp_path / name, "train/grad_norm") for name in ("unbroken", "precise"))
+    assert norms != precise and norms == pytest.approx(precise, rel=0.05)
+
+
+def mixing_ranks(path, engine, precision, whole):
+    """Each sample's loss depends on the other rank's samples, and the ranks' weights differ."""
+
+    def model():
+        normalising = engine == rs.DDP(sync_batch_norm=True)
+        return nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4) if normalising else nn.Identity(), nn.Linear(4, 1))
+
+    def loss(model, batch):
+        outputs, weights = model(batch[:, :3])[:, 0].float(), batch[:, 3]
+        everyones = outputs if whole else torch.cat(collectives.all_gather(outputs))
+        return rs.Output(rs.Sum(((outputs - 2 * everyones.mean()).square() * weights).sum()), weights.sum())
+
+    rows = torch.cat([torch.linspace(-1, 1, 36).view(12, 3).sin(), 1 + torch.arange(12.0)[:, None] ** 2], 1)
+    run = {"engine": "ddp" if whole else engine, "precision": precision, "loss_scale": rs.LossScale(initial=64)}
+    job = {"optimizer": lambda model: torch.optim.SGD(model.parameters(), 0.1), "micro_batches": 1 if whole else 2}
+    train = rs.Loader(rows, batch_size=4 if whole else 2)
+    toy.train(path, run=run, model=model, loss=loss, train=train, valid=None, epochs=1, equal_shares=True, **job)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("engine", "precision"),
+    [(rs.DDP(sync_batch_norm=True), "fp32"), ("ddp", "fp32"), ("fsdp", "fp16"), ("deepspeed", "fp32")],
+)
+def test_collectives_in_the_pass_give_the_gradient_of_one_large_batch(tmp_path, engine, precision):
+    on_ranks(2, mixing_ranks, tmp_path / "two", engine, precision, whole=False)
+    mixing_ranks(tmp_path / "one", engine, precision, whole=True)
+    two, one = (
+        (rs.read(path).weights(), values(path, "train/grad_norm")) for path in (tmp_path / "two", tmp_path / "one")
+    )
+    tolerance = 3e-3 if precision == "fp16" else 1e-5
+    torch.testing.assert_close(two, one, rtol=tolerance, atol=tolerance)
+
+
+class Branching(toy.Net):
+    def __init__(self):
+        super().__init__(plain=True)
+        self.other = nn.Linear(3, 3)
+
+    def forward(self, frames):
+        return (self.unused if rank() else self.other)(super().forward(frames))
+
+
+def branching(path, engine):
+    toy.train(path, run={"engine": engine}, model=Branching, max_steps=2, valid=None)
+
+
+@slow
+def test_ranks_that_use_different_parameters(tmp_path):
+    for name, engine in ("ddp", "ddp"), ("fsdp", "fsdp"), ("zero0", rs.DeepSpeed(stage=0)):
+        on_ranks(2, branching, tmp_path / name, engine)
+        torch.testing.assert_close(rs.read(tmp_path / name).weights(), rs.read(tmp_path / "ddp").weights())
+    all_fail(2, "use the same parameters", branching, tmp_path / "zero2", "deepspeed")
+
+
+def with_optimizer(path, engine, name):
+    def optimizer(model):
+        return getattr(torch.optim, name)([p for p in model.parameters() if p.ndim == 2 or name != "Muon"], lr=0.01)
+
+    toy.with_stops(toy.train, path, run={"engine": engine}, optimizer=optimizer, max_steps=3, stop_at="every step")
+
+
+@slow
+@pytest.mark.parametrize("name", ["Adagrad", "NAdam", "RMSprop"])
+def test_optimizers_that_treat_each_element_alone_can_be_sharded(tmp_path, name):
+    for engine in "ddp", "deepspeed":
+        on_ranks(2, with_optimizer, tmp_path / engine, engine, name)
+    torch.testing.assert_close(*(rs.read(tmp_path / e).weights()["head.weight"] for e in ("ddp", "deepspeed")))
+
+
+@slow
+@pytest.mark.parametrize("name", ["Adafactor", "Muon", "LBFGS"])
+def test_other_optimizers_are_refused(tmp_path, name):
+    all_fail(1, f"{name} needs whole parameters", with_optimizer, tmp_path, "fsdp", name)
+
+
+def test_a_meta_tensor_that_nothing_initialises_is_named(tmp_path):
+    def model():
+        net = toy.Net()
+        net.gain = nn.Parameter(torch.ones(3, device="meta"))
+        return net
+
+    with pytest.raises(rs.ResumableError, match=r"gain was built on the meta device.*Net\.reset_parameters"):
+        toy.train(tmp_path, model=model)
+
+
+CONFIG = {
+    "zero_optimization": {"stage": 3, "overlap_comm": True, "reduce_bucket_size": "auto"},
+    "optimizer": {"type": "Adam", "params": {"lr": 0.02, "betas": [0.8, 0.9], "eps": "auto"}},
+    "scheduler": {
+        "type": "WarmupLR",
+        "params": {"warmup_max_lr": 0.02, "warmup_num_steps": 4, "warmup_type": "linear"},
+    },
+    "bf16": {"enabled": "auto"},
+    "gradient_clipping": 0.01,
+    "gradient_accumulation_steps": 2,
+    "train_micro_batch_size_per_gpu": 2,
+    "train_batch_size": "auto",
+    "tensorboard": {"enabled": False},
+}
+
+
+def configured(path, config, stop_at=None, stage=None, **options):
+    with toy.open_run(path, engine=rs.DeepSpeed(stage=stage, config=config)) as run:
+
+        def loss(model, batch):
+            if stop_at:
+                run.preempt()
+            return toy.loss(model, batch)
+
+        run.fit(toy.Net(), loss, train=toy.loader(), epochs=2, **options)
+
+
+@slow
+def test_a_users_ds_config(tmp_path):
+    (file := tmp_path / "ds_config.json").write_text(json.dumps(CONFIG, indent=1), "utf-8-sig", newline="\r\n")
+    on_ranks(2, configured, tmp_path / "unbroken", file)
+    on_ranks(2, toy.with_stops, configured, tmp_path / "stopped", file, "every step")
+    assert toy.outcome(tmp_path / "stopped") == toy.outcome(tmp_path / "unbroken")
+    assert values(tmp_path / "stopped", "train/lr") == pytest.approx([0, 0, 0.005, 0.01, 0.015, 0.02])
+    start = rs.read(tmp_path / "stopped").starts[0]
+    expected = {"optimizer.betas": [0.8, 0.9], "optimizer.weight_decay": 0, "micro_batches": 4, "clip_norm": 0.01}
+    assert {key: start["settings"][key] for key in expected} == expected
+    assert start["notes"][0].startswith("ZeRO stage 3 needs about")
+
+
+@slow
+@pytest.mark.parametrize(
+    ("change", "options", "words"),
+    [
+        ({}, {"stage": 1}, "zero_optimization.stage means 3, but the run's stage is 1"),
+        ({}, {"clip_norm": 1.0}, "gradient_clipping means 0.01, but the run's clip_norm is 1.0"),
+        ({}, {"micro_batches": 3}, "gradient_accumulation_steps means 2"),
+        ({}, {"optimizer": toy.adamw}, "Both the script and the engine's config name the optimizer"),
+        ({"train_batch_size": 64}, {}, "train_batch_size means 64"),
+        ({"fp16": {"enabled": True}}, {}, "fp16.enabled means 'fp16', but the run's precision is 'fp32'"),
+        ({"optimizer": {"type": "Lamb", "params": {"lr": 1}}}, {}, "'Lamb' is not one of torch's"),
+        ({"zero_optimization": {"offload_param": {"device": "nvme"}}}, {}, "offload_param"),
+        ({"zero_optimization": {"stage": 2, "misspelt": 1}}, {}, "misspelt"),
+        ({"zero_optimization": 2}, {}, "zero_optimization must be"),
+        ({"pipeline": {"stages": 2}}, {}, "'pipeline' is not supported"),
+    ],
+)
+def test_a_ds_config_that_contradicts_the_run(tmp_path, change, options, words):
+    all_fail(1, words, configured, tmp_path, CONFIG | change, **options)
