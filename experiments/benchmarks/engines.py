@@ -24,7 +24,7 @@ from samplers import DistributedDynamicBatchSampler
 
 ENGINES: dict[str, Any] = {"ddp": "ddp", "elastic": "elastic", "fsdp": "fsdp"}
 ENGINES |= {f"zero{stage}": rs.DeepSpeed(stage=stage) for stage in (2, 3)}
-WARM_UP, STEPS, ROUNDS = 3, 15, 5
+WARM_UP, STEPS, ROUNDS = 2, 6, 9
 
 
 def time_on_rank(scratch: Path, width: str, layers: str) -> dict[str, float]:
@@ -105,7 +105,7 @@ def main() -> None:
         result = (time_on_rank if group == "time" else memory_on_rank)(Path(scratch), *rest)
         sys.stdout.write(json.dumps(result) + "\n")
         return
-    for width, layers in [(64, 2), (256, 4)] if "time" in args.groups else ():
+    for width, layers in [(64, 2), (192, 3)] if "time" in args.groups else ():
         with tempfile.TemporaryDirectory(dir=".") as scratch:
             print(f"Width {width}, {layers} layers, 2 ranks. {launch(2, 'time', scratch, width, layers)}")
     for engine, ranks in itertools.product(["fsdp", "zero3"], [1, 2, 4]) if "memory" in args.groups else ():
