@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
+from torch.optim.lr_scheduler import LRScheduler
 
 import resumable as rs
 from samplers import DistributedDynamicBatchSampler
@@ -98,21 +99,38 @@ def loss(model: nn.Module, batch: tuple[Tensor, Tensor]) -> rs.Output:
     logits, tokens = model(inputs), (targets != PAD).sum()
     mean = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=PAD)
     # Weighted by tokens, so that the step's gradient does not depend on how it is cut into batches.
-    return rs.Output(mean, weight=tokens, metrics={"acc": (logits.argmax(2) == targets).sum() / tokens})
+    metrics = {"acc": (logits.argmax(2) == targets).sum() / tokens}
+    if not model.training:
+        metrics["top10"] = (logits.topk(10).indices == targets[..., None]).sum() / tokens
+    return rs.Output(mean, weight=tokens, metrics=metrics)
+
+
+def make_optimizer(options: argparse.Namespace, model: nn.Module) -> torch.optim.Optimizer:
+    if options.name == "scaled_adam":
+        return rs.optim.ScaledAdam(model.parameters(), options.lr, clipping_scale=2.0)
+    return torch.optim.AdamW(model.parameters(), options.lr)
+
+
+def make_scheduler(options: argparse.Namespace, optimizer: torch.optim.Optimizer) -> LRScheduler:
+    if options.name == "scaled_adam":
+        return rs.optim.Eden(optimizer, lr_batches=1000, lr_epochs=3, warmup_batches=options.warmup_steps)
+    return rs.optim.WarmupLR(optimizer, options.warmup_steps)
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--out", required=True, help="the run's folder or URL")
-    parser.add_argument("--resume", action="store_true", help="continue the run, or start it if there is none")
-    parser.add_argument("--may-change", nargs="+", metavar="NAME", help="settings that differ on purpose")
-    parser.add_argument("--seed", type=int, default=1)
+    parser = rs.argument_parser(__doc__)
     parser.add_argument("--data", type=Path, help="UTF-8 text, a passage to a line (default: Python's docstrings)")
     parser.add_argument("--epochs", type=int, default=5)
     parser.add_argument("--max-steps", type=int)
     parser.add_argument("--max-tokens", type=int, default=2048, help="in a micro-batch, padding included")
     parser.add_argument("--micro-batches", type=int, help="in a step (default: one for each rank)")
-    parser.add_argument("--lr", type=float, default=5e-3)
+    parser.add_argument(
+        "--optim.name", choices=["adamw", "scaled_adam"], default="adamw", help="with WarmupLR, or Eden"
+    )
+    parser.add_argument("--optim.lr", type=float, default=5e-3)
+    parser.add_argument("--optim.warmup-steps", type=int, default=100)
+    parser.add_argument("--stop.patience", type=int, default=3, help="in epochs")
+    parser.add_argument("--stop.min-delta", type=float, default=0.0)
     parser.add_argument("--width", type=int, default=64, help="a multiple of 4")
     parser.add_argument("--layers", type=int, default=2)
     parser.add_argument("--context", type=int, default=128)
@@ -146,8 +164,8 @@ def main() -> None:
         run.fit(
             LanguageModel(args.width, args.layers, args.context, args.dropout),
             loss,
-            optimizer=lambda model: torch.optim.AdamW(model.parameters(), args.lr),
-            scheduler=lambda optimizer: rs.optim.WarmupLR(optimizer, warmup_steps=100),
+            optimizer=lambda model: make_optimizer(args.optim, model),
+            scheduler=lambda optimizer: make_scheduler(args.optim, optimizer),
             train=loader(passages),
             valid=loader(held_out),
             epochs=args.epochs,
@@ -155,7 +173,7 @@ def main() -> None:
             micro_batches=args.micro_batches,
             clip_norm=1.0,
             save_every=args.save_every,
-            early_stop=rs.EarlyStop(patience=3),
+            early_stop=rs.EarlyStop(args.stop.patience, args.stop.min_delta),
         )
 
 

@@ -8,11 +8,13 @@ are held out of training for validation.
 """
 
 import argparse
+import functools
 import random
 import re
 import sys
 import wave
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 import torch
@@ -23,33 +25,32 @@ import resumable as rs
 
 RATE, CLIP = 8000, 8000  # Hz, and samples.
 WINDOW, HOP, BANDS = 256, 100, 40
+MOST_STRETCH = 1.12
 Recording = tuple[Tensor, int]
 
 
-def read_splits(folder: Path) -> dict[str, list[Recording]]:
-    splits: dict[str, list[Recording]] = {"train": [], "valid": [], "test": []}
+def split_files(folder: Path) -> dict[str, list[Path]]:
+    splits: dict[str, list[Path]] = {"train": [], "valid": [], "test": []}
     for path in sorted(folder.rglob("*.wav")):  # Sorted, as the order of a folder differs between machines.
-        if match := re.fullmatch(r"(\d)_.+_(\d+)", path.stem):
-            take = int(match[2])
-            splits["test" if take < 5 else "valid" if take < 7 else "train"].append((read_wave(path), int(match[1])))
+        if match := re.fullmatch(r"\d_.+_(\d+)", path.stem):
+            splits["test" if int(match[1]) < 5 else "valid" if int(match[1]) < 7 else "train"].append(path)
     if not all(splits.values()):
-        sys.exit(
-            f"{folder} needs files like 7_theo_0.wav, with takes 0-4 (test), 5-6 (validation) and 7 up (training)."
-        )
+        sys.exit(f"{folder} needs files like 7_theo_0.wav, with takes 0-4 (test), 5-6 (validation), 7 up (training).")
     return splits
 
 
-def read_wave(path: Path) -> Tensor:
+def read_wave(source: str | IO[bytes], name: str) -> Tensor:
     try:
-        with wave.open(str(path)) as file:
+        with wave.open(source, "rb") as file:
             if (file.getframerate(), file.getnchannels(), file.getsampwidth()) != (RATE, 1, 2) or not file.getnframes():
                 raise wave.Error("it has another format, or no sound")
             sound = torch.from_numpy(np.frombuffer(file.readframes(file.getnframes()), "<i2").astype(np.float32))
     except (wave.Error, EOFError, ValueError) as error:
-        sys.exit(f"{path} must be a 16-bit mono WAV file at {RATE} Hz: {str(error) or 'it ends early'}.")
+        sys.exit(f"{name} must be a 16-bit mono WAV file at {RATE} Hz: {str(error) or 'it ends early'}.")
     return sound / sound.abs().max().clamp(min=1)
 
 
+@functools.cache
 def mel_filters() -> Tensor:
     """Triangles that are evenly spaced on the mel scale, log(1 + f / 700 Hz)."""
     mels = torch.log1p(torch.linspace(0, RATE / 2, WINDOW // 2 + 1) / 700)
@@ -57,33 +58,37 @@ def mel_filters() -> Tensor:
     return (1 - (positions - torch.arange(1, BANDS + 1)[:, None]).abs()).clamp(min=0)
 
 
-class Digits(torch.utils.data.Dataset[Recording]):
-    """Log-mel spectrograms. Augmentation draws on the global generators, which the run keys for each sample."""
+def disturbed(sound: Tensor) -> Tensor:
+    """Augmentation draws on the global generators, which the run keys for each sample."""
+    length = round(len(sound) * random.uniform(0.88, MOST_STRETCH))
+    sound = F.interpolate(sound[None, None], length, mode="linear")[0, 0] * random.uniform(0.5, 1.5)
+    return sound + torch.randn(length) * 10 ** random.uniform(-4, -2)
 
-    def __init__(self, recordings: list[Recording], augment: bool) -> None:
-        self.recordings, self.augment = recordings, augment
-        self.window, self.filters = torch.hann_window(WINDOW), mel_filters()
+
+def spectrogram(sound: Tensor, augment: bool) -> Tensor:
+    """Log-mel bands x frames."""
+    spectrum = torch.stft(sound, WINDOW, HOP, window=torch.hann_window(WINDOW), return_complex=True)
+    features = torch.log1p(1000 * mel_filters() @ (spectrum.real**2 + spectrum.imag**2))
+    for axis in (0, 1) if augment else ():  # Blank a few bands, and a few frames.
+        width = random.randint(0, 5)
+        features.narrow(axis, random.randint(0, features.shape[axis] - width), width).zero_()
+    return features
+
+
+class Digits(torch.utils.data.Dataset[Recording]):
+    def __init__(self, files: list[Path], augment: bool) -> None:
+        self.recordings = [(read_wave(str(path), str(path)), int(path.name[0])) for path in files]
+        self.augment = augment
 
     def __len__(self) -> int:
         return len(self.recordings)
 
     def __getitem__(self, index: int) -> Recording:
         sound, digit = self.recordings[index]
-        if self.augment:
-            length = round(len(sound) * random.uniform(0.88, 1.12))
-            sound = F.interpolate(sound[None, None], length, mode="linear")[0, 0] * random.uniform(0.5, 1.5)
-            sound += torch.randn(length) * 10 ** random.uniform(-4, -2)
+        sound = disturbed(sound) if self.augment else sound
         room = max(0, CLIP - len(sound))
         before = random.randint(0, room) if self.augment else room // 2
-        spectrum = torch.stft(
-            F.pad(sound[:CLIP], (before, room - before)), WINDOW, HOP, window=self.window, return_complex=True
-        )
-        features = torch.log1p(1000 * self.filters @ (spectrum.real**2 + spectrum.imag**2))
-        if self.augment:
-            for axis in (0, 1):  # Blank a few bands, and a few frames.
-                width = random.randint(0, 5)
-                features.narrow(axis, random.randint(0, features.shape[axis] - width), width).zero_()
-        return features, digit
+        return spectrogram(F.pad(sound[:CLIP], (before, room - before)), self.augment), digit
 
 
 def classifier() -> nn.Module:
@@ -105,17 +110,13 @@ def loss(model: nn.Module, batch: tuple[Tensor, Tensor]) -> rs.Output:
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = rs.argument_parser(__doc__)
     parser.add_argument("--data", type=Path, required=True, help="the folder of WAV files")
-    parser.add_argument("--out", required=True, help="the run's folder or URL")
-    parser.add_argument("--resume", action="store_true", help="continue the run, or start it if there is none")
-    parser.add_argument("--may-change", nargs="+", metavar="NAME", help="settings that differ on purpose")
-    parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--epochs", type=int, default=15)
     parser.add_argument("--batch-size", type=int, default=32, help="of a micro-batch")
     parser.add_argument("--micro-batches", type=int, default=2, help="in a step, over all ranks")
     parser.add_argument("--lr", type=float, default=4e-3)
-    parser.add_argument("--augment", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--augment", type=bool, default=True)
     parser.add_argument("--engine", choices=["ddp", "elastic", "fsdp", "deepspeed"], default="ddp")
     parser.add_argument("--precision", choices=["fp32", "bf16", "fp16"], default="fp32")
     parser.add_argument("--workers", type=int, default=0)
@@ -127,11 +128,11 @@ def main() -> None:
     args = parse_arguments()
     loaders = {
         name: rs.Loader(
-            Digits(recordings, augment=args.augment and name == "train"),
+            Digits(files, augment=args.augment and name == "train"),
             batch_size=args.batch_size,
             num_workers=args.workers,
         )
-        for name, recordings in read_splits(args.data).items()
+        for name, files in split_files(args.data).items()
     }
     with rs.Run(
         args.out,

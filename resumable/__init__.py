@@ -20,11 +20,15 @@ from resumable.view import RunView, read
 
 if TYPE_CHECKING:
     from resumable import optim
+    from resumable.arguments import argument_parser
     from resumable.engines import DDP, FSDP, DeepSpeed, Elastic, LossScale
     from resumable.loader import Loader
+    from resumable.model import Model, Weights
     from resumable.output import Mean, Output, Sum
     from resumable.run import Run
+    from resumable.shards import Shards
     from resumable.step import Step
+    from resumable.trackers import Tracker, WandB
     from resumable.validation import Validation
 
 __all__ = [
@@ -39,6 +43,7 @@ __all__ = [
     "Loader",
     "LossScale",
     "Mean",
+    "Model",
     "NewerFormat",
     "Output",
     "Progress",
@@ -47,10 +52,15 @@ __all__ = [
     "RunView",
     "SampleError",
     "SettingsChanged",
+    "Shards",
     "Step",
     "Sum",
+    "Tracker",
     "UnstorableState",
     "Validation",
+    "WandB",
+    "Weights",
+    "argument_parser",
     "bundle",
     "optim",
     "read",
@@ -66,6 +76,10 @@ _ON_USE = {
     "Step": "step",
     "Sum": "output",
     "Validation": "validation",
+    **dict.fromkeys(["Model", "Weights"], "model"),
+    **dict.fromkeys(["Tracker", "WandB"], "trackers"),
+    "Shards": "shards",
+    "argument_parser": "arguments",
     "optim": "optim",
 }
 

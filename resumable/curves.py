@@ -7,29 +7,47 @@ that competes with training, and cannot say when a point is on the disk.
 import struct
 import time
 from collections.abc import Mapping
-from pathlib import Path
+from typing import Any
 
 import google_crc32c
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
 from resumable.journal import open_journal
+from resumable.trackers import Opening, Tracker
 
 
-class Curves:
-    def __init__(self, run: Path, start: int, resumed_step: int) -> None:
+class Curves(Tracker):
+    def open(self, opening: Opening) -> None:
         version = Event(wall_time=time.time(), file_version="brain.Event:2")
         # Tells TensorBoard to drop the points of the steps that will now be replayed.
-        purge = Event(wall_time=time.time(), step=resumed_step + 1, session_log=SessionLog(status=SessionLog.START))
+        purge = Event(wall_time=time.time(), step=opening.step + 1, session_log=SessionLog(status=SessionLog.START))
         # TensorBoard reads a folder's files in the order of their names, which clocks of other machines could upset.
-        path = run / "tensorboard" / f"events.out.tfevents.start-{start:06d}"
+        path = opening.folder / "tensorboard" / f"events.out.tfevents.start-{opening.start:06d}"
         self.journal = open_journal(path, _framed(version) + _framed(purge))
 
-    def add(self, step: int, values: Mapping[str, float]) -> None:
+    def scalars(self, step: int, values: Mapping[str, float]) -> None:
         event = Event(wall_time=time.time(), step=step)
         add = event.summary.value.add
         for tag, value in values.items():
             add(tag=tag, simple_value=value)
         self.journal.append(_framed(event))
+
+    def text(self, step: int, tag: str, text: str) -> None:
+        # TensorBoard reads Markdown, in which indented lines stay as they are.
+        self._media(step, "text", tag, "".join(f"    {line}" for line in text.splitlines(keepends=True)))
+
+    def image(self, step: int, tag: str, pixels: Any) -> None:
+        self._media(step, "image", tag, pixels[None])
+
+    def audio(self, step: int, tag: str, sound: Any, rate: int) -> None:
+        self._media(step, "audio", tag, sound, rate)
+
+    def _media(self, step: int, kind: str, *arguments: Any) -> None:
+        from torch.utils.tensorboard import summary
+
+        self.journal.append(
+            _framed(Event(wall_time=time.time(), step=step, summary=getattr(summary, kind)(*arguments)))
+        )
 
 
 def _framed(event: Event) -> bytes:

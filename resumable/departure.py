@@ -57,6 +57,6 @@ def _clearer(error: BaseException, world: World) -> BaseException:
         what = f"has not answered within timeout={world.timeout:g}s" if hung else "has died, or cannot be reached"
         return ResumableError(
             f"Another rank {what}. Start the job again to resume from its last bundle. "
-            "If only some ranks made this call, such as run.validate(), let all of them make it."
+            "Otherwise, all ranks must make the same calls: of run.validate(), and of a sharded model's layers."
         )
     return error

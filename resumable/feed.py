@@ -16,8 +16,8 @@ from samplers.base import Batch
 class Share:
     """One step's micro-batches on this rank. Each is loaded when first needed, and kept for a second pass."""
 
-    def __init__(self, everyones: list[Batch], tickets: list[Ticket], batches: Iterator[Any]) -> None:
-        self.everyones, self.tickets = everyones, tickets
+    def __init__(self, everyones: list[Batch], tickets: list[Ticket], batches: Iterator[Any], ends_epoch: bool) -> None:
+        self.everyones, self.tickets, self.ends_epoch = everyones, tickets, ends_epoch
         self.waited = 0.0
         self._stream = batches
         self._loaded: list[Any] = []
@@ -84,8 +84,8 @@ def _shares(
             loader.tell_epoch(epoch)
             steps, ahead = itertools.tee(ticketed())
             with contextlib.closing(loader.fetch(ticket for _, tickets in ahead for ticket in tickets)) as batches:
-                for everyones, tickets in steps:
-                    share = Share(everyones, tickets, batches)
+                for finished, (everyones, tickets) in enumerate(steps, start + 1):
+                    share = Share(everyones, tickets, batches, ends_epoch=finished >= plan.length)
                     yield share
                     share.load(len(tickets))  # Batches that the loop passed over must leave the stream.
             epoch, start = epoch + 1, 0

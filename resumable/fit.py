@@ -1,7 +1,6 @@
 """The usual training loop, written on the same public layer as a user's own."""
 
 import functools
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Unpack
 
 from torch import nn
@@ -9,10 +8,10 @@ from torch import nn
 from resumable.errors import ResumableError
 from resumable.loader import Loader
 from resumable.options import Options
-from resumable.parts import MakeOptimizer, MakeScheduler, default_optimizer
+from resumable.parts import AnyModel, MakeOptimizer, MakeScheduler, default_optimizer
 from resumable.schedule import Pace
 from resumable.step import Step
-from resumable.validation import Evaluate, Loss, Sets, Validation
+from resumable.validation import After, Evaluate, Loss, Sets, Validation
 
 if TYPE_CHECKING:
     from resumable.run import Run
@@ -20,7 +19,7 @@ if TYPE_CHECKING:
 
 def fit(
     run: "Run",
-    model: nn.Module | Callable[[], nn.Module],
+    model: AnyModel,
     loss: Loss,
     *,
     train: Loader,
@@ -30,7 +29,9 @@ def fit(
     valid: Sets | None = None,
     evaluate: Evaluate | None = None,
     validate_every: int | None = None,
+    after_validation: After | None = None,
     clip_norm: float | None = None,
+    norm_type: float = 2,
     **options: Unpack[Options],
 ) -> nn.Module:
     """Train `model` on `loss(model, batch)`, and return it.
@@ -38,7 +39,11 @@ def fit(
     Validation runs every `validate_every` steps, or else after each epoch, and once more at the end.
     """
     trained, _ = run.prepare(model, optimizer, scheduler, schedule_by=schedule_by)
-    validation = Validation(trained, loss, valid, evaluate, validate_every) if valid not in (None, {}) else None
+    validation = (
+        Validation(trained, loss, valid, evaluate, validate_every, after_validation)
+        if valid not in (None, {})
+        else None
+    )
     monitor = options.get("monitor") or ""
     if (
         not validation
@@ -46,7 +51,7 @@ def fit(
         and (monitor or options.get("early_stop") or run.follows_score)
     ):
         raise ResumableError("monitor, early stopping and ReduceLROnPlateau need a score. Pass valid=.")
-    options["settings"] = {"clip_norm": clip_norm, **options.get("settings", {})}
+    options["settings"] = {"clip_norm": clip_norm, "norm_type": norm_type, **options.get("settings", {})}
 
     def backward(step: Step) -> None:
         for batch in step:
@@ -54,5 +59,5 @@ def fit(
 
     for step in run.steps(train, validation=validation, uniform=True, **options):
         backward(step)
-        step.update(clip_norm=clip_norm, closure=functools.partial(backward, step))
+        step.update(clip_norm=clip_norm, norm_type=norm_type, closure=functools.partial(backward, step))
     return trained

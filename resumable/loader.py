@@ -1,12 +1,13 @@
 """Loading batches so that each depends on its position in the run, and not on the process that loads it."""
 
+import contextlib
 import copy
 import functools
 import multiprocessing
 import traceback
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields, is_dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -15,7 +16,9 @@ from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset,
 from resumable.cluster import signals
 from resumable.errors import ResumableError, SampleError
 from resumable.randomness import preserved, seed_host
-from samplers import BatchSampler, StatefulDistributedSampler
+from resumable.shards import Reader, Shards
+from samplers import BatchSampler, ShardSampler, StatefulDistributedSampler
+from samplers.base import whole_number
 
 
 class Ticket(NamedTuple):
@@ -28,6 +31,7 @@ class Ticket(NamedTuple):
     slot: int
     samples: list[int]
     counts: bool = True  # Or it is run only to keep step with other ranks.
+    records: list[Any] | None = None  # Of a corpus in shards.
 
     def position(self, use: str) -> tuple[int | str, ...]:
         return self.seed, self.purpose, use, self.epoch, self.step, self.slot
@@ -48,17 +52,12 @@ class Loader:
         collate_fn: Callable[[list[Any]], Any] | None = None,
         **options: Any,
     ) -> None:
-        if isinstance(dataset, IterableDataset):
-            raise ResumableError("An IterableDataset has no position to resume from. Give a data set with __getitem__.")
-        if sampler is None and batch_size is not None:
-            sampler = StatefulDistributedSampler(dataset, batch_size)
-        elif not isinstance(sampler, BatchSampler) or batch_size is not None:
-            raise ResumableError(
-                "Give Loader either batch_size= or a sampler: "
-                "StatefulDistributedSampler or DistributedDynamicBatchSampler, from `samplers`."
-            )
-        if hasattr(dataset, "__len__") and len(dataset) != sampler.num_samples:
-            raise ResumableError(f"The data set has {len(dataset)} samples, but its sampler has {sampler.num_samples}.")
+        self.is_stream, self.batch_size = isinstance(dataset, IterableDataset), batch_size
+        if self.is_stream:
+            _check_stream(dataset, sampler, batch_size)
+            options.pop("persistent_workers", None)
+        else:
+            self.sampler = _sampler_for(dataset, sampler, batch_size)
         if taken := sorted(options.keys() & {"shuffle", "drop_last", "batch_sampler", "generator", "in_order"}):
             raise ResumableError(f"Loader takes no {taken[0]}=: the sampler alone decides the order.")
         if not options.get("num_workers"):
@@ -68,8 +67,8 @@ class Loader:
         if _epoch_aware(dataset):
             options.pop("persistent_workers", None)  # They would keep the first epoch's copy of the data set.
         self._start_method = _shield_workers(options)
-        self.dataset, self.sampler = dataset, sampler
-        self._fetcher, self._options, self._queue = _Fetcher(dataset, collate_fn or default_collate), options, _Queue()
+        self.dataset, self.collate = dataset, collate_fn or default_collate
+        self._fetcher, self._options, self._queue = _Fetcher(dataset, self.collate), options, _Queue()
         self._loader: DataLoader[Any] | None = None
         self._is_busy = False
         self._data_loader()  # Refuses bad options now.
@@ -87,14 +86,34 @@ class Loader:
         finally:
             self._is_busy = False
 
+    def starting_workers(self) -> contextlib.AbstractContextManager[None]:
+        return signals.starting_workers(self._start_method)
+
+    def stateful(self, batches: IterableDataset[Any]) -> Any:
+        try:
+            from torchdata.stateful_dataloader import StatefulDataLoader
+        except ImportError as error:
+            raise ResumableError('An IterableDataset needs torchdata. Install the "streams" extra.') from error
+        generator = torch.Generator().manual_seed(0)
+        return StatefulDataLoader(batches, batch_size=None, collate_fn=_unchanged, generator=generator, **self._options)
+
+    def settings(self) -> dict[str, Any]:
+        if self.is_stream:
+            return {"sampler": "stream", "batch_size": self.batch_size, "workers": self._options.get("num_workers", 0)}
+        return {**self.sampler.settings(), "seed": self.sampler.seed}
+
     def tell_epoch(self, epoch: int) -> None:
         for dataset in _epoch_aware(self.dataset):
             dataset.set_epoch(epoch)
 
     def _fetch(self, tickets: Iterable[Ticket]) -> Iterator[Any]:
+        if isinstance(self.dataset, Shards):
+            # Read here, once, and only decoded in the workers.
+            reader = Reader(self.dataset, cast(ShardSampler, self.sampler))
+            tickets = (ticket._replace(records=reader.records(ticket.slot, ticket.samples)) for ticket in tickets)
         self._queue.tickets = iter(tickets)
         if self._options.get("num_workers") or self._options.get("pin_memory"):
-            with signals.starting_workers(self._start_method):
+            with self.starting_workers():
                 batches: Iterator[Any] = iter(self._data_loader())
         else:
             batches = map(self._fetcher.__getitem__, self._queue)
@@ -132,6 +151,49 @@ class Loader:
             own: dict[str, Any] = {"sampler": self._queue, "collate_fn": _unchanged, "generator": torch.Generator()}
             self._loader = DataLoader(self._fetcher, batch_size=None, **own, **self._options)
         return self._loader
+
+
+def _sampler_for(dataset: Any, sampler: BatchSampler | None, batch_size: int | None) -> BatchSampler:
+    if sampler is None and batch_size is not None:
+        return (
+            dataset.sampler(batch_size)
+            if isinstance(dataset, Shards)
+            else StatefulDistributedSampler(dataset, batch_size)
+        )
+    if not isinstance(sampler, BatchSampler) or batch_size is not None:
+        raise ResumableError(
+            "Give Loader either batch_size= or a sampler: "
+            "StatefulDistributedSampler or DistributedDynamicBatchSampler, from `samplers`."
+        )
+    if isinstance(dataset, Shards) and not isinstance(sampler, ShardSampler):
+        raise ResumableError("Shards are read in order, so they need their own sampler: shards.sampler(...).")
+    if hasattr(dataset, "__len__") and len(dataset) != sampler.num_samples:
+        raise ResumableError(f"The data set has {len(dataset)} samples, but its sampler has {sampler.num_samples}.")
+    return sampler
+
+
+def _check_stream(dataset: Any, sampler: BatchSampler | None, batch_size: int | None) -> None:
+    if not (hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")):
+        raise ResumableError(
+            "This IterableDataset has no position to resume from. "
+            "Give it state_dict and load_state_dict, or use rs.Shards."
+        )
+    if sampler is not None:
+        raise ResumableError("An IterableDataset decides its own order. Give Loader only batch_size=.")
+    whole_number("batch_size", batch_size, 1)
+
+
+@contextlib.contextmanager
+def one_thread() -> Iterator[None]:
+    """Workers compute on one thread, and the number of threads changes bits."""
+    threads = torch.get_num_threads()
+    if threads > 1:
+        torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        if threads > 1:
+            torch.set_num_threads(threads)
 
 
 def _epoch_aware(dataset: Any) -> list[Any]:
@@ -189,11 +251,7 @@ class _Fetcher(torch.utils.data.Dataset[Any]):
         self._may_draw = type(dataset) not in (list, tuple, range, np.ndarray, torch.Tensor, TensorDataset)
 
     def __getitem__(self, ticket: Ticket) -> Any:
-        # Workers compute on one thread, and the number of threads changes bits.
-        threads = torch.get_num_threads()
-        if threads > 1:
-            torch.set_num_threads(1)
-        try:
+        with one_thread():
             samples = self._read_together(ticket) if self._batched else self._read_each(ticket)
             if isinstance(samples, _Failure):
                 return samples
@@ -202,17 +260,17 @@ class _Fetcher(torch.utils.data.Dataset[Any]):
                 return self._collate(samples)
             except Exception as error:
                 return _Failure.of(f"Collating {ticket.purpose} samples {ticket.samples}", error)
-        finally:
-            if threads > 1:
-                torch.set_num_threads(threads)
 
     def _read_each(self, ticket: Ticket) -> Any:
         samples = []
-        for index in ticket.samples:
+        for number, index in enumerate(ticket.samples):
             if self._may_draw:
                 seed_host(ticket.seed, ticket.purpose, "sample", ticket.epoch, index)
             try:
-                samples.append(self.dataset.__getitems__([index]) if self._batched else self.dataset[index])
+                if ticket.records is None:
+                    samples.append(self.dataset.__getitems__([index]) if self._batched else self.dataset[index])
+                else:
+                    samples.append((self.dataset.decode or _unchanged)(ticket.records[number]))
             except Exception as error:
                 return _Failure.of(f"Sample {index} of the {ticket.purpose} set", error)
         return samples

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Mapping, Sequence
 from pathlib import Path
 
 from resumable.catalogue import Entry, Retention
@@ -13,12 +13,13 @@ from resumable.options import Options
 from resumable.parts import Parts
 from resumable.probe import BY_CHECK, Probe, is_checking
 from resumable.randomness import seed_all
-from resumable.recorder import Recorder
+from resumable.recorder import Recorder, Timing
 from resumable.saver import Cadence, Saver
 from resumable.scoring import Judge, Standing
 from resumable.start import Start
 from resumable.step import Step
 from resumable.storage import persist
+from resumable.trackers import Tracker
 from resumable.validation import Abandoned, Lookout, Validation, validate
 from resumable.watch import BY_CLOCK, PREEMPT, Watch, cause_in
 
@@ -33,6 +34,7 @@ class Loop:
         options: Options,
         validation: Validation | None,
         uniform: bool,
+        trackers: Sequence[Tracker],
         verbose: bool,
     ) -> None:
         self._parts, self._world, self._start, self._watch = parts, parts.world, start, watch
@@ -59,9 +61,10 @@ class Loop:
         self._repeats = self.outcome and start.adopt_ending()
         self._cleanup = contextlib.ExitStack()
         self._cleanup.enter_context(parts.engine.training(start.batching))
-        retention, pruned = Retention(options["keep_last"], options["keep_best"]), start.past.get("pruned", [])
-        self._saver = Saver(folder, start.number, self._world, watch, retention, start.kept, pruned)
-        self.recorder = Recorder(folder, self._world, start, self._total_steps(), options["log_every"], verbose)
+        self._saver = Saver(folder, start, self._world, watch, Retention(options["keep_last"], options["keep_best"]))
+        self.recorder = Recorder(
+            folder, self._world, start, self._total_steps(), options["log_every"], trackers, verbose
+        )
 
     def open(self) -> None:
         self._world.together(lambda: None if self._repeats else self.recorder.open())
@@ -84,7 +87,7 @@ class Loop:
                 if self._world.size == 1:  # Other ranks would be in their step already.
                     self._rescue()
                 raise
-            self.step = Step(self._parts, share, self.progress, self._start.plan.length, self._uniform, self._poll)
+            self.step = Step(self._parts, share, self.progress, self._uniform, self._poll)
             try:
                 yield self.step
             except GeneratorExit:
@@ -127,9 +130,10 @@ class Loop:
         seconds = time.perf_counter() - self._began
         record["seconds"] = round(self.progress.seconds + seconds, 6)
         self.progress.advance(record)
+        timing = Timing(seconds - self._validating, step._share.waited, step._by_rank)
         judged = self._judge.monitor in record["values"]
         standing = self._weigh(record["values"])
-        self.recorder.step(record, self.progress, self.scores, judged, seconds - self._validating, step._share.waited)
+        self.recorder.step(record, self.progress, self.scores, judged, timing)
         if self._probe:
             self._probe.see(step._share, record["values"])
         return standing, requests

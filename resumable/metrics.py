@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,8 @@ from samplers.keys import derive_key
 Key = tuple[str, str]
 Totals = dict[Key, float]
 
+# What each rank says of itself, so that a straggler shows.
+FIGURES = ("loss", "data_seconds", "busy_seconds", "gpu_peak_gb")
 _RESERVED = ("loss", "lr", "grad_norm", "loss_scale", "nonfinite")
 
 
@@ -77,13 +79,14 @@ class Exchange:
     def __init__(self, world: World) -> None:
         self._world = world
         self._keys: dict[Key, None] = {}
+        self.figures: list[list[float]] = []  # Each rank's, from the last exchange.
 
-    def add_up(self, occasion: str, step: int, own: Mapping[Key, list[float]]) -> Totals:
+    def add_up(self, occasion: str, step: int, own: Mapping[Key, list[float]], figures: Sequence[float] = ()) -> Totals:
         """Every rank must come for the same occasion, so ranks that have parted ways get an error, not a hang."""
         if self._world.size == 1:
             return total(own)
         stamp = derive_key(occasion, step) >> 11  # 53 bits, which a float holds
-        row: list[float] = [stamp, len(own.keys() - self._keys)]
+        row: list[float] = [stamp, len(own.keys() - self._keys), *(figures or [math.nan] * len(FIGURES))]
         for key in self._keys:
             row += _expansion(own[key]) if key in own else _ABSENT
         rows = self._world.gather_numbers(row)
@@ -97,11 +100,12 @@ class Exchange:
                     "`continue` or validate on what one rank sees. run.stop() and run.save() work from any one rank."
                 )
             )
+        self.figures = rows[:, 2 : 2 + len(FIGURES)].tolist()
         if any(unknowns):
             totals = total(*self._world.gather(dict(own)))
             self._keys.update(dict.fromkeys(totals))
             return totals
-        columns = rows[:, 2:].T.reshape(len(self._keys), len(_ABSENT) * self._world.size).tolist()
+        columns = rows[:, 2 + len(FIGURES) :].T.reshape(len(self._keys), len(_ABSENT) * self._world.size).tolist()
         terms = ([term for term in column if not math.isnan(term)] for column in columns)
         return {key: math.fsum(column) for key, column in zip(self._keys, terms, strict=True) if column}
 

@@ -51,10 +51,14 @@ def understand(result: Any, batch: Any, samples: int) -> tuple[torch.Tensor, flo
         output = Output(result)
     elif isinstance(getattr(result, "loss", None), torch.Tensor):
         output = Output(result.loss, _label_count(result, batch))
+    elif isinstance(result, Mapping) and isinstance(result.get("loss"), torch.Tensor):
+        output = Output(result["loss"], result.get("weight"), metrics=_numbers_in(result))
+    elif isinstance(result, tuple) and len(result) == 3 and isinstance(result[1], Mapping):
+        output = Output(result[0], result[2], metrics=_numbers_in(result[1]))
     else:
         raise ResumableError(
             f"The loss function returned a {type(result).__name__}. Return a loss tensor, "
-            "rs.Output(loss, weight=..., metrics=...), or a Hugging Face output that has a .loss."
+            "rs.Output(loss, weight=..., metrics=...), (loss, stats, weight), or something that has a loss by name."
         )
     weight = samples if output.weight is None else scalar("The weight", output.weight)
     if not 0 <= weight < math.inf:
@@ -72,6 +76,13 @@ def scalar(what: str, value: Any) -> float:
     except (TypeError, ValueError, RuntimeError):
         found = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, torch.Tensor) else repr(value)
         raise ResumableError(f"{what} must be one number, not {found}.") from None
+
+
+def _numbers_in(stats: Mapping[str, Any]) -> dict[str, Any]:
+    def is_number(value: Any) -> bool:
+        return value.numel() == 1 if isinstance(value, torch.Tensor) else isinstance(value, int | float | Mean | Sum)
+
+    return {name: value for name, value in stats.items() if name not in ("loss", "weight") and is_number(value)}
 
 
 def _label_count(result: Any, batch: Any) -> torch.Tensor | None:

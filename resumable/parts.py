@@ -13,13 +13,16 @@ from resumable.cluster.world import World, agreed
 from resumable.engines import Engine
 from resumable.errors import ResumableError
 from resumable.metrics import Exchange
+from resumable.model import Model
+from resumable.pretrained import base_of, hugging_face_layout
 from resumable.progress import Progress
 from resumable.schedule import Pace, Schedule
 from resumable.settings import Settings
 from resumable.tracked import Tracked, arrange, locate
 
 MakeOptimizer = Callable[[Any], Optimizer | Sequence[Optimizer]]
-MakeScheduler = Callable[[Optimizer], LRScheduler | None]
+MakeScheduler = Callable[..., LRScheduler | None]  # From an optimizer, and `total_steps` if it asks for them.
+AnyModel = nn.Module | Callable[[], nn.Module] | Model
 
 # A model's name is a key at the top of a bundle and of the settings, beside these.
 _RESERVED = {
@@ -29,6 +32,7 @@ _RESERVED = {
     "local",
     "tracked",
     "members",
+    "average",
     "optimizer",
     "scheduler",
     "config",
@@ -52,29 +56,38 @@ class Parts:
         self.world, self.engine, self.seed = world, engine, seed
         self.exchange = Exchange(world)
         self.models: dict[str, nn.Module] = {}
+        self.notes: list[str] = []
+        self.bases: dict[str, dict[str, Any]] = {}
+        self.hugging_face: dict[str, dict[str, Any]] = {}
         self.schedules: list[Schedule] = []
         self.tracked: dict[str, Tracked] = {}
 
     def prepare(
         self,
         name: str | None,
-        model: nn.Module | Callable[[], nn.Module],
+        model: AnyModel,
         optimizer: MakeOptimizer | None,
         scheduler: MakeScheduler | None,
         pace: Pace,
+        is_first_start: bool,
     ) -> tuple[nn.Module, Any]:
         name = name or (f"model{len(self.models) + 1}" if self.models else "model")
         if name in self.models or name in _RESERVED or not name.isidentifier():
             raise ResumableError(f"A model cannot be named {name!r}. Choose an identifier that is not taken.")
-        for what, given, example in (
+        for what, function, example in (
             ("optimizer", optimizer, "model: AdamW(model.parameters())"),
             ("scheduler", scheduler, "optimizer: StepLR(optimizer, 10)"),
         ):
-            if given is not None and not callable(given):
+            if function is not None and not callable(function):
                 raise ResumableError(f"Give a function that builds the {what}, such as `lambda {example}`.")
         if not self.models:
             optimizer = _either("optimizer", optimizer, self.engine.make_optimizer)
             scheduler = _either("scheduler", scheduler, self.engine.make_scheduler)
+            for what, function in ("optimizer", optimizer), ("scheduler", scheduler):
+                if what in self.engine.configured and function in (None, default_optimizer):
+                    raise ResumableError(
+                        f'The engine\'s config leaves the {what} to the script ("auto"). Pass {what}=.'
+                    )
         key = f"{name}.optimizer" if self.schedules else "optimizer"
         made: Any = None
 
@@ -90,13 +103,20 @@ class Parts:
                 )
             return {f"{key}{number + 1 if number else ''}": each for number, each in enumerate(several)}
 
-        self.models[name] = model if isinstance(model, nn.Module) else model()
-        optimizers = self.engine.prepare(name, self.models[name], make_optimizers, self.seed)
+        setup = model if isinstance(model, Model) else Model(model)
+        self.models[name], given, left_out, notes = setup.build(is_first_start)
+        self.notes += notes
+        self.bases[name] = base_of(self.models[name], given, left_out)
+        self.hugging_face[name] = hugging_face_layout(self.models[name])
+        optimizers = self.engine.prepare(name, self.models[name], make_optimizers, self.seed, given)
+        self.engine.leave_out(name, left_out)
+        if setup.average:
+            self.engine.keep_average(name, setup.average)
         if optimizers and not self.models[name].training:
             self.models[name].train()  # Pretrained models often come in evaluation mode.
         for full_name, each in optimizers.items():
             tag = f"train/{full_name.removesuffix('.optimizer')}" if self.schedules else "train"
-            self.schedules.append(Schedule(full_name, tag, each, scheduler(each) if scheduler else None, pace))
+            self.schedules.append(Schedule(full_name, tag, each, scheduler, pace))
         return self.models[name], made
 
     def track(self, name: str, value: Any, per_rank: bool | None) -> Tracked | None:
@@ -160,6 +180,7 @@ class Parts:
         for schedule in self.schedules:
             if schedule.name in run["schedules"]:
                 schedule.load_state_dict(run["schedules"][schedule.name], changed, elapsed)
+            schedule.tell_epochs(progress.epoch)
         for tracked in self.tracked.values():
             tracked.restore(bundle, self.world)
         return progress

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from resumable.errors import ResumableError
+from samplers import ShardSampler
 from samplers.base import Batch, BatchSampler, split
 
 
@@ -20,6 +21,8 @@ class Plan:
             raise ResumableError(
                 f"equal_shares needs micro_batches ({micro_batches}) to be a multiple of the ranks ({equal_shares})."
             )
+        if equal_shares > 1 and isinstance(sampler, ShardSampler):
+            raise ResumableError("Shards cannot give equal shares, as each micro-batch reads a stream of its own.")
         self.seed, self.micro_batches = seed, micro_batches
         self._sampler, self._shares, self._fill = sampler, equal_shares, equal_shares > 1
         self._order_seed = seed if sampler.seed is None else sampler.seed
@@ -37,9 +40,14 @@ class Plan:
         self._source = self._sampler if layout == self._own else self._sampler.with_limits(layout["limits"])
         self.length = self._source.step_count(layout["width"], fill=self._fill)
 
-    def resume(self, layout: dict[str, Any], cur_step: int) -> None:
-        if layout["limits"].keys() == self._own["limits"].keys() and (cur_step or self._equivalent(layout)):
+    def resume(self, layout: dict[str, Any], epoch: int, cur_step: int) -> tuple[int, int]:
+        """Returns the epoch and the step in it to go on from."""
+        if layout.get("limits", {}).keys() == self._own["limits"].keys() and (cur_step or self._equivalent(layout)):
             self._use(layout)
+        if cur_step < self.length:
+            return epoch, cur_step
+        self.start_epoch()  # The data set has shrunk to less than has been seen.
+        return epoch + 1, 0
 
     def start_epoch(self) -> None:
         if self.is_provisional:
@@ -58,7 +66,7 @@ class Plan:
     def left_out(self) -> int:
         """Samples that each epoch loses to equal shares."""
         width, samples = self.layout["width"], self._sampler.num_samples
-        if self._sampler.limits.get("drop_last"):
+        if self._sampler.limits.get("drop_last") or not self._fill:
             return 0
         return samples % (width if self.length < self._source.step_count(width) else self._shares)
 
@@ -68,6 +76,10 @@ class Plan:
 
     def steps(self, epoch: int, start: int) -> Iterator[list[Batch]]:
         recut = self.layout != self._own
+        if isinstance(self._source, ShardSampler):
+            for batches in self._source.streams(self._order_seed, epoch, self.layout["width"], start):
+                yield [part for b in batches for part in (cut(b, self._sampler.largest_batch(b), 1) if recut else [b])]
+            return
         for samples, size in self._source.steps(self._order_seed, epoch, self.layout["width"], start, fill=self._fill):
             yield cut(samples, self._sampler.largest_batch(samples) if recut else size, self._shares)
 

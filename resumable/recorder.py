@@ -2,13 +2,13 @@
 
 import contextlib
 import json
+import math
 import resource
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-
-import torch
+from typing import Any, NamedTuple
 
 from resumable.catalogue import Entry
 from resumable.cluster.rendezvous import launcher
@@ -16,24 +16,41 @@ from resumable.cluster.world import World
 from resumable.curves import Curves
 from resumable.display import Display
 from resumable.journal import Journal
-from resumable.ledger import Record, add_note, open_segment, storable
+from resumable.ledger import Ledger, Record, add_note, open_segment, storable
+from resumable.metrics import FIGURES
 from resumable.progress import Progress
+from resumable.randomness import preserved
 from resumable.replay import recorded_fingerprints, step_fingerprint
 from resumable.start import Start
 from resumable.storage import persist, publish, seal
+from resumable.trackers import Opening, Tracker
 
 # The ledger restates all counters this often, so that a reader finds them near its end.
 _RESTATE_EVERY = 500
+_RANKS_SHOWN = 16
 _RSS_UNIT = 1 if sys.platform == "darwin" else 1024
+
+
+class Timing(NamedTuple):
+    busy: float
+    waited: float  # For data.
+    by_rank: list[list[float]]  # Each rank's FIGURES.
 
 
 class Recorder:
     def __init__(
-        self, folder: Path, world: World, start: Start, total_steps: int | None, log_every: int, verbose: bool
+        self,
+        folder: Path,
+        world: World,
+        start: Start,
+        total_steps: int | None,
+        log_every: int,
+        trackers: Sequence[Tracker],
+        verbose: bool,
     ) -> None:
         self._folder, self._world, self._start = folder, world, start
         self._total_steps, self._log_every = total_steps, log_every
-        self._display = Display(verbose)
+        self._display, self._curves, self._trackers = Display(verbose), Curves(), list(trackers)
         self._ledger: Journal | None = None
         self._recorded: dict[int, str] = {}
 
@@ -52,16 +69,35 @@ class Recorder:
         if not start.has_changes:
             self._recorded = persist(lambda: recorded_fingerprints(folder, parent, progress.step, start.description))
         persist(lambda: publish(folder / "run.json", json.dumps(start.description, indent=2).encode() + b"\n"))
-        self._curves = persist(lambda: Curves(folder, start.number, progress.step))
+        shown = 0 if start.goes_back else max(progress.step, persist(lambda: Ledger(folder).progress().step))
+        identity, settings = start.description["identity"], start.description["settings"]
+        facts = Opening(folder, identity, start.number, progress.step, shown, settings)
+        persist(lambda: self._curves.open(facts))
         self._ledger = persist(lambda: open_segment(folder, start.number, opening))
         self._display.begin(folder, start.description, progress, self._total_steps, start.notes)
+        self._tell_others("open", facts)
+
+    def show(self, kind: str, step: int, *arguments: Any) -> None:
+        """Call the trackers' method of that name."""
+        if self._ledger:
+            getattr(self._curves, kind)(step, *arguments)
+            self._tell_others(kind, step, *arguments)
+
+    def _tell_others(self, method: str, *arguments: Any) -> None:
+        for tracker in list(self._trackers):
+            try:
+                with preserved(self._world.device):
+                    getattr(tracker, method)(*arguments)
+            except Exception as error:
+                self._trackers.remove(tracker)
+                self.say(f"{type(tracker).__name__} has failed. The run goes on without it: {error!r}", important=True)
 
     def say(self, text: str, important: bool = False) -> None:
         if self._world.rank == 0:
             self._display.say(text, important)
 
     def step(
-        self, record: Record, progress: Progress, scores: Mapping[str, float], judged: bool, busy: float, waited: float
+        self, record: Record, progress: Progress, scores: Mapping[str, float], judged: bool, timing: Timing
     ) -> None:
         if not self._ledger:
             return
@@ -72,9 +108,9 @@ class Recorder:
         if self._recorded.pop(progress.step, fingerprint) != fingerprint:
             self._report_drift(progress.step)
         if progress.step % self._log_every == 0:
-            self._curves.add(progress.step, values | self._measurements(record, busy, waited))
+            self.show("scalars", progress.step, values | self._measurements(record, timing))
         elif scores:
-            self._curves.add(progress.step, scores)
+            self.show("scalars", progress.step, scores)
         self._display.step(progress, record, scores)
 
     def _report_drift(self, step: int) -> None:
@@ -91,7 +127,7 @@ class Recorder:
         if self._ledger:
             record = {"kind": "closing" if closing else "scores", "step": progress.step, "values": storable(scores)}
             self._ledger.append(seal({**record, "progress": vars(progress)}))
-            self._curves.add(progress.step, scores)
+            self.show("scalars", progress.step, scores)
             self._display.scores(progress, scores)
 
     def sync(self) -> None:
@@ -111,15 +147,19 @@ class Recorder:
                 self._display.end(status, cause, progress)
                 # Only a finished run has no later start to make up for what is missing.
                 persist(self.sync, time.sleep if status in ("completed", "early_stopped") else lambda pause: True)
+            self._tell_others("close", status)
 
-    def _measurements(self, record: Record, busy: float, waited: float) -> dict[str, float]:
+    def _measurements(self, record: Record, timing: Timing) -> dict[str, float]:
         measured = {
-            "speed/samples_per_second": record["samples"] / busy,
-            "speed/weight_per_second": record["weight"] / busy,
-            "time/data_seconds": waited,
-            "time/compute_seconds": max(0.0, busy - waited),
+            "speed/samples_per_second": record["samples"] / timing.busy,
+            "speed/weight_per_second": record["weight"] / timing.busy,
+            "time/data_seconds": timing.waited,
+            "time/compute_seconds": max(0.0, timing.busy - timing.waited),
             "memory/host_peak_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _RSS_UNIT / 1e9,
+            "memory/gpu_peak_gb": self._world.peak_gb(),
         }
-        if self._world.device.type in ("cuda", "xpu"):
-            measured["memory/gpu_peak_gb"] = torch.accelerator.max_memory_allocated(self._world.device) / 1e9
-        return measured
+        for name, column in zip(FIGURES, zip(*timing.by_rank, strict=True), strict=False):
+            measured |= {f"rank_{name}/{rank}": value for rank, value in enumerate(column[:_RANKS_SHOWN])}
+            if name.endswith("seconds"):
+                measured |= {f"straggler/{name}": max(column), f"straggler/{name}_rank": column.index(max(column))}
+        return {name: value for name, value in measured.items() if not math.isnan(value)}

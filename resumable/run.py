@@ -4,7 +4,7 @@ import contextlib
 import functools
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from os import PathLike
 from types import TracebackType
 from typing import Any, Self, TypeVar, Unpack
@@ -25,7 +25,7 @@ from resumable.loader import Loader
 from resumable.loop import Loop
 from resumable.options import Options, complete
 from resumable.origin import find_origin, open_bundle
-from resumable.parts import MakeOptimizer, MakeScheduler, Parts
+from resumable.parts import AnyModel, MakeOptimizer, MakeScheduler, Parts
 from resumable.probe import is_checking
 from resumable.progress import Progress
 from resumable.randomness import seed_all
@@ -35,6 +35,8 @@ from resumable.settings import Permission, from_config, plain, seconds
 from resumable.start import GoesBackAgain, Start
 from resumable.step import Step
 from resumable.storage import is_storage_fault, locate
+from resumable.stream import StreamFeed
+from resumable.trackers import Tracker, media
 from resumable.validation import Evaluate, Loss, Sets, Validation, check_loader, validate
 from resumable.watch import BY_CALL, PREEMPT, Watch
 from samplers.base import whole_number
@@ -66,6 +68,7 @@ class Run:
         time_limit: str | None = None,
         timeout: str = "30min",
         storage_options: Mapping[str, Any] | None = None,
+        trackers: Sequence[Tracker] = (),
         verbose: bool = True,
     ) -> None:
         self.path, self.seed = locate(path, storage_options).absolute(), whole_number("seed", seed, 0)
@@ -75,7 +78,7 @@ class Run:
         self._settings = {"seed": self.seed, "precision": precision, **settings}
         # A check should find where changed data leads, and not be refused at the door.
         self._permission = Permission(may_change, free, also=["data"] if is_checking(self.path) else [])
-        self._deterministic, self._verbose = deterministic, verbose
+        self._deterministic, self._trackers, self._verbose = deterministic, trackers, verbose
         self._watch = Watch(self.path, None if time_limit is None else seconds("time_limit is", time_limit))
         self._world = World(device, backend, seconds("timeout is", timeout))
         self.device, self.rank, self.ranks = self._world.device, self._world.rank, self._world.size
@@ -84,7 +87,7 @@ class Run:
         self._loop: Loop | None = None
         self._cleanup: contextlib.ExitStack | None = None
         self._loaders: weakref.WeakSet[Loader] = weakref.WeakSet()  # Whose persistent workers end with the run.
-        self._feed: Feed | None = None
+        self._feed: Feed | StreamFeed | None = None
         self._entered = False
 
     def __enter__(self) -> Self:
@@ -112,7 +115,7 @@ class Run:
 
     def prepare(
         self,
-        model: nn.Module | Callable[[], nn.Module],
+        model: AnyModel,
         optimizer: MakeOptimizer | None = None,
         scheduler: MakeScheduler | None = None,
         *,
@@ -125,7 +128,7 @@ class Run:
         a scheduler after each update or epoch, and a ReduceLROnPlateau with each monitored score.
         """
         self._require_open("prepare")
-        return self._parts.prepare(name, model, optimizer, scheduler, schedule_by)
+        return self._parts.prepare(name, model, optimizer, scheduler, schedule_by, not self._origin.bundle)
 
     def track(self, name: str, value: T, *, per_rank: bool | None = None) -> T:
         """Keep `value` in every bundle, and restore it in place at a resume. Returns it.
@@ -167,7 +170,9 @@ class Run:
             self._origin = find_origin(self.path, self._resume, self._world, self._watch.lock, again=True)
             start = begin(self._origin)
         self._feed = start.feed
-        self._loop = Loop(self.path, self._parts, start, self._watch, options, validation, uniform, self._verbose)
+        self._loop = Loop(
+            self.path, self._parts, start, self._watch, options, validation, uniform, self._trackers, self._verbose
+        )
         self._loop.open()
         return self._loop.steps()
 
@@ -216,6 +221,14 @@ class Run:
     def follows_score(self) -> bool:
         """Whether a prepared scheduler follows the monitored score, so that validating changes training."""
         return self._parts.follows_score
+
+    def show(self, tag: str, value: Any, rate: int | None = None) -> None:
+        """Send rank 0's number, text, image, or with a `rate` sound, to the trackers. The history does not keep it."""
+        if not self._loop:
+            raise ResumableError("run.show() belongs to a step. Call it once the steps have begun.")
+        step = self.progress.step + (self._loop.step is not None)
+        kind, arguments = media(tag, value, rate)
+        self._loop.recorder.show(kind, step, *arguments)
 
     def save(self) -> None:
         """Save when this step ends. Like `stop` and `preempt`, it is enough that one rank calls it."""

@@ -1,5 +1,6 @@
 """When to save, and saving in the background."""
 
+import contextlib
 import functools
 import threading
 import time
@@ -16,6 +17,7 @@ from resumable.errors import ResumableError
 from resumable.recorder import Recorder
 from resumable.scoring import Standing
 from resumable.settings import seconds
+from resumable.start import Start
 from resumable.storage import is_storage_fault, persist
 from resumable.watch import Watch
 
@@ -47,16 +49,15 @@ class Cadence:
 class Saver:
     """Each rank writes its part in a thread; rank 0's thread commits, and only then prunes. One save at a time."""
 
-    def __init__(
-        self, run: Path, start: int, world: World, watch: Watch, retention: Retention, kept: Kept, pruned: Kept
-    ) -> None:
+    def __init__(self, run: Path, start: Start, world: World, watch: Watch, retention: Retention) -> None:
         self._catalogue, self._world, self._watch, self._retention = Catalogue(run), world, watch, retention
         committed, folders = world.on_first(lambda: (self._catalogue.committed(), self._catalogue.folders()))
-        self._kept: Kept = [item for item in kept if Entry(*item[:2]) in committed]
+        self._kept: Kept = [item for item in start.kept if Entry(*item[:2]) in committed]
         # What a kill left: bundles that were due to be pruned, and ones that were never committed.
-        self._litter = [Entry(*item) for item in pruned]
-        self._litter += [e for e in folders if e.start < start and (e not in committed or e.weights_only)]
+        self._litter = [Entry(*item) for item in start.past.get("pruned", [])]
+        self._litter += [e for e in folders if e.start < start.number and (e not in committed or e.weights_only)]
         self._staging: Staging = {}
+        self._files = start.files  # Known to be sound: just verified, or written by this start.
         self._thread, self._give_up = ThreadPoolExecutor(1, "resumable-save"), threading.Event()
         self._pending: tuple[Entry, Future[None]] | None = None
 
@@ -75,7 +76,8 @@ class Saver:
         """Returns once the state is copied. Every rank calls it. A state that may be spoilt `prunes` no other."""
         self.wait()
         began = time.monotonic()
-        part = self._world.together(lambda: Part(state, self._world.rank))
+        part = self._world.together(lambda: Part(state, self._world.rank, label=f"{entry.start}_{entry.step}"))
+        part.reuse(self._files)
         writers = [rank for rank, writes in enumerate(self._world.gather(bool(state))) if writes or not rank]
         part.snapshot(self._staging)
         folder, pruned = self._catalogue.path(entry), []
@@ -94,6 +96,7 @@ class Saver:
 
         def write() -> Receipt:
             own = retrying(lambda: part.write(folder))
+            self._files = own["files"]
             return collect(folder, own, writers, writers.index(part.rank), self._give_up)
 
         def write_and_hand_in() -> None:
@@ -114,6 +117,8 @@ class Saver:
             # Again, as a start that took over just before the commit may be loading what is about to be pruned.
             retrying(lock.confirm)
             self._remove(pruned)
+            with contextlib.suppress(OSError):  # The next save tries again.
+                manifest.remove_unnamed_shared(folder.parent, receipt["files"])
             self._watch.save_seconds = max(self._watch.save_seconds, time.monotonic() - began)
 
         if self._world.rank == 0:

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import warnings
+from collections.abc import Callable
 from typing import Any, Literal
 
 from torch.optim import Optimizer
@@ -20,10 +21,13 @@ _DERIVED = ("base_lrs", "_last_lr")
 class Schedule:
     """One optimizer, with its scheduler if it has one. `tag` is where its loss and rates go in the history."""
 
-    def __init__(self, name: str, tag: str, optimizer: Optimizer, scheduler: LRScheduler | None, pace: Pace) -> None:
+    def __init__(self, name: str, tag: str, optimizer: Optimizer, make: Callable[..., Any] | None, pace: Pace) -> None:
         if pace not in ("update", "epoch"):
             raise ResumableError(f"schedule_by is 'update' or 'epoch', not {pace!r}.")
-        self.name, self.tag, self.optimizer, self.scheduler = name, tag, optimizer, scheduler
+        self.name, self.tag, self.optimizer = name, tag, optimizer
+        wanted = inspect.signature(make).parameters.get("total_steps") if make else None
+        self.unbuilt = make if wanted and wanted.default is inspect.Parameter.empty else None  # Until the steps begin.
+        self.scheduler: LRScheduler | None = make(optimizer) if make and not self.unbuilt else None
         self.pace: Pace = pace
         self._scheduler_name = "scheduler".join(name.rsplit("optimizer", 1))
         self._ticks = 0
@@ -48,6 +52,16 @@ class Schedule:
         if self.scheduler and occasion == self.pace and not self.follows_score:
             self.scheduler.step()
             self._ticks += 1
+
+    def tell_epochs(self, finished: int) -> None:
+        if tell := getattr(self.scheduler, "set_finished_epochs", None):
+            tell(finished)
+
+    def learn_length(self, steps: int | None, epochs: int | None) -> None:
+        if self.unbuilt:
+            if not (total := epochs if self.pace == "epoch" else steps):
+                raise ResumableError("The scheduler takes total_steps, but the run's length is unknown. Set max_steps.")
+            self.scheduler, self.unbuilt = self.unbuilt(self.optimizer, total_steps=total), None
 
     def score(self, value: float) -> None:
         if self.follows_score:

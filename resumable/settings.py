@@ -16,7 +16,7 @@ from resumable.redaction import HIDDEN, Redactor
 Settings = dict[str, Any]
 
 # Config keys that say how the script was launched, or that by the promise change nothing.
-_FREE_KEYS = {"resume", "may_change", "local_rank", "engine", "workers", "num_workers"}
+_FREE_KEYS = {"config", "resume", "may_change", "local_rank", "engine", "workers", "num_workers"}
 _FREE_KEYS |= {"save_every", "log_every", "time_limit", "timeout"}
 _ABSENT = "(not set)"
 

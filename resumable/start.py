@@ -1,7 +1,9 @@
 """One start of a run: check that it is the same run, then put everything back where it was."""
 
+import functools
 import math
-from typing import Any
+import uuid
+from typing import Any, cast
 
 from resumable import fingerprint
 from resumable.bundle.write import Part
@@ -15,9 +17,12 @@ from resumable.options import Options
 from resumable.origin import Origin
 from resumable.parts import Parts
 from resumable.plan import Plan
+from resumable.pretrained import changed_base
 from resumable.progress import Progress
 from resumable.scoring import Standing, forget_scores
 from resumable.settings import Permission, Settings, data_settings, plain
+from resumable.stream import StreamFeed, StreamPlan
+from resumable.tracked import Tracked
 
 
 class GoesBackAgain(Exception):
@@ -38,12 +43,18 @@ class Start:
         self._origin, self._world, self._permission = origin, parts.world, permission
         self.number, self.past, self.goes_back = origin.start, origin.past, origin.goes_back
         self.resumed = origin.bundle is not None
-        self.notes = origin.notes + parts.engine.notes
+        self.notes = origin.notes + parts.notes + parts.engine.notes
 
         before = self.past.get("settings", {})
         micro_batches = parts.engine.micro_batches(options["micro_batches"] or before.get("micro_batches"))
-        self.plan = Plan(train.sampler, parts.seed, micro_batches, self._world.size if options["equal_shares"] else 1)
-        self.batching = Batching(micro_batches, train.sampler.limits.get("batch_size"), options["equal_shares"])
+        stream = self._stream(train, micro_batches, parts, options) if train.is_stream else None
+        shares = self._world.size if options["equal_shares"] else 1
+        self.plan = StreamPlan(micro_batches) if stream else Plan(train.sampler, parts.seed, micro_batches, shares)
+        self.batching = Batching(micro_batches, train.settings().get("batch_size"), options["equal_shares"])
+        epochs, max_steps = options["epochs"], options["max_steps"]
+        total_steps = min(filter(None, (epochs and self.plan.total_steps(epochs, 0, 0, 0), max_steps)), default=None)
+        for schedule in parts.schedules:
+            schedule.learn_length(total_steps, epochs)
         settings = settings | parts.settings() | self._loop_settings(train, options)
         self._check_ranks_agree(settings, options)
         for schedule in parts.schedules:
@@ -51,12 +62,15 @@ class Start:
         for tracked in parts.tracked.values():
             tracked.note_members()
         self._changes = self._world.on_first(lambda: self._compare(before, settings, parts)) if self.past else {}
+        self._check_bases(parts)
         if self._changes and origin.request and not origin.goes_back:
             raise GoesBackAgain
         self.has_changes = bool(self._changes)
         self.notes += [f"As intended, {change}." for change in self._changes.values()]
         self.description: dict[str, Any] = {"settings": settings, "environment": environment}
-        self.description |= {"models": parts.engine.counts(), "request": origin.request}
+        self.description |= {"models": parts.engine.counts(), "request": origin.request, "bases": parts.bases}
+        identity = None if self.goes_back else self.past.get("identity")
+        self.description |= {"identity": identity or uuid.uuid4().hex, "hugging_face": parts.hugging_face}
 
         self.progress, self.kept = Progress(), self.past.get("kept", [])
         self.scores = _readable(self.past.get("scores", {}))
@@ -69,9 +83,11 @@ class Start:
             state = parts.state(self.progress)
             self._world.together(lambda: Part(state))  # State that cannot be stored fails now, not hours from now.
         self._explain_plan()
-        self.feed = Feed(
-            train, self.plan, self._world, parts.engine.needs_lockstep, self.progress.epoch, self.progress.cur_step
-        )
+        self.files = origin.bundle.manifest.files if origin.bundle else {}
+        place = self.progress.epoch, self.progress.cur_step
+        self.feed = stream or Feed(train, cast(Plan, self.plan), self._world, parts.engine.needs_lockstep, *place)
+        if stream:
+            stream.start()
 
     @property
     def standing(self) -> Standing | None:
@@ -114,10 +130,9 @@ class Start:
 
     def _loop_settings(self, train: Loader, options: Options) -> Settings:
         return {
-            **data_settings(train.sampler.settings()),
-            "train.seed": train.sampler.seed,
+            **data_settings(train.settings()),
             "micro_batches": self.plan.micro_batches,
-            "ranks": self._world.size if options["equal_shares"] else "any",
+            "ranks": self._world.size if options["equal_shares"] or train.is_stream else "any",
             "monitor": options["monitor"] or "valid/loss",
             "mode": options["mode"],
         }
@@ -156,10 +171,25 @@ class Start:
         if self._changes.keys() & {"monitor", "mode", f"data.{monitored_set}.samples"}:
             forget_scores(progress)
             self.kept = [[start, step, None] for start, step, _ in self.kept]
-        self.plan.resume(self.past["layout"], progress.cur_step)
-        if progress.cur_step >= self.plan.length:  # The data set has shrunk to less than has been seen.
-            progress.epoch, progress.cur_step = progress.epoch + 1, 0
-            self.plan.start_epoch()
+        progress.epoch, progress.cur_step = self.plan.resume(self.past["layout"], progress.epoch, progress.cur_step)
+
+    def _stream(self, train: Loader, micro_batches: int, parts: Parts, options: Options) -> StreamFeed:
+        if parts.engine.is_rank_independent or options["equal_shares"]:
+            raise agreed(ResumableError("Each rank reads an IterableDataset alone: no elastic engine or equal shares."))
+        stream = StreamFeed(train, micro_batches, parts.seed, self._world, parts.engine.needs_lockstep)
+        parts.tracked["train stream"] = Tracked("train stream", stream, per_rank=True)
+        return stream
+
+    def _check_bases(self, parts: Parts) -> None:
+        for name, present in parts.bases.items():
+            saved = self.past.get("bases", {}).get(name, {})
+            if differing := self._world.on_first(functools.partial(changed_base, saved, present)):
+                change = f"{name} stands on another base: {len(differing)} frozen weights differ, first {differing[0]}"
+                self._world.together(functools.partial(self._permission.require, {f"{name}.base": change}))
+                self._changes[f"{name}.base"] = change
+                parts.engine.keep_present(name, set(differing))
+            elif self.resumed:
+                parts.bases[name] = saved  # At a resume, weights that `init` gave at first are not the script's.
 
     def _explain_plan(self) -> None:
         plan, ranks = self.plan, self._world.size

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -12,7 +13,7 @@ from resumable.cluster.world import agreed
 from resumable.errors import ResumableError
 from resumable.feed import Share
 from resumable.loader import Ticket, to_device
-from resumable.metrics import Tally, Totals, results
+from resumable.metrics import Key, Tally, Totals, results
 from resumable.output import Mean, Number, Sum, understand
 from resumable.parts import Parts
 from resumable.progress import Progress
@@ -35,13 +36,12 @@ class Step:
         parts: Parts,
         share: Share,
         progress: Progress,
-        epoch_length: int,
         uniform: bool,
         poll: Callable[[], set[str]],
     ) -> None:
         self.number = progress.step + 1  # Counted from 1, as in the history.
         self.epoch, self.cur_step = progress.epoch, progress.cur_step
-        self.ends_epoch = self.cur_step + 1 >= epoch_length
+        self.ends_epoch = share.ends_epoch
         self.samples = [index for batch in share.everyones for index in batch]  # Of the whole step, on all ranks.
         self._parts, self._engine, self._share = parts, parts.engine, share
         self._uniform, self._poll = uniform, poll
@@ -49,6 +49,8 @@ class Step:
         self._ticket: Ticket | None = None
         self._passes = self._exchanges = self._place = 0
         self._iterating = self._validated = self._abandoned = False
+        self._began, self._busy, self._updates = time.perf_counter(), 0.0, progress.updates
+        self._by_rank: list[list[float]] = []
         self._tally = Tally()
         self._stamp: int | None = None
         self._totals: Totals = {}
@@ -142,6 +144,7 @@ class Step:
         optimizer: Optimizer | None = None,
         *,
         clip_norm: float | None = None,
+        norm_type: float = 2,
         closure: Callable[[], None] | None = None,
     ) -> bool:
         """Apply the gradient of the whole step, over all ranks. False if the step is skipped, or has no weight.
@@ -154,6 +157,8 @@ class Step:
             raise ResumableError(
                 "Validate after step.update(): a score belongs to the weights that the step ends with."
             )
+        if not norm_type >= 1:
+            raise ResumableError(f"norm_type is from 1 up to math.inf, not {norm_type}.")
         if clip_norm is not None and not clip_norm > 0:
             raise ResumableError(f"clip_norm must be above 0, not {clip_norm}. None turns clipping off.")
         if self._ticket:
@@ -164,6 +169,7 @@ class Step:
         updated = len(self._updated)
         if not self.skipped:
             with contextlib.suppress(_NotFinite):
+                self._norm_type = norm_type
                 self._apply(schedules, self._engine.clip_norm(clip_norm), closure)
         for schedule in schedules:
             self._pending.pop(schedule, None)
@@ -198,11 +204,18 @@ class Step:
         self._reduce(schedules, clip_norm, apply)
 
     def _reduce(self, schedules: list[Schedule], clip_norm: float | None, apply: Callable[[Optimizer], None]) -> None:
+        self._busy = self._busy or time.perf_counter() - self._began  # From here on a rank may wait for others.
         # The exchange notices ranks that have parted ways, so it goes first unless gradients are on their way already.
         if not self._uniform:
             self._exchange("update")
-        decide = functools.partial(self._decide, schedules, clip_norm)
-        self._engine.update([schedule.optimizer for schedule in schedules], decide, apply)
+
+        def clip_and_apply(optimizer: Optimizer) -> None:
+            if clip_norm and self._norm_type != 2:
+                self._engine.clip(optimizer, clip_norm, self._norm_type)
+            apply(optimizer)
+
+        decide = functools.partial(self._decide, schedules, clip_norm if self._norm_type == 2 else None)
+        self._engine.update([schedule.optimizer for schedule in schedules], decide, clip_and_apply)
 
     def _decide(
         self, schedules: list[Schedule], clip_norm: float | None, sums: dict[Optimizer, float]
@@ -263,8 +276,16 @@ class Step:
         own |= {(schedule.name, "pending"): [1.0] for schedule in self._pending if occasion != "update"}
         self._exchanges += 1
         named = f"{occasion} of {' and '.join(s.name for s in self._done)}" if occasion == "update" else occasion
-        for key, amount in self._parts.exchange.add_up(named, self.number, own).items():
+        totals = self._parts.exchange.add_up(named, self.number, own, self._own_figures(own))
+        self._by_rank = self._by_rank or self._parts.exchange.figures
+        for key, amount in totals.items():
             self._totals[key] = self._totals.get(key, 0.0) + amount
+
+    def _own_figures(self, own: Mapping[Key, list[float]]) -> list[float]:
+        if self._parts.world.size == 1:
+            return []
+        total, weight = (sum(own.get(("train/loss", part), ())) for part in ("sum", "weight"))
+        return [total / weight if weight else math.nan, self._share.waited, self._busy, self._parts.world.peak_gb()]
 
     def _choose(self, optimizer: Optimizer | None) -> list[Schedule]:
         named = [s for s in self._parts.schedules if optimizer is None or s.optimizer is optimizer]
@@ -327,6 +348,7 @@ class Step:
             values |= {f"{s.tag}/grad_norm": math.nan for s in self._done}
         elif self._updated:
             self._engine.precision.after_update()
+            self._engine.update_averages(self._updates)
             for schedule in self._updated:
                 schedule.tick("update")
         else:
@@ -335,4 +357,5 @@ class Step:
             record["ends_epoch"] = True
             for schedule in self._parts.schedules:
                 schedule.tick("epoch")
+                schedule.tell_epochs(self.epoch + 1)
         return record, {name for name, part in self._totals if part == "request"}

@@ -23,6 +23,7 @@ from samplers.base import whole_number
 
 Loss = Callable[[Any, Any], Any]
 Evaluate = Callable[[list[Any]], Mapping[str, Any]]
+After = Callable[[dict[str, float]], Any]
 Sets = Loader | Mapping[str, Loader]
 
 
@@ -38,6 +39,7 @@ class Validation:
     valid: Sets
     evaluate: Evaluate | None = None
     every: int | None = None
+    after: After | None = None  # Gets the scores, on every rank, while the model is as it was validated.
 
     def __post_init__(self) -> None:
         if self.every is not None:
@@ -46,6 +48,8 @@ class Validation:
             raise ResumableError("A validation needs at least one set.")
         for name, loader in self.sets.items():
             check_loader("Validation", loader)
+            if loader.is_stream:
+                raise ResumableError("A validation set cannot be an IterableDataset: its samples must be counted once.")
             if not isinstance(name, str) or name in ("", "train") or "/" in name:
                 raise ResumableError(f"A validation set cannot be named {name!r}. Use a word without '/', not 'train'.")
 
@@ -125,6 +129,9 @@ def validate(
     with preserved(parts.world.device), parts.engine.evaluating(validation.model):
         for name in validation.sets:
             values |= _validate_set(parts, validation, name, equal_shares, lookout)
+        if after := validation.after:
+            seed_all(parts.world.device, parts.seed, "after validation")
+            parts.world.together(lambda: after(dict(values)))
     return values
 
 

@@ -1,5 +1,6 @@
 """Reading a run, also while it is going. Only reading tensors imports torch."""
 
+import functools
 import json
 import math
 import warnings
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from resumable.bundle.read import Bundle
 
 T = TypeVar("T")
+Which = int | str
 
 
 def read(path: str | PathLike[str], storage_options: Mapping[str, Any] | None = None) -> "RunView":
@@ -88,16 +90,58 @@ class RunView:
         points = ((record["step"], record["values"][tag]) for record in records if tag in record["values"])
         return [(step, math.nan if value is None else value) for step, value in points]
 
-    def weights(self, which: int | str = "last", model: str | None = None) -> dict[str, Any]:
-        """A state dict for the plain model, from the "last" or "best" bundle, or one given by step or name."""
+    def weights(
+        self, which: Which | list[Which] = "last", model: str | None = None, raw: bool = False
+    ) -> dict[str, Any]:
+        """A state dict for the plain model, from the "last" or "best" bundle, or one given by step or name.
+
+        Of a list of bundles, oldest first, it is their mean. A moving average takes the weights' place unless `raw`.
+        """
+        if isinstance(which, list) and len(which) > 1:
+            from resumable.averaging import mean_weights
+
+            return mean_weights([self.lazy_weights(each, model, raw) for each in which])
 
         def load(bundle: "Bundle") -> dict[str, Any]:
-            names = list(bundle.manifest.info["models"])
-            if (model or next(iter(names), None)) not in names:
-                raise ResumableError(f"The run has no model {model!r}. Its models: {', '.join(names)}.")
-            return bundle.load(model or names[0])
+            name = _model_name(bundle, model)
+            weights = bundle.load(name)
+            for key, mean in bundle.load("average", name).items() if bundle.keys("average", name) and not raw else ():
+                weights[key].copy_(mean)
+            return weights
 
-        return self._use(which, load)
+        return self._use(which[0] if isinstance(which, list) else which, load)
+
+    def lazy_weights(self, which: Which, model: str | None = None, raw: bool = False) -> dict[str, Any]:
+        """Each tensor's shape, and a function that reads it."""
+
+        def outline(bundle: "Bundle") -> dict[str, Any]:
+            name = _model_name(bundle, model)
+            forms, averaged = bundle.forms(name), set(() if raw else bundle.keys("average", name))
+
+            def load(key: str) -> Any:
+                return (
+                    bundle.load("average", name, key).to(forms[key][1]) if key in averaged else bundle.load(name, key)
+                )
+
+            return {key: (forms.get(key, [None])[0], functools.partial(load, key)) for key in bundle.keys(name)}
+
+        return self._use(which, outline)
+
+    def choose(self, count: int, which: str = "best", by: str | None = None, mode: str = "min") -> list[Which]:
+        """The steps of the "last" or "best" `count` kept bundles, oldest first. `by` is by default the monitor."""
+        if which not in ("best", "last") or mode not in ("min", "max"):
+            raise ResumableError(f'Bundles are the "best" or the "last", by "min" or "max"; not {which!r} by {mode!r}.')
+        steps = list(dict.fromkeys(entry.step for entry in self._catalogue.current()))
+        if which == "best":
+            if not by:
+                by, mode = (self.starts[-1]["settings"][key] for key in ("monitor", "mode"))
+            scores, left_out = dict(self.history(by)), dict(self.history(f"{by.partition('/')[0]}/nonfinite"))
+            steps = [step for step in steps if math.isfinite(scores.get(step, math.nan))]
+            steps.sort(key=lambda step: (left_out.get(step, 0), scores[step] * (1 if mode == "min" else -1), step))
+        if len(steps) < count:
+            what = f"bundles with a {by}" if which == "best" else "bundles"
+            raise ResumableError(f"The run keeps {len(steps)} {what}, not {count}. Its keep_{which} decides that.")
+        return [*sorted(steps[:count])]
 
     def state(self, which: int | str = "last") -> dict[str, Any]:
         """All that a bundle holds: weights, optimizers, schedules, counters and tracked state."""
@@ -136,3 +180,10 @@ class RunView:
                 if not faults:
                     raise ResumableError(f"{self.path} has no bundle yet.")
                 raise DamagedBundle(f"{self.path} has no sound bundle for {which!r}: {'; '.join(faults)}.")
+
+
+def _model_name(bundle: "Bundle", model: str | None) -> str:
+    names = list(bundle.manifest.info["models"])
+    if (model or next(iter(names), None)) not in names:
+        raise ResumableError(f"The run has no model {model!r}. Its models: {', '.join(names)}.")
+    return model or names[0]

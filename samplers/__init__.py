@@ -3,5 +3,7 @@
 from samplers.base import BatchSampler
 from samplers.dynamic import DistributedDynamicBatchSampler
 from samplers.fixed import StatefulDistributedSampler
+from samplers.mixture import Mixture
+from samplers.sharded import ShardSampler
 
-__all__ = ["BatchSampler", "DistributedDynamicBatchSampler", "StatefulDistributedSampler"]
+__all__ = ["BatchSampler", "DistributedDynamicBatchSampler", "Mixture", "ShardSampler", "StatefulDistributedSampler"]

@@ -11,7 +11,8 @@ pytest.register_assert_rewrite("tests.support")
 # Tests that run inside a cluster's job must not requeue it, and none may look for a cloud's credentials.
 for name in [name for name in os.environ if name.startswith(("SLURM_", "AWS_", "FSSPEC_"))]:
     del os.environ[name]
-os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ.update(AWS_EC2_METADATA_DISABLED="true", HF_HUB_OFFLINE="1")
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SILENT="true")
 
 # The models are tiny, and tests run side by side.
 os.environ["OMP_NUM_THREADS"] = "1"

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,7 +26,8 @@ class FileRecord(TypedDict):
     size: int
     xxh3: str
     # The file lies in `shared/` beside the bundle's folder, where several bundles can name it.
-    shared: NotRequired[bool]
+    # This is the hash of the tensors in it, by which a later save knows that it need not write them again.
+    shared: NotRequired[str]
 
 
 @dataclass(frozen=True)
@@ -106,6 +107,19 @@ def is_committed(folder: Path) -> bool:
 
 def own_files(folder: Path) -> list[Path]:
     return [folder / name for name in names(folder) if OWN_FILE.fullmatch(name) or name == MANIFEST + ".draft"]
+
+
+def remove_unnamed_shared(bundles: Path, in_use: Container[str]) -> None:
+    """Delete the shared files that no bundle names any more."""
+    unnamed = {name for name in names(bundles / "shared") if OWN_FILE.fullmatch(name) and name not in in_use}
+    for folder in (bundles / name for name in (names(bundles) if unnamed else ())):
+        if is_committed(folder):
+            try:
+                unnamed -= Manifest.read(folder).files.keys()
+            except DamagedBundle:
+                return  # There is no telling what it names.
+    for name in unnamed:
+        delete(bundles / "shared" / name)
 
 
 def remove(folder: Path) -> None:

@@ -3,7 +3,7 @@
 import json
 import math
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -43,15 +43,25 @@ class Bundle:
         tensors = ((key, node) for key, node in nodes if isinstance(node, dict) and node.get("$") == "tensor")
         return {key: (tuple(node["shape"]), tree.DTYPES[node["dtype"]]) for key, node in tensors}
 
-    def load(self, *place: str, into: Any = None, strict: bool = True, accelerator: torch.device | None = None) -> Any:
-        """The state at `place`. Of a `Shard` in `into`, only its range is read.
+    def load(
+        self,
+        *place: str,
+        into: Any = None,
+        strict: bool = True,
+        accelerator: torch.device | None = None,
+        without: Container[str] = (),
+    ) -> Any:
+        """The state at `place`. Of a `Shard` in `into`, only its range is read, and keys `without` are not.
 
         Unless `strict`, a tensor of `into` that does not fit is left as it is. New tensors are made on the CPU, or on
         `accelerator` if they were saved from one.
         """
         with well_formed(self.manifest.folder):
             reading = _Reading(self.manifest, accelerator)
-            state = tree.decode(self._node(place), reading.fetch, into)
+            node = self._node(place)
+            if without:
+                node = {key: item for key, item in tree.children(node).items() if key not in without}
+            state = tree.decode(node, reading.fetch, into)
             for where, tensor in _tensors(into) if strict else ():
                 if where not in reading.filled:
                     raise ResumableError(

@@ -7,6 +7,7 @@ import json
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -37,12 +38,19 @@ _NUMPY_KINDS = "biufcSUMm"  # All but objects and records.
 _MAX_DEPTH = 100
 
 
+@dataclass(frozen=True)
+class Frozen:
+    """A tensor or a `Shard` that will probably be the same in the next bundle, which can then name the same file."""
+
+    value: torch.Tensor | Shard
+
+
 def describe(place: Place) -> str:
     return "state" + "".join(f"[{key!r}]" for key in place)
 
 
 def encode(value: Any, store: Callable[[Place, torch.Tensor], Any], place: Place = ()) -> Any:
-    """`store` takes each tensor and returns a JSON object that says where it is."""
+    """`store` takes each tensor, and returns a JSON object that says where. A frozen one's place ends in `Frozen`."""
     kind = type(value)
     if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
         return value
@@ -52,6 +60,8 @@ def encode(value: Any, store: Callable[[Place, torch.Tensor], Any], place: Place
     def child(key: Any, item: Any) -> Any:
         return encode(item, store, (*place, key))
 
+    if kind is Frozen:
+        return _encode_tensor(value.value, store, (*place, Frozen))
     if kind in (torch.Tensor, torch.nn.Parameter, Shard):
         return _encode_tensor(value, store, place)
     if kind is list:
@@ -167,6 +177,15 @@ def merge(trees: list[Any]) -> Any:
         for key, item in tree.items():
             by_key[key].append(item)
     return {key: merge(items) for key, items in by_key.items()}
+
+
+def rename_files(node: Any, names: dict[str, str]) -> None:
+    if isinstance(node, dict) and node.get("$") == "tensor":
+        for piece in node["pieces"]:
+            piece["file"] = names.get(piece["file"], piece["file"])
+    elif isinstance(node, dict | list):
+        for child in node.values() if isinstance(node, dict) else node:
+            rename_files(child, names)
 
 
 def digest(state: Any) -> str:

@@ -13,7 +13,7 @@ import xxhash
 
 from resumable.bundle import tensorfile, tree
 from resumable.bundle.manifest import IO_THREADS, OWN_FILE, FileRecord, Manifest, own_files
-from resumable.storage import delete, is_storage_fault, make_folder, names, publish, seal, unseal
+from resumable.storage import delete, is_remote, is_storage_fault, make_folder, names, publish, seal, sync, unseal
 
 # A file is closed at this size, so that a large state is written and checked on several threads.
 _FILE_BYTES = 128 << 20
@@ -35,8 +35,11 @@ class Receipt(TypedDict):
 class Part:
     """One rank's state, laid out in files but not yet written. Making one fails on what cannot be stored."""
 
-    def __init__(self, state: Any, rank: int = 0, generation: int = 0) -> None:
-        self.rank, self.generation = rank, generation
+    def __init__(self, state: Any, rank: int = 0, generation: int = 0, label: str = "") -> None:
+        """`label` makes the names of shared files unique to this save."""
+        self.rank, self.generation, self._frozen = rank, generation, f"frozen_{label}"
+        self._contents: dict[str, str] = {}
+        self._reused: dict[str, FileRecord] = {}
         self._files: dict[str, dict[str, torch.Tensor]] = {}
         self._open: dict[str, tuple[str, int]] = {}
         # The tensor is kept, so that no later one can take its address and be taken for it.
@@ -49,7 +52,9 @@ class Part:
         if identity in self._seen and tensor.numel():
             return self._seen[identity][0]  # Tied weights are stored once.
         group = re.sub(r"[^a-z0-9-]", "_", str(place[0]).lower())[:64] if len(place) > 1 else ""
-        if group and (group in self._open or len(self._open) < _MAX_GROUPS):
+        if place[-1:] == (tree.Frozen,):
+            group, place = self._frozen, place[:-1]
+        elif group and (group in self._open or len(self._open) < _MAX_GROUPS):
             place = place[1:]
         else:
             group = "tensors"
@@ -65,6 +70,22 @@ class Part:
         piece = {"file": name, "key": key} if tensor.is_cpu else {"file": name, "key": key, "from": tensor.device.type}
         self._seen[identity] = piece, tensor
         return piece
+
+    def reuse(self, earlier: dict[str, FileRecord]) -> None:
+        """Name the shared files among `earlier` in place of writing the same tensors again.
+
+        Hashing is the only way to know: a frozen weight can be written to, as a momentum encoder's is.
+        """
+        by_content = {record["shared"]: name for name, record in earlier.items() if "shared" in record}
+        frozen = {name: tensors for name, tensors in self._files.items() if name.startswith(f"{self._frozen}.")}
+        with ThreadPoolExecutor(IO_THREADS) as pool:
+            self._contents = dict(zip(frozen, pool.map(tree.digest, frozen.values()), strict=True))
+        renamed = {name: by_content[content] for name, content in self._contents.items() if content in by_content}
+        for name, old in renamed.items():
+            del self._files[name], self._contents[name]
+            self._reused[old] = earlier[old]
+        if renamed:
+            tree.rename_files(self._tree, renamed)
 
     def snapshot(self, staging: Staging) -> None:
         """Copy the tensors, so that training may go on while they are written. `staging` is reused by each save."""
@@ -84,10 +105,17 @@ class Part:
         self._seen.clear()
 
     def write(self, folder: Path) -> Receipt:
-        make_folder(folder)
+        paths = [(folder.parent / "shared" if name in self._contents else folder) / name for name in self._files]
+        for parent in {folder, *(path.parent for path in paths)}:
+            make_folder(parent)
         with ThreadPoolExecutor(IO_THREADS) as pool:
-            records = pool.map(tensorfile.write, [folder / name for name in self._files], self._files.values())
-            return {"tree": self._tree, "files": dict(zip(self._files, records, strict=True))}
+            records = pool.map(tensorfile.write, paths, self._files.values())
+            files = dict(zip(self._files, records, strict=True))
+        for name, content in self._contents.items():
+            files[name]["shared"] = content
+        if self._contents and not is_remote(folder):
+            sync(folder.parent / "shared")
+        return {"tree": self._tree, "files": files | self._reused}
 
 
 def collect(folder: Path, own: Receipt, writers: list[int], place: int, give_up: threading.Event) -> Receipt:

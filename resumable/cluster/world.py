@@ -1,6 +1,7 @@
 """The ranks of a run: finding each other, and agreeing."""
 
 import atexit
+import math
 import os
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -48,6 +49,11 @@ class World:
         if World._made_group and dist.is_initialized():
             dist.destroy_process_group()
         World._made_group = False
+
+    def peak_gb(self) -> float:
+        """Of this rank's accelerator."""
+        has_own = self.device.type in ("cuda", "xpu")
+        return torch.accelerator.max_memory_allocated(self.device) / 1e9 if has_own else math.nan
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""

@@ -7,7 +7,7 @@ backward or only once, and to keep gradients and state whole, flat or sharded.
 import contextlib
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,10 +18,12 @@ from torch.optim import Optimizer
 from resumable.bundle import digest
 from resumable.bundle.read import Bundle
 from resumable.cluster.world import World, agreed
+from resumable.engines.average import MovingAverage
 from resumable.engines.buffers import BufferCopy
-from resumable.engines.meta import InitialValues
+from resumable.engines.gradients import multiply
+from resumable.engines.meta import Given, InitialValues
 from resumable.engines.precision import Precision
-from resumable.engines.state import ModelState, buffers_in, group_names, load_optimizer, optimizer_state
+from resumable.engines.state import ModelState, buffers_in, group_names, load_optimizer, optimizer_state, parameters_of
 from resumable.errors import ResumableError
 
 # Builds a model's optimizers, by the names under which their state is stored.
@@ -47,6 +49,7 @@ class Engine(ABC):
     is_rank_independent = False
     threads: int | None = None
     # What the engine's own configuration names, if it has one.
+    configured: Container[str] = ()
     make_optimizer: Callable[[nn.Module], Optimizer] | None = None
     make_scheduler: Callable[[Optimizer], Any] | None = None
 
@@ -55,17 +58,20 @@ class Engine(ABC):
         self.notes: list[str] = []
         self._models: dict[str, ModelState] = {}
         self._optimizers: dict[str, Optimizer] = {}
+        self._averages: dict[str, MovingAverage] = {}
         self._undo: list[Callable[[], None]] = []
         self._equal_shares = self._applying = False
 
-    def prepare(self, name: str, model: nn.Module, make_optimizers: MakeOptimizers, seed: int) -> dict[str, Optimizer]:
+    def prepare(
+        self, name: str, model: nn.Module, make_optimizers: MakeOptimizers, seed: int, given: Given
+    ) -> dict[str, Optimizer]:
         """Ready the model in place, with the same weights on every rank. Returns its optimizers."""
         if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
             raise ResumableError(f"Give the plain model, not a {type(model).__name__}: the run does that work itself.")
         for key, tensor in [*model.named_parameters(), *model.named_buffers()]:
             if nn.parameter.is_lazy(tensor):
                 raise ResumableError(f"{key} has no values yet. Call a lazy model once first.")
-        initial = InitialValues(model, (seed, "init", name))
+        initial = InitialValues(model, (seed, "init", name), given)
         self._models[name] = state = ModelState(model)
         if len(set(self.world.gather(digest(state.shapes)))) > 1:
             raise agreed(ResumableError(f"The ranks have built {name} with different parameters. It must be the same."))
@@ -84,11 +90,25 @@ class Engine(ABC):
         self.world.broadcast(list(state.model.parameters()))
         return make_optimizers(state.model)
 
+    def leave_out(self, name: str, tensors: set[str]) -> None:
+        self._models[name].left_out = tensors
+
+    def keep_present(self, name: str, tensors: set[str]) -> None:
+        self._models[name].not_loaded = tensors
+
+    def keep_average(self, name: str, decay: float) -> None:
+        self._averages[name] = MovingAverage(self._models[name], decay)
+
+    def update_averages(self, updates: int) -> None:
+        for average in self._averages.values():
+            average.update(updates)
+
     def settings(self) -> dict[str, Any]:
         """Shapes, frozen parameters and parameter groups, by the plain model's names."""
         settings: dict[str, Any] = {}
         for name, state in self._models.items():
             settings |= {f"{name}.shapes": state.shapes, f"{name}.frozen": state.modes()["frozen"]}
+            settings |= {f"{name}.average": self._averages[name].decay} if name in self._averages else {}
         names = self._names(as_prepared=True)
         for name, optimizer in self._optimizers.items():
             settings[f"{name}.groups"] = group_names(optimizer, names)
@@ -109,6 +129,13 @@ class Engine(ABC):
         synced = any(isinstance(module, nn.SyncBatchNorm) for model in models for module in model.modules())
         if synced and self.world.size > 1 and not batching.equal_shares:
             raise agreed(ResumableError("SyncBatchNorm needs every rank in every pass. Pass equal_shares=True."))
+        rewriting = [
+            m for model in models for m in model.modules() if getattr(m, "max_norm", None) and hasattr(m, "sparse")
+        ]
+        if rewriting and (self.world.size > 1 or self.is_rank_independent):
+            raise agreed(
+                ResumableError("An embedding with max_norm rewrites its weights on each rank alone. Remove it.")
+            )
         self._buffers, self._parameters = BufferCopy(models), [p for model in models for p in model.parameters()]
         self._buffer_slots = [slot for state in self._models.values() for slot in state.persistent_slots()]
         with contextlib.ExitStack() as cleanup:
@@ -151,6 +178,16 @@ class Engine(ABC):
     def clear(self, optimizer: Optimizer) -> None:
         """Forget this optimizer's gradient."""
 
+    def clip(self, optimizer: Optimizer, limit: float, order: float) -> None:
+        """By a norm other than the 2-norm, once `update` has put the gradient in place."""
+        grads = [grad for p in parameters_of(optimizer) if (grad := p.grad) is not None and grad.numel()]
+        own = torch.nn.utils.get_total_norm([grad.to_dense().double() for grad in grads], order).item()
+        norm = torch.tensor(self._of_all_shares(own), dtype=torch.float64).norm(order).item()
+        multiply(grads, min(1.0, limit / (norm + 1e-6)))
+
+    def _of_all_shares(self, number: float) -> list[float]:
+        return [number]
+
     def step(self, optimizer: Optimizer, revocable: bool, closure: Callable[[], float] | None) -> None:
         """Step the optimizer, in a way that `roll_back` can undo if `revocable`."""
         if revocable:
@@ -182,7 +219,7 @@ class Engine(ABC):
         try:
             for each in models:
                 each.eval()
-            with torch.no_grad():
+            with torch.no_grad(), self._averaged():
                 yield
         finally:
             buffers.put_back()
@@ -191,12 +228,24 @@ class Engine(ABC):
             for module, training in modes.items():
                 module.training = training
 
+    @contextlib.contextmanager
+    def _averaged(self) -> Iterator[None]:
+        with contextlib.ExitStack() as swaps:
+            if self._averages:
+                swaps.callback(self.spread_weights)
+                for average in self._averages.values():
+                    swaps.enter_context(average.swapped_in())
+                self.spread_weights()
+            yield
+
     def counts(self) -> dict[str, dict[str, int]]:
         return {name: state.counts() for name, state in self._models.items()}
 
     def weights(self) -> dict[str, Any]:
         """What this rank writes of the models: whole tensors or `Shard`s, by the plain names."""
-        return {name: own for name, state in self._models.items() if (own := state.weights(self.world)) is not None}
+        weights = {name: own for name, state in self._models.items() if (own := state.weights(self.world)) is not None}
+        averages = {name: average.weights(self.world) for name, average in self._averages.items() if name in weights}
+        return weights | ({"average": averages} if averages else {})
 
     def state(self) -> dict[str, Any]:
         """The same for all that the engine holds."""
@@ -224,6 +273,8 @@ class Engine(ABC):
         for name, state in self._models.items():
             if name in stored:
                 state.load_weights(bundle, name)
+                if name in self._averages:
+                    self._averages[name].load(bundle, name)
                 state.load_scratch(local_state.get(name, {}))
                 if f"{name}.frozen" not in changed:
                     state.load_modes(bundle.load("modes", name))
@@ -232,8 +283,12 @@ class Engine(ABC):
                 self._load_optimizer(optimizer, bundle, name, regrouped=f"{name}.groups" in changed)
 
     def load_weights(self, bundle: Bundle) -> None:
+        """Those that were validated: the moving average, if there is one."""
         for name, state in self._models.items():
             state.load_weights(bundle, name)
+            if name in self._averages:
+                self._averages[name].load(bundle, name)
+                self._averages[name].put_in()
 
     def spread_weights(self) -> None:  # noqa: B027
         """After loading: bring each rank's working copy up to date."""

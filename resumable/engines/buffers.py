@@ -4,6 +4,10 @@ from collections.abc import Iterable
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map_only
+
+from resumable.cluster.world import World
+from samplers.keys import derive_key
 
 
 class BufferCopy:
@@ -16,8 +20,17 @@ class BufferCopy:
         self._live: list[torch.Tensor] = []
         self._copies: list[torch.Tensor] = []
 
-    def present(self) -> list[torch.Tensor]:
-        return [buffer for buffers in self._tables for buffer in buffers.values() if buffer is not None]
+    def take_from_first(self, world: World) -> None:
+        """Give every rank rank 0's buffers, also where a forward pass has made or resized one."""
+        present = [buffer for buffers in self._tables for buffer in buffers.values() if buffer is not None]
+        if world.size == 1 or not any(self._tables):
+            return
+        if len(set(world.share(derive_key(repr(list(map(_form, present)))) >> 11))) == 1:
+            world.broadcast(present)
+            return
+        first = world.on_first(lambda: [tree_map_only(torch.Tensor, torch.Tensor.cpu, dict(t)) for t in self._tables])
+        for buffers, theirs in zip(self._tables, first if world.rank else (), strict=False):
+            buffers.update(tree_map_only(torch.Tensor, lambda buffer: buffer.to(world.device), theirs))
 
     def take(self) -> None:
         if sum(map(len, self._tables)) != len(self._slots):

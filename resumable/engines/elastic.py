@@ -74,7 +74,7 @@ class ElasticEngine(DDPEngine):
         if slot is None:
             if self.slot and self.world.rank == 0:
                 self._after_first.put_back()
-            self.world.broadcast(self._before_pass.present())
+            self._before_pass.take_from_first(self.world)
             self.passes += 1
         elif self.slot is None:
             self._before_pass.take()

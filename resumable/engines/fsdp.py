@@ -26,6 +26,27 @@ from resumable.engines.state import ModelState, parameters_of, plain
 from resumable.errors import ResumableError
 
 
+def _is_batch_norm(module: nn.Module) -> bool:
+    return hasattr(module, "running_mean")
+
+
+def _checkpoint_contexts(unit: nn.Module) -> tuple[Any, Any]:
+    return contextlib.nullcontext(), _on_spare_buffers(unit)
+
+
+@contextlib.contextmanager
+def _on_spare_buffers(unit: nn.Module) -> Iterator[None]:
+    """A pass that is only computed again must not count again in running statistics."""
+    originals = [(module._buffers, dict(module._buffers)) for module in unit.modules()]
+    for buffers, original in originals:
+        buffers.update({name: buffer.clone() for name, buffer in original.items() if buffer is not None})
+    try:
+        yield
+    finally:
+        for buffers, original in originals:
+            buffers.update(original)
+
+
 class FSDPEngine(ShardedEngine):
     name = "fsdp"
 
@@ -48,12 +69,16 @@ class FSDPEngine(ShardedEngine):
         pinned = self.world.device.type == "cuda"
         policies: dict[str, Any] = {
             "mesh": self._mesh,
-            "mp_policy": half if options.gather_in_bf16 else MixedPrecisionPolicy(),
             "offload_policy": CPUOffloadPolicy(pin_memory=pinned) if options.offload else OffloadPolicy(),
         }
         for path, unit in reversed(self._choose_units(model)):  # Children first.
+            # Running statistics are fp32, and the weights beside them must be too.
+            policies["mp_policy"] = (
+                half if options.gather_in_bf16 and not _is_batch_norm(unit) else MixedPrecisionPolicy()
+            )
             if options.checkpoint and unit is not model:
-                unit.forward = functools.partial(checkpoint, unit.forward, use_reentrant=False)
+                contexts = functools.partial(_checkpoint_contexts, unit)
+                unit.forward = functools.partial(checkpoint, unit.forward, use_reentrant=False, context_fn=contexts)
             # The root is needed again as soon as its forward pass ends.
             reshard = options.shard == "full" and unit is not model
             self._units.append(fully_shard(unit, reshard_after_forward=reshard, **policies))
@@ -75,6 +100,7 @@ class FSDPEngine(ShardedEngine):
                 chosen = module in members and type(module).forward is not nn.Module.forward
             else:
                 chosen = isinstance(module, wanted) if isinstance(wanted, type | tuple) else wanted(module)
+            chosen = chosen or (self._options.gather_in_bf16 and _is_batch_norm(module))
             # Tied weights must be gathered by one unit, which is then a larger one.
             inside = Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))
             return bool(chosen and inside) and all(uses[parameter] == count for parameter, count in inside.items())
@@ -114,6 +140,9 @@ class FSDPEngine(ShardedEngine):
         for optimizer, factor in decide(norms).items():
             gradients.multiply(grads[optimizer], factor * self._unit)
             apply(optimizer)
+
+    def _of_all_shares(self, number: float) -> list[float]:
+        return self.world.share(number)
 
     def clear(self, optimizer: Optimizer) -> None:
         super().clear(optimizer)

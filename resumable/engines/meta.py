@@ -1,13 +1,16 @@
 """Initial weights for a model that was built on the meta device, made one module at a time."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import nn
 
 from resumable.errors import ResumableError
 from resumable.randomness import preserved, seed_host
+
+Given = Mapping[str, Callable[[], torch.Tensor]]
 
 _RESETS = ("reset_parameters", "_reset_parameters")
 
@@ -18,12 +21,15 @@ class InitialValues:
     Making this gives the model's meta tensors memory that is not touched, and so not really taken, until it is filled.
     """
 
-    def __init__(self, model: nn.Module, key: tuple[int | str, ...]) -> None:
-        self._key, self._template = key, None
+    def __init__(self, model: nn.Module, key: tuple[int | str, ...], given: Given) -> None:
+        """Values that are `given` take the place of any others."""
+        self._key, self._given, self._template = key, given, None
         if hollow := [tensor for tensor in (*model.parameters(), *model.buffers()) if tensor.is_meta]:
             # Tensors that have values are copied as meta ones, which no reset can change.
             real = {id(t): _like(t, "meta") for t in (*model.parameters(), *model.buffers()) if not t.is_meta}
             self._template, self._done = copy.deepcopy(model, dict(real)), set(map(id, real.values()))
+            copies = self._template.state_dict(keep_vars=True)
+            self._done |= {id(copies[name]) for name in given if name in copies}
             for tensor in hollow:
                 torch.utils.swap_tensors(tensor, _like(tensor, "cpu"))
 
@@ -32,22 +38,22 @@ class InitialValues:
             with preserved(torch.device("cpu")), torch.no_grad():
                 for name, value in self._values("", self._template, []):
                     assign(name, value)
+        for name, load in self._given.items():
+            assign(name, load())
 
     def _values(self, path: str, module: nn.Module, parents: list[nn.Module]) -> Iterator[tuple[str, torch.Tensor]]:
         own = dict([*module.named_parameters(path, recurse=False), *module.named_buffers(path, recurse=False)])
         if own := {name: tensor for name, tensor in own.items() if id(tensor) not in self._done}:
             for tensor in own.values():
                 torch.utils.swap_tensors(tensor, _like(tensor, "cpu"))
-                tensor.fill_(_unset(tensor))
-            seed_host(*self._key, path)
-            # As in a constructor, a parent has the last word. All that it does to other modules is done on meta.
-            for each in [module, *reversed(parents)]:
-                if reset := next(filter(None, (getattr(each, name, None) for name in _RESETS)), None):
-                    reset()
-            if owner := next((each for each in [module, *reversed(parents)] if hasattr(each, "_init_weights")), None):
-                owner._init_weights(module)  # type: ignore[operator]
+            # No value of a flag can mean "unset", so flags are set twice, from opposite values.
+            flags = {name: tensor for name, tensor in own.items() if tensor.dtype == torch.bool}
+            if flags:
+                self._reset(path, [module, *reversed(parents)], own.values(), flag=True)
+                flags = {name: tensor.clone() for name, tensor in flags.items()}
+            self._reset(path, [module, *reversed(parents)], own.values(), flag=False)
             for name, tensor in own.items():
-                if tensor.dtype != torch.bool and (tensor.isnan() | (tensor == _unset(tensor))).any():
+                if (tensor != flags[name] if name in flags else tensor.isnan() | (tensor == _unset(tensor))).any():
                     raise ResumableError(
                         f"{name} was built on the meta device, and nothing gives it a value. "
                         f"Set it in {type(module).__name__}.reset_parameters()."
@@ -58,6 +64,18 @@ class InitialValues:
         for name, child in module.named_children():
             yield from self._values(f"{path}.{name}".lstrip("."), child, [*parents, module])
 
+    def _reset(self, path: str, line: list[Any], tensors: Iterable[torch.Tensor], flag: bool) -> None:
+        """As in a constructor, a parent has the last word. All that it does to other modules is done on meta."""
+        for tensor in tensors:
+            tensor.fill_(flag if tensor.dtype == torch.bool else _unset(tensor))
+        seed_host(*self._key, path)
+        for module in line:
+            if reset := next(filter(None, (getattr(module, name, None) for name in _RESETS)), None):
+                reset()
+        for number, module in enumerate(line):
+            if owner := next((each for each in line[number:] if hasattr(each, "_init_weights")), None):
+                owner._init_weights(module)
+
 
 def _like(tensor: torch.Tensor, device: str) -> torch.Tensor:
     # From a bare storage, as torch.empty fills its memory when kernels must be deterministic.
@@ -67,6 +85,4 @@ def _like(tensor: torch.Tensor, device: str) -> torch.Tensor:
 
 
 def _unset(tensor: torch.Tensor) -> float:
-    if tensor.is_floating_point() or tensor.is_complex():
-        return torch.nan
-    return False if tensor.dtype == torch.bool else torch.iinfo(tensor.dtype).max
+    return torch.nan if tensor.is_floating_point() or tensor.is_complex() else torch.iinfo(tensor.dtype).max

@@ -59,7 +59,10 @@ class ShardedEngine(Engine):
                 raise ResumableError(
                     f"With the {self.name} engine, an optimizer trains only the model it is built from."
                 )
-            _require_elementwise(optimizer, self.name)
+            for group in optimizer.param_groups:
+                _require_elementwise(optimizer, group, self.name)
+        for parameter in names:
+            parameter.data = parameter.data.contiguous()
         self._shard(state, list(optimizers.values()))
         initial.fill(state.assign)
         self.spread_weights()
@@ -176,7 +179,7 @@ def _only_shards(state: dict[str, dict[str, Any]]) -> dict[str, dict[str, Shard]
     }
 
 
-def _require_elementwise(optimizer: Optimizer, engine: str) -> None:
+def _require_elementwise(optimizer: Optimizer, group: dict[str, Any], engine: str) -> None:
     """Try it: an optimizer that looks at whole matrices would go wrong on ranges, without any error."""
 
     def after_two_steps(cut: bool) -> torch.Tensor:
@@ -185,8 +188,10 @@ def _require_elementwise(optimizer: Optimizer, engine: str) -> None:
         trial = copy.copy(optimizer)
         vars(trial).update({key: item for key, item in vars(optimizer).items() if key != "step"})
         trial.state = defaultdict(dict)
-        group = {**optimizer.param_groups[0], "params": parameters, "lr": 0.01}
-        trial.param_groups = [group | {key: False for key in ("fused", "capturable") if key in group}]
+        trial.param_groups = [
+            {**group, "params": parameters, "lr": 0.01}
+            | {key: False for key in ("fused", "capturable") if key in group}
+        ]
         for number in range(2):
             for parameter in parameters:
                 parameter.grad = (parameter.detach() * 3 + number).sin()

@@ -1,6 +1,5 @@
 """Models and optimizers as state, keyed by the plain model's names."""
 
-import operator
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from torch.optim import Optimizer
 from resumable.bundle import digest
 from resumable.bundle.pieces import Shard
 from resumable.bundle.read import Bundle
+from resumable.bundle.tree import Frozen
 from resumable.cluster.world import World
 from resumable.engines.buffers import assign
 from resumable.errors import ResumableError
@@ -17,6 +17,8 @@ from resumable.errors import ResumableError
 # Where a buffer lives. Its module may put another tensor there at any time.
 Slot = tuple[nn.Module, str]
 
+# Frozen weights that add up to this much are stored once, and not with each bundle.
+FROZEN_BYTES = 1 << 20
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
@@ -41,6 +43,8 @@ class ModelState:
         self.shards: dict[str, Shard] = {}
         self.fragments: dict[str, nn.Parameter] = {}
         self.replicated: set[str] = set()
+        self.left_out: set[str] = set()  # Of bundles.
+        self.not_loaded: set[str] = set()  # At this start: a base that the user has changed on purpose.
 
     def hold(self, shards: dict[str, Shard], replicated: set[str]) -> None:
         self.shards, self.replicated, self.first_names = shards, replicated, {}  # Frees the whole parameters.
@@ -65,7 +69,8 @@ class ModelState:
         if shard := self._shard(name):
             shard.tensor.copy_(shard.of(value))
         else:
-            operator.attrgetter(name)(self.model).detach().copy_(value)
+            path, _, leaf = plain(name).rpartition(".")
+            getattr(self.model.get_submodule(path), leaf).detach().copy_(value)
 
     def _shard(self, key: str) -> Shard | None:
         return self.shards.get(self.aliases.get(plain(key), ""))
@@ -81,7 +86,11 @@ class ModelState:
                 weights[plain(key)] = shard.share(world.rank, world.size) if is_replicated else shard
             elif world.rank == 0:
                 weights[plain(key)] = value
-        return weights
+        frozen = {name for name, parameter in self.parameters().items() if not parameter.requires_grad}
+        if 4 * sum(self._sizes.get(name, 0) for name in frozen) < FROZEN_BYTES:
+            frozen = set()
+        kept = ((key, item) for key, item in weights.items() if key not in self.left_out)
+        return {key: Frozen(item) if self.aliases.get(key) in frozen else item for key, item in kept}
 
     def unmatched(self, bundle: Bundle, name: str) -> tuple[dict[str, str], dict[str, str]]:
         """A loop may add or remove tensors, as pruning does. A buffer that it added can be made again."""
@@ -89,14 +98,17 @@ class ModelState:
         modules = self._modules()
         late = {key for key in bundle.load("modes", name, "late_buffers") if key.rpartition(".")[0] in modules}
         strays = [key for key in saved if key not in live and key not in late and key not in self._buffer_slots()]
-        return dict.fromkeys(strays, "a tensor"), dict.fromkeys(sorted(live.keys() - set(saved)), "a tensor")
+        return dict.fromkeys(strays, "a tensor"), dict.fromkeys(
+            sorted(live.keys() - set(saved) - self.left_out), "a tensor"
+        )
 
     def _modules(self) -> dict[str, nn.Module]:
         return {plain(path): module for path, module in self.model.named_modules()}
 
     def load_weights(self, bundle: Bundle, name: str) -> None:
         into = {plain(key): self._shard(key) or value for key, value in self.model.state_dict().items()}
-        saved = bundle.load(name, into=into, strict=False)
+        kept = {key for key in into if key in self.left_out or self.aliases.get(key) in self.not_loaded}
+        saved = bundle.load(name, into=into, strict=False, without=kept)
         modules = self._modules()
         for key in bundle.load("modes", name, "late_buffers") if bundle.keys("modes", name) else ():
             path, _, leaf = key.rpartition(".")
@@ -196,6 +208,7 @@ def optimizer_state(optimizer: Optimizer, names: dict[torch.Tensor, str]) -> dic
         "state": {name: state[number] for number, name in by_number.items() if number in state},
         "members": members,
         "shapes": {names[p]: list(p.shape) for p in parameters_of(optimizer)},
+        "dtypes": {names[p]: p.dtype for p in parameters_of(optimizer)},
         "shared": {key: value for key, value in state.items() if key not in by_number},
         "other": packed,
     }
@@ -224,7 +237,8 @@ def load_optimizer(
             if isinstance(value, str):
                 live[key] = value
             elif isinstance(value, torch.Tensor) and isinstance(live.get(key), torch.Tensor):
-                if live[key].dtype != value.dtype:
+                # Unless the weights were of another type, as ZeRO's fp32 masters of bf16 weights are.
+                if live[key].dtype != value.dtype and saved["dtypes"][by_number[number]] == parameter.dtype:
                     live[key] = value.to(live[key].device)
                 if value.shape == parameter.shape and not parameter.is_contiguous():
                     live[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)

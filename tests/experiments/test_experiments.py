@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import resumable as rs
-from experiments import language_model, speech
+from experiments import language_model, speech, speech_ctc
 
 ROOT = Path(__file__).parents[2]
 
@@ -73,7 +73,43 @@ def test_unusable_text_is_refused(tmp_path, data, words):
 
 def test_unusable_recordings_are_refused(tmp_path):
     with pytest.raises(SystemExit, match="needs files like"):
-        speech.read_splits(tmp_path)
+        speech.split_files(tmp_path)
     write_tone(tmp_path / "1_tone_0.wav", 200, rate=16000)
     with pytest.raises(SystemExit, match=r"1_tone_0\.wav must be a 16-bit mono WAV file at 8000 Hz"):
-        speech.read_splits(tmp_path)
+        speech.Digits([tmp_path / "1_tone_0.wav"], augment=False)
+
+
+def test_error_rates():
+    assert speech_ctc.error_rates([("kitten", "sitting"), ("", "one"), ("two", "two")]) == {"cer": 6 / 13, "wer": 2 / 3}
+
+
+def tiny_base(folder):
+    import tokenizers
+    import transformers
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "the": 1, "a": 2, "of": 3}, unk_token="?"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    config = transformers.GPT2Config(vocab_size=4, n_embd=8, n_layer=1, n_head=1, n_positions=64)
+    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", ["speech_ctc", "language_model", "lora"])
+def test_the_recipes_run_and_survive_sigkill(tmp_path, recipe):
+    for digit in range(4):
+        for take in range(12):
+            write_tone(tmp_path / f"{digit}_tone_{take}.wav", 200 * 2**digit + take)
+    options = {
+        "speech_ctc": lambda: [f"--data={tmp_path}", "--epochs=12", "--max-frames=400"],
+        "language_model": lambda: [
+            f"--config={ROOT}/experiments/configs/scaled_adam.yaml",
+            "--max-steps=40",
+            "--save-every=5",
+        ],
+        "lora": lambda: [f"--base={tiny_base(tmp_path / 'base')}", "--max-steps=200", "--validate-every=10"],
+    }
+    view = demo(tmp_path, "--kill-at", 20, "--", "-m", f"experiments.{recipe}", *options[recipe]())
+    losses = [value for _, value in view.history("train/loss")]
+    assert sum(losses[-5:]) < sum(losses[:5]) and view.starts[-1]["progress"]["step"] > 0

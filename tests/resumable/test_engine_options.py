@@ -236,14 +236,100 @@ def test_other_optimizers_are_refused(tmp_path, name):
     all_fail(1, f"{name} needs whole parameters", with_optimizer, tmp_path, "fsdp", name)
 
 
-def test_a_meta_tensor_that_nothing_initialises_is_named(tmp_path):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64, torch.bool])
+def test_a_meta_tensor_that_nothing_initialises_is_named(tmp_path, dtype):
     def model():
         net = toy.Net()
-        net.gain = nn.Parameter(torch.ones(3, device="meta"))
+        net.register_buffer("gain", torch.ones(3, dtype=dtype, device="meta"))
         return net
 
     with pytest.raises(rs.ResumableError, match=r"gain was built on the meta device.*Net\.reset_parameters"):
         toy.train(tmp_path, model=model)
+
+
+class HalfWhole(torch.optim.SGD):
+    def step(self):
+        for group in self.param_groups:
+            for parameter in group["params"] if group.get("normalises") else ():
+                parameter.grad /= parameter.grad.norm()
+        super().step()
+
+
+def with_a_later_group_that_needs_whole_tensors(path):
+    def optimizer(model):
+        return HalfWhole([{"params": [model.head.bias]}, {"params": [model.head.weight], "normalises": True}])
+
+    toy.train(path, run={"engine": "fsdp"}, optimizer=optimizer)
+
+
+@slow
+def test_every_group_of_an_optimizer_is_tried(tmp_path):
+    all_fail(1, "HalfWhole needs whole parameters", with_a_later_group_that_needs_whole_tensors, tmp_path)
+
+
+def convolving(path, engine, dtype=torch.float32, stop_at=None):
+    def model():
+        block = nn.Sequential(nn.Conv2d(2, 3, 2), nn.BatchNorm2d(3))
+        return nn.Sequential(block, nn.Flatten(), nn.Linear(12, 1)).to(dtype, memory_format=torch.channels_last)
+
+    run = {"engine": engine, "precision": "bf16" if getattr(engine, "gather_in_bf16", False) else "fp32"}
+    train = rs.Loader(torch.linspace(0, 99, 216).sin().view(12, 2, 3, 3).to(dtype), batch_size=2)
+    job = {"optimizer": lambda model: torch.optim.Adam(model.parameters(), eps=1e-3), "valid": None, "stop_at": stop_at}
+    toy.train(path, run=run, model=model, loss=lambda model, x: model(x).square().mean(), train=train, epochs=1, **job)
+
+
+@slow
+@pytest.mark.parametrize(
+    "engine",
+    [
+        rs.FSDP(units=nn.Sequential, checkpoint=True),
+        rs.FSDP(gather_in_bf16=True),
+        rs.DeepSpeed(config={"zero_optimization": {"round_robin_gradients": True, "offload_param": None}}),
+    ],
+    ids=["checkpoint", "bf16", "round robin"],
+)
+def test_a_channels_last_network_with_batch_norm(tmp_path, engine):
+    for name, each in ("sharded", engine), ("whole", "ddp"):
+        on_ranks(2, convolving, tmp_path / name, each)
+    tolerance = 2e-2 if getattr(engine, "gather_in_bf16", False) else 1e-5
+    torch.testing.assert_close(*(rs.read(tmp_path / n).weights() for n in ("sharded", "whole")), rtol=0, atol=tolerance)
+
+
+@slow
+def test_weights_in_bf16_move_between_engines(tmp_path):
+    for engine, stop_at in ("deepspeed", 1), ("ddp", 2):
+        with pytest.raises(SystemExit):
+            on_ranks(2, convolving, tmp_path, engine, torch.bfloat16, stop_at)
+    on_ranks(2, convolving, tmp_path, "deepspeed", torch.bfloat16)
+    assert rs.read(tmp_path).progress.updates == 3
+
+
+class Caching(toy.Net):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("cache", torch.zeros(1), persistent=False)
+
+    def forward(self, frames):
+        if len(frames) > len(self.cache):
+            self.cache = torch.arange(len(frames)) / 10
+        return super().forward(frames + self.cache[: len(frames), None])
+
+
+@slow
+def test_elastic_with_a_buffer_that_grows(tmp_path):
+    for ranks in 1, 3:
+        on_ranks(ranks, toy.train, tmp_path / str(ranks), run={"engine": "elastic"}, model=Caching, micro_batches=3)
+    assert toy.outcome(tmp_path / "1") == toy.outcome(tmp_path / "3")
+
+
+def test_an_embedding_that_rewrites_its_weights_is_refused(tmp_path):
+    with pytest.raises(rs.ResumableError, match="max_norm"):
+        toy.train(
+            tmp_path,
+            run={"engine": "elastic"},
+            model=lambda: nn.Embedding(3, 3, max_norm=1),
+            optimizer=lambda m: torch.optim.SGD(m.parameters()),
+        )
 
 
 CONFIG = {
@@ -294,6 +380,7 @@ def test_a_users_ds_config(tmp_path):
         ({}, {"clip_norm": 1.0}, "gradient_clipping means 0.01, but the run's clip_norm is 1.0"),
         ({}, {"micro_batches": 3}, "gradient_accumulation_steps means 2"),
         ({}, {"optimizer": toy.adamw}, "Both the script and the engine's config name the optimizer"),
+        ({"optimizer": {"type": "SGD", "params": {"lr": "auto"}}}, {}, "leaves the optimizer to the script"),
         ({"train_batch_size": 64}, {}, "train_batch_size means 64"),
         ({"fp16": {"enabled": True}}, {}, "fp16.enabled means 'fp16', but the run's precision is 'fp32'"),
         ({"optimizer": {"type": "Lamb", "params": {"lr": 1}}}, {}, "'Lamb' is not one of torch's"),

@@ -30,6 +30,7 @@ class DeepSpeedEngine(ShardedEngine):
         super().__init__(world, precision)
         self.name = f"deepspeed stage {self._config.stage}"
         self.make_optimizer, self.make_scheduler = self._config.make_optimizer, self._config.make_scheduler
+        self.configured = self._config.names
         self._zero: Zero | None = None
         self._has_gradients = False
         self._arrivals: list[str] = []
@@ -44,6 +45,8 @@ class DeepSpeedEngine(ShardedEngine):
         return (ShardedEngine if optimizers else Engine)._place(self, state, initial, lambda model: optimizers)
 
     def _shard(self, state: ModelState, optimizers: Sequence[Optimizer]) -> None:
+        if self._config.stage == 3 and any(hasattr(module, "_orig_mod") for module in state.model.modules()):
+            raise ResumableError("ZeRO stage 3 cannot take a compiled model. Leave out torch.compile, or use FSDP.")
         stepped, parameters = set(parameters_of(optimizers[0])), state.parameters()
         self._trained = {name: p for name, p in parameters.items() if p.requires_grad and p in stepped}
         if not self._trained:
@@ -120,6 +123,13 @@ class DeepSpeedEngine(ShardedEngine):
         self._zero.step(step)
         if not factors:  # DeepSpeed has found the gradient not finite, and dropped it.
             decide({optimizer: math.inf})
+
+    def _of_all_shares(self, number: float) -> list[float]:
+        if self._zero and self._zero.blocks > 1:
+            raise agreed(
+                ResumableError("Clipping by this norm needs a sub_group_size that holds a rank's whole share.")
+            )
+        return self.world.share(number) if self._config.stage else [number]
 
     def clear(self, optimizer: Optimizer) -> None:
         if self._has_gradients and self._zero:

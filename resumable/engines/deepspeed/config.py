@@ -49,6 +49,7 @@ class Config:
         self._offloads, self.accumulation = offloads, given.get("gradient_accumulation_steps", 1)
         self._check_precision(precision)
         self.make_optimizer = _optimizer(given["optimizer"]) if "optimizer" in given else None
+        self.names = {"optimizer", "scheduler"} & given.keys()
         self.make_scheduler = _scheduler(given["scheduler"]) if "scheduler" in given else None
 
     def _check_precision(self, precision: Precision) -> None:
@@ -93,6 +94,7 @@ class Config:
             "zero_optimization": {
                 **{"reduce_bucket_size": bucket, "allgather_bucket_size": bucket, **self._zero},
                 "compute_grad_norm": True,
+                "round_robin_gradients": False,  # It moves parameters, and DeepSpeed's own map of them does not follow.
             },
             "train_micro_batch_size_per_gpu": 1,
             "managed_gradient_accumulation": False,  # A step ends when the run says so.
@@ -129,7 +131,7 @@ def _read(source: Any) -> dict[str, Any]:
 
 def _without_auto(section: Mapping[str, Any]) -> dict[str, Any]:
     """In configs written for Hugging Face's Trainer, "auto" leaves a value to the script."""
-    kept = ((key, value) for key, value in section.items() if value != "auto")
+    kept = ((key, value) for key, value in section.items() if value not in ("auto", None))
     return {key: _without_auto(value) if isinstance(value, Mapping) else value for key, value in kept}
 
 

@@ -71,6 +71,10 @@ class Zero:
             self._flats[parameter], *place = self._locate(parameter)
             self._blocks.setdefault(self._flats[parameter], {})[parameter] = tuple(place)  # type: ignore[assignment]
 
+    @property
+    def blocks(self) -> int:
+        return len(self._blocks)
+
     def _locate(self, parameter: Any) -> tuple[torch.Tensor, int, int, int]:
         if self._stage == 3:
             block, offset, _ = self._optimizer.grad_position[self._optimizer.get_param_id(parameter)]
@@ -90,11 +94,14 @@ class Zero:
         """This rank's range of the master weights."""
         if parameter in self._flats:
             offset, start, count = self._blocks[self._flats[parameter]][parameter]
-            return Shard(self._flats[parameter].detach()[offset : offset + count], start, self._shapes[parameter])
+            shard = Shard(self._flats[parameter].detach()[offset : offset + count], start, self._shapes[parameter])
+            working = parameter.ds_tensor[:count] if self._stage == 3 else shard.of(parameter.detach())
+            if not torch.equal(working.to(shard.tensor).nan_to_num(), shard.tensor.nan_to_num()):
+                raise ResumableError("Under this zero_optimization, DeepSpeed lays out its weights in an unknown way.")
+            return shard
         if self._stage == 3:
             start, count = self._range_at_stage_3(parameter)
             return Shard(parameter.ds_tensor.detach()[:count], start, self._shapes[parameter])
-        parameter.data = parameter.data.contiguous()
         return Shard(parameter.detach().view(-1), 0, self._shapes[parameter])
 
     def is_replicated(self, parameter: torch.Tensor) -> bool:
