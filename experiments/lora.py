@@ -3,7 +3,7 @@
 python -m experiments.lora --out runs/lora --resume
 resumable export runs/lora adapter --hugging-face --which best
 
-It learns the style of Python's docstrings. A second validation set, the language reference, shows how that carries over.
+It learns the style of docstrings. A second validation set, from the language reference, shows what carries over.
 """
 
 import functools

@@ -241,7 +241,7 @@ def load_optimizer(
                 if live[key].dtype != value.dtype and saved["dtypes"][by_number[number]] == parameter.dtype:
                     live[key] = value.to(live[key].device)
                 if value.shape == parameter.shape and not parameter.is_contiguous():
-                    live[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+                    live[key] = torch.empty_like(parameter, dtype=live[key].dtype).copy_(live[key])
 
 
 def _names_by_number(packed_groups: list[dict[str, Any]], members: list[list[str]]) -> dict[int, str]:
