@@ -10,7 +10,7 @@ HIDDEN = "(hidden)"
 # Not every "token": `pad_token` and `max_tokens` are settings.
 _SECRET_NAME = re.compile(
     r"(secret|passw(or)?d|credentials?|(secret|api|access|account|private)_?key(_id)?|connection_string"
-    r"|(hf|hub|auth|access|session|api|sas|bearer)_?token)$",
+    r"|(hf|hub|wandb|github|auth|access|session|api|sas|bearer)_?token)$",
     re.IGNORECASE,
 )
 _IN_URL = re.compile(
