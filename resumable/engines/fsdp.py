@@ -106,7 +106,8 @@ class FSDPEngine(ShardedEngine):
             return bool(chosen and inside) and all(uses[parameter] == count for parameter, count in inside.items())
 
         units = [(path, module) for path, module in model.named_modules() if module is model or is_unit(module)]
-        if wanted is not None and len(units) == 1 and not self._models.keys() - {"model"} and not is_unit(model):
+        # Of several models, only the first must have such a module.
+        if wanted is not None and len(units) == len(self._models) == 1 and not is_unit(model):
             raise ResumableError(f"units={wanted!r} matches no module of the model that has parameters of its own.")
         return units
 

@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import resumable as rs
+from resumable.shards import Reader
 from samplers import DistributedDynamicBatchSampler, Mixture, ShardSampler
 from tests.support import toy
 from tests.support.ranks import attempt, on_ranks, rank
@@ -99,7 +100,7 @@ def test_shards_on_any_number_of_ranks(tmp_path):
     assert toy.outcome(tmp_path / "moved") == toy.outcome(tmp_path / "stayed")
 
 
-def test_a_resume_reads_one_window_again_and_holds_no_more(tmp_path, monkeypatch):
+def test_a_resume_reads_only_one_window_again(tmp_path, monkeypatch):
     corpus, opened, real = write_corpus(tmp_path, "tar"), [], tarfile.open
     shards, held = rs.Shards(corpus.glob("*.tar")), []
 
@@ -125,6 +126,15 @@ def test_a_broken_shard_is_named(tmp_path, name, content, words):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(rs.ResumableError, match=words):
         rs.Shards([tmp_path / name])
+
+
+def test_a_stream_holds_one_window(tmp_path):
+    shards = rs.Shards(write_corpus(tmp_path, "tar").glob("*.tar"))
+    reader, most = Reader(shards, sampler := shards.sampler(3, window=2)), 0
+    for (batch,) in sampler.streams(1, 0, 1):
+        reader.records(0, batch)
+        most = max(most, len(reader._held[0]))
+    assert most == 2
 
 
 def test_a_mixture_keeps_its_proportions_and_draws_without_replacement():

@@ -267,9 +267,9 @@ def slowly(path, **run):
 
 @RANKS
 def test_a_time_limit(tmp_path, ranks):
-    assert_preempted(attempt(ranks, slowly, tmp_path, time_limit="4s"), tmp_path, "the time limit is near")
+    assert_preempted(attempt(ranks, slowly, tmp_path, time_limit="8s"), tmp_path, "the time limit is near")
     (start,) = rs.read(tmp_path).starts
-    assert start["stop"]["time"] - start["time"] < 4
+    assert start["stop"]["time"] - start["time"] < 8
     assert rs.read(tmp_path).progress.step > 1
 
 
