@@ -4,6 +4,7 @@ python -m experiments.benchmarks.costs [steps] [samplers] [bundles] [reading]
 """
 
 import argparse
+import itertools
 import os
 import statistics
 import subprocess
@@ -96,22 +97,32 @@ def samplers(scratch: Path) -> None:
 
 
 def bundles(scratch: Path) -> None:
+    # Each save goes to a new place, as one that overwrote the last would not be safe against a kill.
+    numbers, newest = itertools.count(), dict[str, Path]()
+
     def torch_save(state: Any) -> None:
-        with (scratch / "state.pt").open("wb") as file:
+        newest["torch"] = scratch / f"{next(numbers)}.pt"
+        with newest["torch"].open("wb") as file:
             torch.save(state, file)
             file.flush()
             os.fsync(file.fileno())
 
     def torch_load(into: dict[str, Tensor]) -> None:
-        for name, tensor in torch.load(scratch / "state.pt").items():
+        for name, tensor in torch.load(newest["torch"]).items():
             into[name].copy_(tensor)
+
+    def our_save(state: Any) -> None:
+        newest["ours"] = scratch / str(next(numbers))
+        rs.bundle.save(newest["ours"], state)
+
+    def our_load(into: Any) -> None:
+        rs.bundle.load(newest["ours"], into)
 
     for count, size in (375, 10**6), (50_000, 16):
         state = {str(number): torch.rand(size) for number in range(count)}
         what = f"{count:,} tensors, {count * size * 4 / 1e6:,.0f} MB"
-        save, load = (partial(work, scratch / "bundle", state) for work in (rs.bundle.save, rs.bundle.load))
-        compare(f"Saving {what}", {"torch.save and fsync": partial(torch_save, state), "bundle.save": save}, rounds=3)
-        compare(f"Loading {what}", {"torch.load": partial(torch_load, state), "bundle.load": load}, rounds=3)
+        for verb, theirs, ours in ("Saving", torch_save, our_save), ("Loading", torch_load, our_load):
+            compare(f"{verb} {what}", {"torch": partial(theirs, state), "bundle": partial(ours, state)}, rounds=3)
 
 
 def reading(scratch: Path) -> None:
