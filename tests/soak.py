@@ -109,7 +109,7 @@ def soak(folder, faults, seed):
         ranks, path = 1 + number % 3, folder / str(number)
         job = dice.choice(["fp32", "bf16", "fp16"]), dice.choice(["fixed", "dynamic"])
         while dealt.total() < faults and not is_finished(path):
-            fault = dice.choice(FAULTS)
+            fault = dice.choice(sorted(FAULTS, key=dealt.__getitem__)[:3])  # So that even a short soak has each kind.
             if fault == "damaged file":
                 dealt[fault] += damage(path, dice)
             results = attempt(ranks, launch, path, *job, dice.choice([0, 0, 1]), fault, dice.random(), timeout=90)
