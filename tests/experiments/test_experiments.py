@@ -102,10 +102,10 @@ def test_the_recipes_run_and_survive_sigkill(tmp_path, recipe):
         for take in range(12):
             write_tone(tmp_path / f"{digit}_tone_{take}.wav", 200 * 2**digit + take)
     options = {
-        "speech_ctc": lambda: [f"--data={tmp_path}", "--epochs=12", "--max-frames=400"],
+        "speech_ctc": lambda: [f"--data={tmp_path}", "--epochs=40", "--max-frames=400"],
         "language_model": lambda: [
             f"--config={ROOT}/experiments/configs/scaled_adam.yaml",
-            "--max-steps=40",
+            "--max-steps=80",
             "--save-every=5",
         ],
         "lora": lambda: [f"--base={tiny_base(tmp_path / 'base')}", "--max-steps=200", "--validate-every=10"],

@@ -1,6 +1,7 @@
 """Real processes, started quickly: each is forked from a server that has imported torch."""
 
 import contextlib
+import itertools
 import multiprocessing
 import os
 import pickle
@@ -18,6 +19,7 @@ import torch
 import resumable as rs
 
 KILLED = "killed"
+_PORTS = itertools.count(2500 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]))
 _CONTEXT = multiprocessing.get_context("forkserver")
 _PRELOADED = ["torch._dynamo", "torch._inductor.config", "torch.distributed.fsdp", "pytest", "resumable.run"]
 # Importing DeepSpeed starts CUDA, after which a process cannot be forked.
@@ -94,9 +96,11 @@ def is_alive(pid):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """From below the range that the kernel hands out, so that no other connection takes it before it is used."""
+    for number in _PORTS:
+        with contextlib.suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", 10_000 + number % 10_000))
+            return probe.getsockname()[1]
 
 
 def _main(number, ranks, port, output, function, args, kwargs):
