@@ -1,5 +1,6 @@
 """A command line for experiment scripts."""
 
+import argparse
 from typing import Any
 
 import jsonargparse
@@ -13,4 +14,5 @@ def argument_parser(description: str | None = None) -> Any:
     parser.add_argument("--resume", action="store_true", help="continue the run, or start it if there is none")
     parser.add_argument("--may-change", type=str, nargs="+", metavar="NAME", help="settings that differ on purpose")
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--local_rank", type=int, help=argparse.SUPPRESS)  # The deepspeed launcher adds it.
     return parser

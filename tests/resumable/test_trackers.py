@@ -121,7 +121,9 @@ def test_a_yaml_file_with_dotted_overrides_is_stored_with_the_run(tmp_path, star
     toy.train(args.out, run={"config": args}, max_steps=1)
     stored = json.loads((tmp_path / "run" / "run.json").read_text())["settings"]
     assert [stored[f"config.{key}"] for key in ("seed", "optim.lr", "optim.warmup_steps")] == [3, 0.001, 7]
-    same = parse("--seed=3", "--optim.lr=0.001", "--optim.warmup-steps=7", "--out", args.out, "--resume")
+    same = parse(
+        "--seed=3", "--optim.lr=0.001", "--optim.warmup-steps=7", "--out", args.out, "--resume", "--local_rank=1"
+    )
     toy.train(args.out, run={"config": same}, max_steps=2)
 
 
