@@ -43,7 +43,7 @@ class Loop:
         self.step: Step | None = None
         self.requests: set[str] = set()
         self.scores: dict[str, float] = start.scores  # Of validations of the weights as they are now.
-        self._judge = Judge(options["monitor"] or "valid/loss", options["mode"], options["early_stop"])
+        self._judge = Judge(start.description["settings"]["monitor"], options["mode"], options["early_stop"])
         self._cadence = Cadence(options["save_every"])
         self._limits = [options["epochs"], options["max_steps"]]
         self._stopped = start.past.get("stopped_within") == self._limits and not start.goes_back
@@ -63,7 +63,7 @@ class Loop:
         self._cleanup.enter_context(parts.engine.training(start.batching))
         self._saver = Saver(folder, start, self._world, watch, Retention(options["keep_last"], options["keep_best"]))
         self.recorder = Recorder(
-            folder, self._world, start, self._total_steps(), options["log_every"], trackers, verbose
+            folder, self._world, start, start.total_steps(self.progress), options["log_every"], trackers, verbose
         )
 
     def open(self) -> None:
@@ -228,11 +228,6 @@ class Loop:
         if early_stop and early_stop.has_run_out(self.progress):
             return "early_stopped", f"{self._judge.monitor} last improved at step {self.progress.improved_step:,}"
         return ("early_stopped", "run.stop() was called") if self._stopped else None
-
-    def _total_steps(self) -> int | None:
-        (epochs, max_steps), progress = self._limits, self.progress
-        by_epochs = epochs and self._start.plan.total_steps(epochs, progress.step, progress.epoch, progress.cur_step)
-        return min(filter(None, (by_epochs, max_steps)), default=None)
 
     def _missing_score(self) -> str | None:
         """A misspelt monitor would otherwise mean no best bundle and no early stop, in silence."""

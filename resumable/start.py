@@ -51,10 +51,9 @@ class Start:
         shares = self._world.size if options["equal_shares"] else 1
         self.plan = StreamPlan(micro_batches) if stream else Plan(train.sampler, parts.seed, micro_batches, shares)
         self.batching = Batching(micro_batches, train.settings().get("batch_size"), options["equal_shares"])
-        epochs, max_steps = options["epochs"], options["max_steps"]
-        total_steps = min(filter(None, (epochs and self.plan.total_steps(epochs, 0, 0, 0), max_steps)), default=None)
+        self._epochs, self._max_steps = options["epochs"], options["max_steps"]
         for schedule in parts.schedules:
-            schedule.learn_length(total_steps, epochs)
+            schedule.learn_length(self.total_steps(Progress()), self._epochs)
         settings = settings | parts.settings() | self._loop_settings(train, options)
         self._check_ranks_agree(settings, options)
         for schedule in parts.schedules:
@@ -93,6 +92,12 @@ class Start:
     def standing(self) -> Standing | None:
         """Of the bundle resumed from."""
         return tuple(self.kept[-1][2]) if self.kept and self.kept[-1][2] else None
+
+    def total_steps(self, progress: Progress) -> int | None:
+        """The step at which a run that has come this far reaches its limit, if that is known."""
+        place = progress.step, progress.epoch, progress.cur_step
+        by_epochs = self._epochs and self.plan.total_steps(self._epochs, *place)
+        return min(filter(None, (by_epochs, self._max_steps)), default=None)
 
     def check_data(self) -> None:
         reordered = any(key.split(".")[0] in ("seed", "train", "micro_batches", "ranks") for key in self._changes)
