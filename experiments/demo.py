@@ -35,7 +35,8 @@ def kill_at(step: int, job: subprocess.Popen[bytes], out: Path, earlier_starts: 
             view = rs.read(out)
         except rs.ResumableError:  # The script has not got that far.
             return False
-        return len(view.starts) > earlier_starts and view.progress.step >= step
+        # Saves are written in the background. Before the first is committed, a resume would only start over.
+        return len(view.starts) > earlier_starts and view.progress.step >= step and bool(view.bundles)
 
     while not has_reached():
         if job.poll() is not None:
