@@ -1,6 +1,5 @@
 """When to save, and saving in the background."""
 
-import contextlib
 import functools
 import threading
 import time
@@ -117,8 +116,11 @@ class Saver:
             # Again, as a start that took over just before the commit may be loading what is about to be pruned.
             retrying(lock.confirm)
             self._remove(pruned)
-            with contextlib.suppress(OSError):  # The next save tries again.
+            try:
                 manifest.remove_unnamed_shared(folder.parent, receipt["files"])
+            except Exception as error:
+                if not is_storage_fault(error):  # Or else the next save tries again.
+                    raise
             self._watch.save_seconds = max(self._watch.save_seconds, time.monotonic() - began)
 
         if self._world.rank == 0:
