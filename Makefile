@@ -2,9 +2,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
-INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
+INSTALL := install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test quick soak lint
+.PHONY: demo test quick soak lint bench
 
 demo: .venv/has-library
 	$(BIN)/python experiments/demo.py
@@ -18,6 +18,10 @@ quick: lint
 soak: .venv/has-tools
 	$(BIN)/python -m tests.soak
 
+# The peers get an environment of their own, where our tools do not slow their imports.
+bench: .venv-bench/has-peers
+	.venv-bench/bin/python -m experiments.benchmarks $(ONLY)
+
 lint: .venv/has-tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -26,9 +30,14 @@ lint: .venv/has-tools
 
 .venv/has-library: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(INSTALL) --editable .
+	$(BIN)/pip $(INSTALL) --editable .
 	touch $@
 
 .venv/has-tools: .venv/has-library
-	$(INSTALL) --editable ".[dev]"
+	$(BIN)/pip $(INSTALL) --editable ".[dev]"
+	touch $@
+
+.venv-bench/has-peers: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/pip $(INSTALL) --editable ".[bench]"
 	touch $@
