@@ -51,7 +51,9 @@ def main() -> None:
     valid = {"docstrings": loader(own[spread[0]]), "reference": loader(reference[spread[1]])}
     del own[spread[0]]
 
-    with rs.Run(args.out, seed=args.seed, config=args, resume=args.resume, may_change=args.may_change) as run:
+    with rs.Run(
+        args.out, seed=args.seed, seeds=args.seeds, config=args, resume=args.resume, may_change=args.may_change
+    ) as run:
         lora = peft.LoraConfig(
             task_type="CAUSAL_LM", r=args.lora.rank, lora_dropout=0.05, init_lora_weights=args.lora.init
         )

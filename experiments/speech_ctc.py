@@ -119,7 +119,9 @@ def main() -> None:
         loader(args.shards, name, args.max_frames, args.workers) for name in ("train", "valid", "test")
     )
 
-    with rs.Run(args.out, seed=args.seed, config=args, resume=args.resume, may_change=args.may_change) as run:
+    with rs.Run(
+        args.out, seed=args.seed, seeds=args.seeds, config=args, resume=args.resume, may_change=args.may_change
+    ) as run:
         model = run.fit(
             Speller(),
             loss,

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from resumable import bundle
+from resumable.comparison import diff
 from resumable.errors import (
     DamagedBundle,
     Diverged,
@@ -14,6 +15,7 @@ from resumable.errors import (
     SettingsChanged,
     UnstorableState,
 )
+from resumable.forks import fork
 from resumable.progress import Progress
 from resumable.scoring import EarlyStop
 from resumable.view import RunView, read
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
     from resumable.loader import Loader
     from resumable.model import Model, Weights
     from resumable.output import Mean, Output, Sum
+    from resumable.replaying import replay
     from resumable.run import Run
     from resumable.shards import Shards
     from resumable.step import Step
@@ -62,8 +65,11 @@ __all__ = [
     "Weights",
     "argument_parser",
     "bundle",
+    "diff",
+    "fork",
     "optim",
     "read",
+    "replay",
 ]
 
 # These need torch, which takes seconds to import. Reading a run's status should not wait for it.
@@ -81,6 +87,7 @@ _ON_USE = {
     "Shards": "shards",
     "argument_parser": "arguments",
     "optim": "optim",
+    "replay": "replaying",
 }
 
 if not TYPE_CHECKING:

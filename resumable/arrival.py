@@ -52,4 +52,6 @@ def arrive(
 def check_config(settings: Settings, permission: Permission, origin: Origin) -> None:
     """What can be checked already is, so that nobody waits for their data to load only to be refused."""
     if saved := origin.past.get("settings"):
-        permission.check({key: saved[key] for key in saved if key in settings or key.startswith("config.")}, settings)
+        permission.check(
+            {key: saved[key] for key in saved if key in settings or key.startswith(("config.", "seeds."))}, settings
+        )

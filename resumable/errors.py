@@ -31,6 +31,10 @@ class Diverged(ResumableError):
     """Too many steps in a row were skipped."""
 
 
+class Busy(ResumableError):
+    """Another process holds the run's folder."""
+
+
 class Fenced(ResumableError):
     """A later start has taken over a run in an object store."""
 

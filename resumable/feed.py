@@ -74,9 +74,9 @@ def _shares(
     def ticketed() -> Iterator[tuple[list[Batch], list[Ticket]]]:
         for step, everyones in enumerate(plan.steps(epoch, start), start):
             slots = slots_of(world.rank, world.size, len(everyones))
-            tickets = [Ticket(plan.seed, "train", epoch, step, slot, everyones[slot]) for slot in slots]
+            tickets = [Ticket(plan.seeds.augment, "train", epoch, step, slot, everyones[slot]) for slot in slots]
             if lockstep and len(tickets) * world.size < len(everyones):
-                tickets.append(Ticket(plan.seed, "train", epoch, step, 0, everyones[0], counts=False))
+                tickets.append(Ticket(plan.seeds.augment, "train", epoch, step, 0, everyones[0], counts=False))
             yield everyones, tickets
 
     with contextlib.closing(loader):

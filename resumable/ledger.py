@@ -4,6 +4,7 @@ Each start of the run writes a segment of its own, which names the segment and t
 is that chain, each segment cut where the next one took over. Every line carries its checksum.
 """
 
+import itertools
 import math
 import os
 import re
@@ -16,7 +17,7 @@ from typing import Any
 
 from resumable.journal import Journal, open_journal, pieces, read_piece
 from resumable.progress import Progress
-from resumable.storage import FORMAT, check_format, names, publish, read_bytes, seal, unseal
+from resumable.storage import FORMAT, check_format, copy_file, names, publish, read_bytes, seal, unseal
 
 Record = dict[str, Any]
 
@@ -46,6 +47,10 @@ def storable(values: Mapping[str, float]) -> dict[str, float | None]:
     return {name: value if math.isfinite(value) else None for name, value in values.items()}
 
 
+def readable(values: Mapping[str, float | None]) -> dict[str, float]:
+    return {name: math.nan if value is None else value for name, value in values.items()}
+
+
 def open_segment(run: Path, start: int, opening: Record) -> Journal:
     return open_journal(_path(run, start), seal({"kind": "start", "format": FORMAT, "time": time.time(), **opening}))
 
@@ -73,6 +78,12 @@ def _parse(data: bytes, path: Path) -> Record | None:
         fits = fits and isinstance(counters, dict) and counters.keys() == _COUNTERS.keys()
         fits = fits and all(isinstance(counters[name], kind) for name, kind in _COUNTERS.items())
     return record if fits else None
+
+
+def _counting(records: Iterator[Record], last_step: float) -> Iterator[Record]:
+    # A closing validation is off the schedule: a run that went on past it never had it.
+    kinds = ("step", "scores", "closing") if last_step == math.inf else ("step", "scores")
+    return (record for record in records if record["kind"] in kinds and record["step"] <= last_step)
 
 
 class Ledger:
@@ -118,7 +129,7 @@ class Ledger:
                     elif line.endswith(b"\n"):  # A kill tears only the last line, whose step no bundle includes.
                         warnings.warn(f"Line {number} of {path} is damaged; the history lacks it.", stacklevel=2)
 
-    def backwards(self, start: int) -> Iterator[Record]:
+    def backwards(self, start: int, containing: bytes = b"") -> Iterator[Record]:
         """Newest first, reading no more than is asked for."""
         for path in reversed(pieces(_path(self._run, start), self._names)):
             with read_piece(path) as file:
@@ -128,7 +139,7 @@ class Ledger:
                     position = file.seek(position - size)
                     lines = (file.read(size) + partial).splitlines(keepends=True)
                     partial = lines.pop(0)[:_LONGEST_LINE] if position else b""
-                    yield from filter(None, (_parse(line, path) for line in reversed(lines)))
+                    yield from filter(None, (_parse(line, path) for line in reversed(lines) if containing in line))
 
     def progress(self) -> Progress:
         for start in reversed(self.starts):
@@ -145,18 +156,26 @@ class Ledger:
 
     def steps(self, containing: bytes = b"") -> Iterator[Record]:
         """The records of each step that still counts and of its validation, in order."""
-        for start, last_step in self._chain():
-            for record in self.records(start, containing):
-                # A closing validation is off the schedule: a run that went on past it never had it.
-                if record["kind"] in ("step", "scores") or (record["kind"] == "closing" and last_step == math.inf):
-                    if record["step"] > last_step:
-                        break
-                    yield record
+        for start, last_step in self.chain():
+            yield from _counting(self.records(start, containing), last_step)
 
-    def _chain(self) -> list[tuple[int, float]]:
-        """(start, the last of its steps that counts), oldest first."""
+    def steps_backwards(self, containing: bytes = b"") -> Iterator[Record]:
+        for start, last_step in reversed(self.chain()):
+            yield from _counting(self.backwards(start, containing), last_step)
+
+    def copy(self, start: int, step: int, to: Path, cause: str) -> None:
+        """Give another folder the history as it was when `start` had finished `step`, and a stop there."""
+        *earlier, _ = self.chain(start, step)
+        for number, _ in earlier:
+            for name in (name for name in self._names if name.startswith(f"start-{number:04d}.")):
+                copy_file(self._run / "ledger" / name, to / "ledger" / name, may_link=True)
+        reached = (r for r in self.records(start) if r["kind"] not in ("closing", "stop") and r.get("step", 0) <= step)
+        stop = {"kind": "stop", "status": "interrupted", "cause": cause, "time": time.time(), "scores": {}}
+        publish(_path(to, start), b"".join(map(seal, itertools.chain(reached, [stop]))))
+
+    def chain(self, parent: float = math.inf, last_step: float = math.inf) -> list[tuple[int, float]]:
+        """(start, the last of its steps that counts), oldest first, up to that start and step."""
         chain: list[tuple[int, float]] = []
-        parent, last_step = math.inf, math.inf
         for start in reversed(self.starts):
             if start <= parent:
                 chain.append((start, last_step))

@@ -24,7 +24,7 @@ from samplers.base import whole_number
 class Ticket(NamedTuple):
     """An order for one micro-batch, with all that its randomness is keyed by."""
 
-    seed: int
+    seed: int  # For loading it.
     purpose: str
     epoch: int
     step: int
@@ -34,7 +34,7 @@ class Ticket(NamedTuple):
     records: list[Any] | None = None  # Of a corpus in shards.
 
     def position(self, use: str) -> tuple[int | str, ...]:
-        return self.seed, self.purpose, use, self.epoch, self.step, self.slot
+        return self.purpose, use, self.epoch, self.step, self.slot
 
 
 class Loader:
@@ -153,6 +153,13 @@ class Loader:
         return self._loader
 
 
+def check_loader(use: str, loader: Any) -> None:
+    if not isinstance(loader, Loader):
+        raise ResumableError(
+            f"{use} data must be an rs.Loader, not a {type(loader).__name__}: rs.Loader(dataset, batch_size=32)."
+        )
+
+
 def _sampler_for(dataset: Any, sampler: BatchSampler | None, batch_size: int | None) -> BatchSampler:
     if sampler is None and batch_size is not None:
         return (
@@ -255,7 +262,7 @@ class _Fetcher(torch.utils.data.Dataset[Any]):
             samples = self._read_together(ticket) if self._batched else self._read_each(ticket)
             if isinstance(samples, _Failure):
                 return samples
-            seed_host(*ticket.position("collate"))
+            seed_host(ticket.seed, *ticket.position("collate"))
             try:
                 return self._collate(samples)
             except Exception as error:
@@ -276,7 +283,7 @@ class _Fetcher(torch.utils.data.Dataset[Any]):
         return samples
 
     def _read_together(self, ticket: Ticket) -> Any:
-        seed_host(*ticket.position("samples"))
+        seed_host(ticket.seed, *ticket.position("samples"))
         try:
             return self.dataset.__getitems__(ticket.samples)
         except Exception as error:

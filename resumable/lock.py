@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from resumable.errors import Fenced, ResumableError
+from resumable.errors import Busy, Fenced
 from resumable.storage import create, is_remote, make_folder, names, publish, read_bytes, seal, unseal
 
 # Readers take the lock for an instant to see whether it is free, and a killed process takes a moment to end.
@@ -64,9 +64,7 @@ class Lock:
         try:
             while not _try(self._descriptor, fcntl.LOCK_EX):
                 if time.monotonic() > deadline:
-                    raise ResumableError(
-                        f"Another process is running in {run}. Wait for it, end it, or use another folder."
-                    )
+                    raise Busy(f"Another process is running in {run}. Wait for it, end it, or use another folder.")
                 time.sleep(0.02)
         except BaseException:
             self.close()

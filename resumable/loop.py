@@ -215,7 +215,7 @@ class Loop:
         self._watch.signals.act_at_once()  # All is saved.
         if self._validation and not self.scores:
             self.add_validation(validate(self._parts, self._validation, self.options["equal_shares"]), 0.0)
-        seed_all(self._world.device, self._parts.seed, "after", self.progress.step)
+        seed_all(self._world.device, self._parts.seeds.init, "after", self.progress.step)
 
     def _ending(self) -> tuple[str, str] | None:
         (epochs, max_steps), early_stop = self._limits, self.options["early_stop"]

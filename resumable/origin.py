@@ -11,6 +11,7 @@ from resumable.catalogue import Catalogue, Entry
 from resumable.cluster.rendezvous import launcher, restarted_by
 from resumable.cluster.world import World, agreed
 from resumable.errors import DamagedBundle, ResumableError
+from resumable.forks import require_whole
 from resumable.ledger import Ledger
 from resumable.lock import Lease, Lock
 from resumable.storage import is_remote, is_storage_fault, names, persist
@@ -67,6 +68,7 @@ def find_origin(
 
 def survey(run: Path, resume: bool | int | str, claim: int = 0, again: bool = False) -> tuple[Origin, list[Entry]]:
     """What the folder holds, and the bundles to try. `past` is the last start's until a bundle is chosen."""
+    require_whole(run)
     ledger, catalogue = Ledger(run), Catalogue(run)
     starts = ledger.starts
     origin = Origin(start=max([claim, 1 + ledger.last_start, *(1 + entry.start for entry in catalogue.folders())]))

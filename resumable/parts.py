@@ -16,6 +16,7 @@ from resumable.metrics import Exchange
 from resumable.model import Model
 from resumable.pretrained import base_of, hugging_face_layout
 from resumable.progress import Progress
+from resumable.randomness import Seeds
 from resumable.schedule import Pace, Schedule
 from resumable.settings import Settings
 from resumable.tracked import Tracked, arrange, locate
@@ -52,8 +53,8 @@ def _either(what: str, given: Any, configured: Any) -> Any:
 
 
 class Parts:
-    def __init__(self, world: World, engine: Engine, seed: int) -> None:
-        self.world, self.engine, self.seed = world, engine, seed
+    def __init__(self, world: World, engine: Engine, seeds: Seeds) -> None:
+        self.world, self.engine, self.seeds = world, engine, seeds
         self.exchange = Exchange(world)
         self.models: dict[str, nn.Module] = {}
         self.notes: list[str] = []
@@ -108,7 +109,7 @@ class Parts:
         self.notes += notes
         self.bases[name] = base_of(self.models[name], given, left_out)
         self.hugging_face[name] = hugging_face_layout(self.models[name])
-        optimizers = self.engine.prepare(name, self.models[name], make_optimizers, self.seed, given)
+        optimizers = self.engine.prepare(name, self.models[name], make_optimizers, self.seeds.init, given)
         self.engine.leave_out(name, left_out)
         if setup.average:
             self.engine.keep_average(name, setup.average)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from resumable.errors import ResumableError
+from resumable.randomness import Seeds
 from samplers import ShardSampler
 from samplers.base import Batch, BatchSampler, split
 
@@ -16,16 +17,16 @@ class Plan:
     before, and otherwise until the epoch ends. Either way no sample is repeated or lost.
     """
 
-    def __init__(self, sampler: BatchSampler, seed: int, micro_batches: int, equal_shares: int = 1) -> None:
+    def __init__(self, sampler: BatchSampler, seeds: Seeds, micro_batches: int, equal_shares: int = 1) -> None:
         if micro_batches % equal_shares:
             raise ResumableError(
                 f"equal_shares needs micro_batches ({micro_batches}) to be a multiple of the ranks ({equal_shares})."
             )
         if equal_shares > 1 and isinstance(sampler, ShardSampler):
             raise ResumableError("Shards cannot give equal shares, as each micro-batch reads a stream of its own.")
-        self.seed, self.micro_batches = seed, micro_batches
+        self.seeds, self.micro_batches = seeds, micro_batches
         self._sampler, self._shares, self._fill = sampler, equal_shares, equal_shares > 1
-        self._order_seed = seed if sampler.seed is None else sampler.seed
+        self._order_seed = seeds.order if sampler.seed is None else sampler.seed
         holds = sampler.capacity * micro_batches
         self._own: dict[str, Any] = {"limits": sampler.limits, "width": micro_batches, "holds": holds}
         self._use(self._own)

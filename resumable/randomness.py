@@ -2,12 +2,39 @@
 
 import contextlib
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from resumable.errors import ResumableError
+from samplers.base import whole_number
 from samplers.keys import derive_key
+
+
+class Seeds(NamedTuple):
+    """One for each source of randomness, so that a study can change one and hold the others."""
+
+    init: int  # The script's code before the steps, and after them.
+    order: int
+    augment: int  # Reading and collating samples.
+    dropout: int  # The script's code in a step or a validation.
+
+    @classmethod
+    def choose(cls, seed: int, given: Any) -> "Seeds":
+        """`given` names those that differ from the run's."""
+        if not isinstance(given, dict) or given.keys() - set(cls._fields):
+            raise ResumableError(f"seeds is a dict with any of {', '.join(cls._fields)}; not {given!r}.")
+        named = {name: whole_number(f"seeds.{name}", own, 0) for name, own in given.items() if own is not None}
+        return cls(*(named.get(name, seed) for name in cls._fields))
+
+    @classmethod
+    def from_settings(cls, settings: Mapping[str, Any]) -> "Seeds":
+        return cls(*(settings.get(f"seeds.{name}", settings["seed"]) for name in cls._fields))
+
+    def settings(self, seed: int) -> dict[str, int]:
+        return {"seed": seed} | {f"seeds.{name}": own for name, own in self._asdict().items() if own != seed}
 
 
 def seed_host(*position: int | str) -> int:

@@ -11,16 +11,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from resumable.catalogue import Entry
+from resumable.cluster import environment
 from resumable.cluster.rendezvous import launcher
 from resumable.cluster.world import World
 from resumable.curves import Curves
 from resumable.display import Display
+from resumable.drift import recorded_fingerprints, step_fingerprint
 from resumable.journal import Journal
 from resumable.ledger import Ledger, Record, add_note, open_segment, storable
 from resumable.metrics import FIGURES
 from resumable.progress import Progress
 from resumable.randomness import preserved
-from resumable.replay import recorded_fingerprints, step_fingerprint
 from resumable.start import Start
 from resumable.storage import persist, publish, seal
 from resumable.trackers import Opening, Tracker
@@ -66,6 +67,7 @@ class Recorder:
         cause = f"{'gone back to' if start.goes_back else 'resumed from'} {Entry(parent, progress.step).name}"
         opening = {"cause": cause if parent else "from the beginning", "parent": parent, "progress": vars(progress)}
         opening |= {"total_steps": self._total_steps, "notes": start.notes, "launcher": launcher(), **start.description}
+        opening |= {"layout": start.plan.layout, "code": environment.code()}
         if not start.has_changes:
             self._recorded = persist(lambda: recorded_fingerprints(folder, parent, progress.step, start.description))
         persist(lambda: publish(folder / "run.json", json.dumps(start.description, indent=2).encode() + b"\n"))

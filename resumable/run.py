@@ -21,14 +21,14 @@ from resumable.engines import EngineOptions, LossScale, Precision, make_engine
 from resumable.errors import Preempted, ResumableError
 from resumable.feed import Feed
 from resumable.fit import fit
-from resumable.loader import Loader
+from resumable.loader import Loader, check_loader
 from resumable.loop import Loop
 from resumable.options import Options, complete
 from resumable.origin import find_origin, open_bundle
 from resumable.parts import AnyModel, MakeOptimizer, MakeScheduler, Parts
 from resumable.probe import is_checking
 from resumable.progress import Progress
-from resumable.randomness import seed_all
+from resumable.randomness import Seeds, seed_all
 from resumable.redaction import Redactor
 from resumable.schedule import Pace
 from resumable.settings import Permission, from_config, plain, seconds
@@ -37,7 +37,7 @@ from resumable.step import Step
 from resumable.storage import is_storage_fault, locate
 from resumable.stream import StreamFeed
 from resumable.trackers import Tracker, media
-from resumable.validation import Evaluate, Loss, Sets, Validation, check_loader, validate
+from resumable.validation import Evaluate, Loss, Sets, Validation, validate
 from resumable.watch import BY_CALL, PREEMPT, Watch
 from samplers.base import whole_number
 
@@ -46,6 +46,8 @@ T = TypeVar("T")
 
 class Run:
     """A context manager. Build the model inside it, so that the seed governs its initial weights.
+
+    `seeds` may give "init", "order", "augment" or "dropout" a seed of its own.
 
     `resume` is True to continue the run in `path` (or start it, if there is none), or names a bundle to go back to:
     a step, a bundle's name, or "best". `may_change` names the settings that differ from the saved ones on purpose.
@@ -56,6 +58,7 @@ class Run:
         path: str | PathLike[str],
         *,
         seed: int = 0,
+        seeds: Any = None,
         config: Any = None,
         resume: bool | int | str | None = False,
         may_change: Iterable[str] | None = None,
@@ -75,7 +78,8 @@ class Run:
         self._resume = False if resume is None else resume
         self._redactor = Redactor(storage_options)
         settings, free = from_config(config, self.path, self._redactor)
-        self._settings = {"seed": self.seed, "precision": precision, **settings}
+        self.seeds = Seeds.choose(self.seed, plain({} if seeds is None else seeds))
+        self._settings = {**self.seeds.settings(self.seed), "precision": precision, **settings}
         # A check should find where changed data leads, and not be refused at the door.
         self._permission = Permission(may_change, free, also=["data"] if is_checking(self.path) else [])
         self._deterministic, self._trackers, self._verbose = deterministic, trackers, verbose
@@ -83,7 +87,7 @@ class Run:
         self._world = World(device, backend, seconds("timeout is", timeout))
         self.device, self.rank, self.ranks = self._world.device, self._world.rank, self._world.size
         numerics = Precision(precision, loss_scale or LossScale(), self.device)
-        self._parts = Parts(self._world, make_engine(engine, self._world, numerics), self.seed)
+        self._parts = Parts(self._world, make_engine(engine, self._world, numerics), self.seeds)
         self._loop: Loop | None = None
         self._cleanup: contextlib.ExitStack | None = None
         self._loaders: weakref.WeakSet[Loader] = weakref.WeakSet()  # Whose persistent workers end with the run.
@@ -105,7 +109,7 @@ class Run:
             before = origin.past.get("environment", {})
             threads = before["threads"] if before.get("ranks") == self.ranks else torch.get_num_threads()
             cleanup.enter_context(environment.pinned(self._deterministic, self._parts.engine.threads or threads))
-            seed_all(self.device, self.seed, "init")
+            seed_all(self.device, self.seeds.init, "init")
             cleanup.push(self._leave)
             self._watch.signals.act_at_once()  # Until the first step has been taken, there is nothing to save.
             self._cleanup = cleanup.pop_all()

@@ -86,18 +86,14 @@ class Permission:
 
     def __init__(self, names: Iterable[str] | None, free: set[str], also: list[str]) -> None:
         self._names = ([names] if isinstance(names, str) else list(names or ())) + also
-        self._free = free
+        self.free = free
 
     def covers(self, key: str) -> bool:
         return any(f".{name}." in f".{key}." for name in self._names)
 
     def check(self, saved: Settings, present: Settings) -> dict[str, str]:
         """Describes each intended change, by key. Any other is refused."""
-        changes = {
-            key: _describe(key, saved.get(key, _ABSENT), present.get(key, _ABSENT))
-            for key in {**saved, **present}
-            if key not in self._free and saved.get(key, _ABSENT) != present.get(key, _ABSENT)
-        }
+        changes = {key: text for key, text in describe_changes(saved, present).items() if key not in self.free}
         self.require(changes)
         return changes
 
@@ -109,6 +105,14 @@ class Permission:
                 + "".join(f"  {text}\n" for text in changes.values())
                 + f"Nothing was changed. Undo the difference, or name it as intended: Run(..., may_change={names})."
             )
+
+
+def describe_changes(saved: Settings, present: Settings) -> dict[str, str]:
+    return {
+        key: _describe(key, saved.get(key, _ABSENT), present.get(key, _ABSENT))
+        for key in {**saved, **present}
+        if saved.get(key, _ABSENT) != present.get(key, _ABSENT)
+    }
 
 
 def _describe(key: str, saved: Any, present: Any) -> str:

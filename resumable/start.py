@@ -1,7 +1,6 @@
 """One start of a run: check that it is the same run, then put everything back where it was."""
 
 import functools
-import math
 import uuid
 from typing import Any, cast
 
@@ -12,6 +11,7 @@ from resumable.cluster.world import agreed
 from resumable.engines import Batching
 from resumable.errors import ResumableError
 from resumable.feed import Feed
+from resumable.ledger import readable
 from resumable.loader import Loader
 from resumable.options import Options
 from resumable.origin import Origin
@@ -49,7 +49,7 @@ class Start:
         micro_batches = parts.engine.micro_batches(options["micro_batches"] or before.get("micro_batches"))
         stream = self._stream(train, micro_batches, parts, options) if train.is_stream else None
         shares = self._world.size if options["equal_shares"] else 1
-        self.plan = StreamPlan(micro_batches) if stream else Plan(train.sampler, parts.seed, micro_batches, shares)
+        self.plan = StreamPlan(micro_batches) if stream else Plan(train.sampler, parts.seeds, micro_batches, shares)
         self.batching = Batching(micro_batches, train.settings().get("batch_size"), options["equal_shares"])
         self._epochs, self._max_steps = options["epochs"], options["max_steps"]
         for schedule in parts.schedules:
@@ -67,12 +67,13 @@ class Start:
         self.has_changes = bool(self._changes)
         self.notes += [f"As intended, {change}." for change in self._changes.values()]
         self.description: dict[str, Any] = {"settings": settings, "environment": environment}
+        self.description["free"] = sorted(permission.free)
         self.description |= {"models": parts.engine.counts(), "request": origin.request, "bases": parts.bases}
         identity = None if self.goes_back else self.past.get("identity")
         self.description |= {"identity": identity or uuid.uuid4().hex, "hugging_face": parts.hugging_face}
 
         self.progress, self.kept = Progress(), self.past.get("kept", [])
-        self.scores = _readable(self.past.get("scores", {}))
+        self.scores = readable(self.past.get("scores", {}))
         if bundle := origin.bundle:
             self.progress = self._world.together(lambda: parts.restore(bundle, set(self._changes)))
             parts.engine.spread_weights()
@@ -100,7 +101,9 @@ class Start:
         return min(filter(None, (by_epochs, self._max_steps)), default=None)
 
     def check_data(self) -> None:
-        reordered = any(key.split(".")[0] in ("seed", "train", "micro_batches", "ranks") for key in self._changes)
+        reordered = any(
+            key.split(".")[0] in ("seed", "seeds", "train", "micro_batches", "ranks") for key in self._changes
+        )
         if not (saved := self.past.get("next_batch")) or reordered or "data.samples" in self._changes:
             return
 
@@ -130,7 +133,7 @@ class Start:
         ):
             return False
         vars(self.progress).update(ending["progress"])
-        self.scores.update(_readable(ending["scores"]))
+        self.scores.update(readable(ending["scores"]))
         return True
 
     def _loop_settings(self, train: Loader, options: Options) -> Settings:
@@ -181,7 +184,7 @@ class Start:
     def _stream(self, train: Loader, micro_batches: int, parts: Parts, options: Options) -> StreamFeed:
         if parts.engine.is_rank_independent or options["equal_shares"]:
             raise agreed(ResumableError("Each rank reads an IterableDataset alone: no elastic engine or equal shares."))
-        stream = StreamFeed(train, micro_batches, parts.seed, self._world, parts.engine.needs_lockstep)
+        stream = StreamFeed(train, micro_batches, parts.seeds, self._world, parts.engine.needs_lockstep)
         parts.tracked["train stream"] = Tracked("train stream", stream, per_rank=True)
         return stream
 
@@ -206,7 +209,3 @@ class Start:
             self.notes.append("The new batch plan starts with the next epoch. Until then, steps keep their samples.")
         if plan.left_out:
             self.notes.append(f"Equal shares leave {plan.left_out} samples out of each epoch.")
-
-
-def _readable(scores: dict[str, float | None]) -> dict[str, float]:
-    return {name: math.nan if value is None else value for name, value in scores.items()}

@@ -92,7 +92,7 @@ class Step:
                 batch = to_device(self._share.batch(number), device)
                 self._ticket, self._place = ticket, number
                 self._engine.enter_batch(ticket.slot)
-                seed_all(device, *ticket.position("forward"), self._passes)
+                seed_all(device, self._parts.seeds.dropout, *ticket.position("forward"), self._passes)
                 self._autocast.enter_context(self._engine.precision.autocast())
                 yield batch
         finally:
@@ -308,7 +308,7 @@ class Step:
 
     def _seed_shared(self) -> None:
         """Code outside the batches draws the same numbers on every rank, however many batches each has run."""
-        seed_all(self._parts.world.device, self._parts.seed, "step", self.number, self._passes)
+        seed_all(self._parts.world.device, self._parts.seeds.dropout, "step", self.number, self._passes)
 
     # The loop's side.
 

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -134,6 +135,22 @@ def publish(path: Path, data: bytes) -> None:
             file.write(data)
         draft.replace(path)
         sync(path.parent)
+
+
+def copy_file(source: Path, target: Path, may_link: bool) -> None:
+    """Durably. A file that will never be written again `may_link`, and then takes no more room."""
+    make_folder(target.parent)
+    delete(target)  # It may be a link from an attempt that was killed, and writing to that would empty the source.
+    is_linked = False
+    if may_link and not (is_remote(source) or is_remote(target)):
+        with contextlib.suppress(OSError):  # Another file system, or another user's file.
+            os.link(source, target)
+            is_linked = True
+    if not is_linked:
+        with source.open("rb") as original, writing(target) as copy:
+            shutil.copyfileobj(original, copy, 8 << 20)
+    if not is_remote(target):
+        sync(target.parent)
 
 
 def create(path: Path, data: bytes) -> None:

@@ -15,7 +15,7 @@ from resumable.errors import ResumableError
 from resumable.feed import Share
 from resumable.fingerprint import fingerprint
 from resumable.loader import Loader, Ticket, one_thread
-from resumable.randomness import seed_host
+from resumable.randomness import Seeds, seed_host
 from samplers.base import split
 
 
@@ -38,12 +38,12 @@ class StreamPlan:
 class StreamFeed:
     """Stays one step ahead, to know which step ends an epoch. Its state is that from before it read ahead."""
 
-    def __init__(self, loader: Loader, micro_batches: int, seed: int, world: World, lockstep: bool) -> None:
+    def __init__(self, loader: Loader, micro_batches: int, seeds: Seeds, world: World, lockstep: bool) -> None:
         if micro_batches % world.size:
             raise agreed(
                 ResumableError(f"An IterableDataset needs micro_batches to be a multiple of {world.size} ranks.")
             )
-        self._loader, self._each, self._seed = loader, micro_batches // world.size, seed
+        self._loader, self._each, self._seeds = loader, micro_batches // world.size, seeds
         self._world, self._lockstep = world, lockstep
         self._place: dict[str, Any] = {"epoch": 0, "step": 0, "samples": 0, "loader": None}
         self._source: Any = None
@@ -62,7 +62,7 @@ class StreamFeed:
         numbers = itertools.count(place["samples"])  # Samples go by their place in the epoch.
         everyones = [[list(itertools.islice(numbers, size)) for size in theirs] for theirs in sizes]
         slots = split(list(range(self._each * self._world.size)), self._world.size)[self._world.rank]
-        ticket = Ticket(self._seed, "train", place["epoch"], place["step"], 0, [])
+        ticket = Ticket(self._seeds.augment, "train", place["epoch"], place["step"], 0, [])
         tickets = [ticket._replace(slot=s, samples=b) for s, b in zip(slots, everyones[self._world.rank], strict=False)]
         if self._lockstep and min(map(len, sizes)) < (most := max(map(len, sizes))):
             spare = next(theirs for theirs in self._world.gather(batches[:1]) if theirs)
@@ -88,7 +88,8 @@ class StreamFeed:
     def _peek(self) -> tuple[list[Any], list[list[int]]]:
         if self._ahead is None:
             self._loader.tell_epoch(self._place["epoch"])
-            key = (self._seed, "train", "stream", self._place["epoch"], self._world.rank)
+            # One piece of the user's code both shuffles and augments.
+            key = (self._seeds.order, self._seeds.augment, "train", "stream", self._place["epoch"], self._world.rank)
             self._source = self._loader.stateful(_Batches(self._loader, key))
             if self._place["loader"]:
                 self._source.load_state_dict(self._place["loader"])

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from resumable.cluster.world import slots_of
 from resumable.errors import ResumableError
-from resumable.loader import Loader, Ticket, to_device
+from resumable.loader import Loader, Ticket, check_loader, to_device
 from resumable.metrics import Key, Tally, Totals, results, total
 from resumable.output import scalar, understand
 from resumable.parts import Parts
@@ -114,13 +114,6 @@ class Lookout:
         return totals
 
 
-def check_loader(use: str, loader: Any) -> None:
-    if not isinstance(loader, Loader):
-        raise ResumableError(
-            f"{use} data must be an rs.Loader, not a {type(loader).__name__}: rs.Loader(dataset, batch_size=32)."
-        )
-
-
 def validate(
     parts: Parts, validation: Validation, equal_shares: bool, lookout: Lookout | None = None
 ) -> dict[str, float]:
@@ -130,7 +123,7 @@ def validate(
         for name in validation.sets:
             values |= _validate_set(parts, validation, name, equal_shares, lookout)
         if after := validation.after:
-            seed_all(parts.world.device, parts.seed, "after validation")
+            seed_all(parts.world.device, parts.seeds.dropout, "after validation")
             parts.world.together(lambda: after(dict(values)))
     return values
 
@@ -144,7 +137,7 @@ def _validate_set(
     in_common = min(world.gather(len(work)))
 
     def score(ticket: Ticket, batch: Any) -> None:
-        seed_all(world.device, *ticket.position("forward"))
+        seed_all(world.device, parts.seeds.dropout, *ticket.position("forward"))
         with parts.engine.precision.autocast():
             mean, weight, output = understand(validation.loss(validation.model, batch), batch, len(ticket.samples))
         if ticket.counts:
@@ -168,7 +161,7 @@ def _validate_set(
     values[f"{name}/nonfinite"] = values.pop(f"{name}/loss/nonfinite", 0.0)
     if evaluate:
         shares = world.collect(predictions)
-        seed_all(world.device, parts.seed, name, "evaluate")
+        seed_all(world.device, parts.seeds.dropout, name, "evaluate")
         values |= world.on_first(lambda: _evaluate(evaluate, name, shares))
     return values
 
@@ -176,19 +169,20 @@ def _validate_set(
 def _work(parts: Parts, name: str, loader: Loader, equal_shares: bool) -> Iterator[Ticket]:
     """This rank's batches, which are the same for every seed and validation."""
     rank, ranks, sampler = parts.world.rank, parts.world.size, loader.sampler.in_order()
+    seed = parts.seeds.augment
     for step, (samples, size) in enumerate(sampler.steps(0, 0, ranks if equal_shares else 1)):
         if not equal_shares:
             if step % ranks == rank:
-                yield Ticket(parts.seed, name, 0, step, 0, samples)
+                yield Ticket(seed, name, 0, step, 0, samples)
             elif parts.engine.needs_lockstep and step % ranks < rank and step + 1 == sampler.step_count(1):
-                yield Ticket(parts.seed, name, 0, step, 0, samples, counts=False)
+                yield Ticket(seed, name, 0, step, 0, samples, counts=False)
             continue
         batches = cut(samples, size, ranks)
         for slot in slots_of(rank, ranks, len(batches)):
-            yield Ticket(parts.seed, name, 0, step, slot, batches[slot])
+            yield Ticket(seed, name, 0, step, slot, batches[slot])
         # What cannot be shared equally is run by all ranks, since each must join the collectives, and counted once.
         for number, rest in enumerate(cut(samples[len(samples) // ranks * ranks :], size, 1)):
-            yield Ticket(parts.seed, name, 0, step, len(batches) + number, rest, counts=rank == 0)
+            yield Ticket(seed, name, 0, step, len(batches) + number, rest, counts=rank == 0)
 
 
 def _per_sample(predictions: Any, ticket: Ticket) -> list[Any]:

@@ -4,7 +4,8 @@ import functools
 import json
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -12,7 +13,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from resumable.bundle.manifest import well_formed
 from resumable.catalogue import Catalogue
 from resumable.errors import DamagedBundle, ResumableError
-from resumable.ledger import Ledger
+from resumable.forks import parent_of
+from resumable.ledger import Ledger, Record
 from resumable.lock import is_held
 from resumable.progress import Progress
 from resumable.storage import locate
@@ -70,6 +72,11 @@ class RunView:
         ]
 
     @property
+    def parent(self) -> dict[str, Any] | None:
+        """Of a fork: the `path` of the run that it came from, and the `bundle` and its `step`."""
+        return parent_of(self.path)
+
+    @property
     def bundles(self) -> list[str]:
         """The names of the bundles that the run keeps, oldest first."""
         committed = self._catalogue.committed()
@@ -86,9 +93,20 @@ class RunView:
 
     def history(self, tag: str) -> list[tuple[int, float]]:
         """[(step, value), ...], each step once. A value that was not finite is NaN."""
-        records = self._ledger.steps(json.dumps(tag).encode())
-        points = ((record["step"], record["values"][tag]) for record in records if tag in record["values"])
-        return [(step, math.nan if value is None else value) for step, value in points]
+        return list(_points(self._ledger.steps(json.dumps(tag).encode()), tag))
+
+    def histories(self, tags: Iterable[str] | None = None) -> dict[str, list[tuple[int, float]]]:
+        """The history of these tags, or of all, in one pass."""
+        found: dict[str, list[tuple[int, float]]] = defaultdict(list, {tag: [] for tag in tags or ()})
+        for record in self._ledger.steps():
+            for tag, value in record["values"].items():
+                if tags is None or tag in found:
+                    found[tag].append((record["step"], math.nan if value is None else value))
+        return dict(found)
+
+    def latest(self, tag: str) -> tuple[int, float] | None:
+        """The last of a tag's history, without reading the rest."""
+        return next(_points(self._ledger.steps_backwards(json.dumps(tag).encode()), tag), None)
 
     def weights(
         self, which: Which | list[Which] = "last", model: str | None = None, raw: bool = False
@@ -180,6 +198,11 @@ class RunView:
                 if not faults:
                     raise ResumableError(f"{self.path} has no bundle yet.")
                 raise DamagedBundle(f"{self.path} has no sound bundle for {which!r}: {'; '.join(faults)}.")
+
+
+def _points(records: Iterator[Record], tag: str) -> Iterator[tuple[int, float]]:
+    points = ((record["step"], record["values"][tag]) for record in records if tag in record["values"])
+    return ((step, math.nan if value is None else value) for step, value in points)
 
 
 def _model_name(bundle: "Bundle", model: str | None) -> str:

@@ -74,6 +74,15 @@ class Bundle:
                     torch.sparse_coo_tensor(tensor._indices(), tensor._values(), tensor.shape, check_invariants=True)
             return state
 
+    def leaves(self) -> Iterator[tuple[tree.Place, Any]]:
+        return tree.leaves(self._tree)
+
+    def load_leaf(self, node: Any) -> torch.Tensor:
+        reading = _Reading(self.manifest, None)
+        tensor = reading.fetch((), node, None)
+        reading.finish()
+        return tensor
+
     def _node(self, place: tuple[str, ...]) -> Any:
         node = self._tree
         for key in place:

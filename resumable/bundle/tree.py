@@ -6,7 +6,7 @@ What JSON lacks becomes an object whose "$" names its kind. Tensors are handed t
 import json
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any
@@ -161,6 +161,19 @@ def decode(node: Any, fetch: Callable[[Place, Any, Any], torch.Tensor], into: An
     if kind == "defaultdict":
         return defaultdict(_FACTORIES[node["factory"]], items)
     return deque(items, node["maxlen"]) if kind == "deque" else _COLLECTIONS[kind](items)
+
+
+def leaves(node: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
+    """The nodes of tensors, and the plain values, each with its place."""
+    kind = node.get("$") if isinstance(node, dict) else None
+    if kind == "tensor" or type(node) not in (dict, list):
+        yield place, node
+    elif kind in _MAPPINGS:
+        for key, item in node["items"]:
+            yield from leaves(item, (*place, key if isinstance(key, str) else json.dumps(key)))
+    else:
+        for key, item in node.items() if isinstance(node, dict) else enumerate(node):
+            yield from leaves(item, place if kind and key == "items" else (*place, key))
 
 
 def merge(trees: list[Any]) -> Any:

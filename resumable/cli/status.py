@@ -31,6 +31,7 @@ def _summary(view: RunView) -> dict[str, Any]:
         "path": str(view.path),
         "status": view.status,
         "cause": view.cause,
+        "parent": view.parent,
         "progress": vars(view.progress),
         "total_steps": latest.get("total_steps"),
         "monitor": latest.get("settings", {}).get("monitor"),
@@ -60,6 +61,8 @@ def _text(summary: dict[str, Any]) -> str:
             f"{progress['samples']:,} samples, weight {progress['weight']:,.0f}, in {duration(progress['seconds'])}",
         ),
     ]
+    if parent := summary["parent"]:
+        rows.append(("fork of", f"{parent['path']}, at step {parent['step']:,}"))
     if progress["best_step"] is not None:
         rows.append(("best", f"{summary['monitor']} {progress['best_score']:.5g} at step {progress['best_step']:,}"))
     if where:

@@ -3,16 +3,20 @@
 import contextlib
 import os
 import platform
+import site
 import subprocess
 import sys
+import sysconfig
 from collections.abc import Iterator
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 import torch._dynamo
+import xxhash
 
 from resumable.cluster.world import World
 
@@ -68,6 +72,21 @@ def _changed(saved: dict[str, Any], present: dict[str, Any]) -> list[str]:
     if saved.get("rank_independent") and present["rank_independent"]:
         return [name for name in changed if name not in ("ranks", "backend")]
     return [name for name in changed if "ranks" not in changed or name not in ("backend", "threads")]
+
+
+def code() -> dict[str, str]:
+    """A hash of the script, and of each module that it has imported and that is not installed.
+
+    A commit says nothing of edits that are not committed yet, which is how most experiments run.
+    """
+    installed = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+    hashes = {}
+    for name, module in list(sys.modules.items()):
+        file = vars(module).get("__file__") if type(module) is ModuleType else None
+        if isinstance(file, str) and file.endswith(".py") and not file.startswith(installed) and name != "__mp_main__":
+            with contextlib.suppress(OSError):
+                hashes["the script" if name == "__main__" else name] = xxhash.xxh3_64_hexdigest(Path(file).read_bytes())
+    return dict(sorted(hashes.items()))
 
 
 def _git_commit() -> str | None:

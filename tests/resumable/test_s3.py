@@ -218,3 +218,14 @@ def test_the_command_and_lone_bundles(tmp_path, url, options):
     for value in 1, 2:
         rs.bundle.save(locate(f"{url}.bundle", options), {"w": torch.tensor([value])})
     assert rs.bundle.load(locate(f"{url}.bundle", options))["w"].tolist() == [2]
+
+
+def test_forks_into_a_bucket_and_out_of_it(tmp_path, url, options, unbroken):
+    toy.train_until(tmp_path / "parent", 4)
+    rs.fork(tmp_path / "parent", url, storage_options=options)
+    with pytest.raises(SystemExit):
+        train(url, options, stop_at=9)
+    rs.fork(url, tmp_path / "child", storage_options=options)
+    toy.train(tmp_path / "child")
+    assert toy.outcome(tmp_path / "child") == unbroken
+    assert rs.diff(url, tmp_path / "child", storage_options=options).parts_at is None

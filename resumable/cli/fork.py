@@ -1,0 +1,20 @@
+"""`resumable fork`"""
+
+from typing import Annotated
+
+import typer
+
+from resumable import forks
+from resumable.view import read
+
+
+def fork(
+    parent: Annotated[str, typer.Argument(help="The folder or URL of the run to branch from.")],
+    run: Annotated[str, typer.Argument(help="The new run's.")],
+    at: Annotated[str, typer.Option(help='"last", "best", a step, or a bundle\'s name.')] = "last",
+) -> None:
+    """Start a new run from a bundle of another, with its history. A script continues it with --resume."""
+    forks.fork(parent, run, at)
+    origin = read(run).parent
+    assert origin
+    print(f"{run} is a fork of {parent} at step {origin['step']:,}. Resume it, and name your changes with may_change.")

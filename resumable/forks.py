@@ -1,0 +1,134 @@
+"""Forks: a new run that begins as a copy of another's bundle and history, and needs nothing of it afterwards."""
+
+import contextlib
+import dataclasses
+import re
+import time
+import uuid
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from resumable.bundle.manifest import Manifest, remove
+from resumable.catalogue import Catalogue, Entry
+from resumable.errors import Busy, DamagedBundle, Fenced, ResumableError
+from resumable.ledger import Ledger
+from resumable.lock import acquire, is_held
+from resumable.storage import FORMAT, check_format, copy_file, delete, locate, names, publish, read_bytes, seal, unseal
+
+_RECORD = "fork.json"
+_CAUSE = "this is where the fork begins"
+
+
+def fork(
+    parent: str | PathLike[str],
+    path: str | PathLike[str],
+    at: int | str = "last",
+    storage_options: Mapping[str, Any] | None = None,
+) -> None:
+    """Make `path` a run that goes on from the parent's "last" or "best" bundle, or one given by step or name.
+
+    A script continues it with resume=True. If `path` is that fork already, nothing happens.
+    """
+    source, run = (locate(each, storage_options).resolve() for each in (parent, path))
+    while not _is_made(run, source, at):
+        if _record(run) and is_held(run):  # Every rank of a script may be here.
+            time.sleep(0.1)
+            continue
+        try:
+            _make(run, source, at)
+        except (Busy, Fenced):
+            if not _record(run):
+                raise
+
+
+def _make(run: Path, source: Path, at: int | str) -> None:
+    entry = _choose(source, at)
+    record = {"format": FORMAT, "path": str(source), "at": str(at), "bundle": entry.name, "step": entry.step}
+    with contextlib.closing(acquire(run, lambda: 0)) as lock:
+        if not _is_made(run, source, at):
+            publish(run / _RECORD, seal({**record, "whole": False}, indent=1))
+            _copy(source, entry, run)
+            lock.confirm()
+            publish(run / _RECORD, seal({**record, "whole": True}, indent=1))
+
+
+def parent_of(run: Path) -> dict[str, Any] | None:
+    record = _record(run)
+    return record and {key: record[key] for key in ("path", "bundle", "step")}
+
+
+def require_whole(run: Path) -> None:
+    if (record := _record(run)) and not record["whole"]:
+        raise ResumableError(f"Forking {record['path']} into {run} was interrupted. Fork it again.")
+
+
+def _record(run: Path) -> dict[str, Any] | None:
+    if _RECORD not in names(run):
+        return None
+    if not (record := unseal(read_bytes(run / _RECORD, 1 << 20))):
+        raise DamagedBundle(
+            f"{run / _RECORD} does not match its checksum. It only names the parent: delete it to go on."
+        )
+    check_format(record["format"], run / _RECORD)
+    return record
+
+
+def _is_made(run: Path, source: Path, at: int | str) -> bool:
+    is_occupied = Ledger(run).last_start or Catalogue(run).folders()  # First, as a fork begins with its record.
+    if not (record := _record(run)):
+        if is_occupied:
+            raise ResumableError(f"{run} holds a run already. Fork into another folder.")
+        return False
+    if record["whole"] and not (record["path"] == str(source) and str(at) in _names_of(record)):
+        raise ResumableError(f"{run} is a fork of {record['path']} at step {record['step']:,}. Choose another folder.")
+    return record["whole"]
+
+
+def _names_of(record: Mapping[str, Any]) -> tuple[str, ...]:
+    return record["at"], record["bundle"], str(record["step"])
+
+
+def _choose(source: Path, at: int | str) -> Entry:
+    require_whole(source)
+    catalogue = Catalogue(source)
+    if not (current := catalogue.current()):
+        raise ResumableError(f"There is no run with a bundle in {source}.")
+    entry = current[0] if at == "last" else catalogue.find(at, Ledger(source).progress().best_step)
+    if entry.weights_only:
+        raise ResumableError(f"{entry.name} holds only the weights that a `break` left. Choose another bundle.")
+    return entry
+
+
+def _copy(source: Path, entry: Entry, run: Path) -> None:
+    # An interrupted attempt may have been at another bundle.
+    for earlier in Catalogue(run).folders():
+        remove(Catalogue(run).path(earlier))
+    for folder in "ledger", "tensorboard":
+        for name in names(run / folder):
+            delete(run / folder / name)
+    _copy_bundles(source, entry, run)
+    Ledger(source).copy(entry.start, entry.step, run, _CAUSE)
+    # The fork's first start tells TensorBoard to drop the points after its step.
+    for name in names(source / "tensorboard"):
+        if (start := re.search(r"\.start-(\d+)", name)) and int(start[1]) <= entry.start:
+            copy_file(source / "tensorboard" / name, run / "tensorboard" / name, may_link=False)
+
+
+def _copy_bundles(source: Path, entry: Entry, run: Path) -> None:
+    """The chosen one, and those that were the best then, if the parent still has them."""
+    theirs, ours, identity = Catalogue(source), Catalogue(run), uuid.uuid4().hex
+    kept, committed = Manifest.read(theirs.path(entry)).info["kept"], theirs.committed()
+    kept = [item for item in kept if (each := Entry(*item[:2])) == entry or (item[2] and each in committed)]
+    copied = set[Path]()
+    for number, item in enumerate(kept, 1):
+        original = Manifest.read(theirs.path(Entry(*item[:2])))
+        info = {**original.info, "kept": kept[:number], "pruned": [], "identity": identity, "request": None}
+        copy = dataclasses.replace(original, folder=ours.path(Entry(*item[:2])), info=info)
+        for name in original.files:
+            if copy.path(name) not in copied:  # Bundles share frozen weights.
+                copied.add(copy.path(name))
+                copy_file(original.path(name), copy.path(name), may_link=True)
+        copy.verify()
+        copy.write()
