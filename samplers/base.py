@@ -138,7 +138,7 @@ class BatchSampler(ABC):
             )
         for samples, _ in self.steps(self.seed or 0, self.epoch, replicas, self._first_step, fill=True):
             handed_out += 1
-            yield split(samples, replicas)[rank]
+            yield split(samples, replicas)[rank] if replicas > 1 else samples
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_consumed": self._consumed()}

@@ -5,7 +5,8 @@ is cut into steps. The bound tells how long the sample at each place can be, so 
 has the same number of steps, with other samples in them.
 """
 
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -20,6 +21,7 @@ from samplers.permutation import permuted
 _LIKE_LENGTH = 0.99
 # Sorting packs a place and an index into 64 bits.
 _MAX_SAMPLES = 2**30
+_BLOCK = 1 << 14  # Arithmetic on this many at a time stays in the processor's cache.
 
 
 class DistributedDynamicBatchSampler(BatchSampler):
@@ -40,18 +42,24 @@ class DistributedDynamicBatchSampler(BatchSampler):
         self.max_batch_size = None if max_batch_size is None else whole_number("max_batch_size", max_batch_size, 1)
         self.lengths = _checked(lengths, self.max_tokens)
         super().__init__(len(self.lengths), shuffle, seed, num_replicas, rank)
+        self._most = min(self.max_batch_size or self.num_samples, self.num_samples)
         self._fingerprint = xxhash.xxh3_64_hexdigest(self.lengths.data)
 
-        distinct, group, counts = np.unique(-self.lengths, return_inverse=True, return_counts=True)
+        distinct, counts = np.unique(-self.lengths, return_counts=True)
         group_lengths, starts = -distinct, np.concatenate([[0], np.cumsum(counts)])
-        self._tie_start, self._tie_count = starts[group], counts[group]
-        self._row = np.repeat(group_lengths, counts)
-        places = np.arange(self.num_samples)
+        if group_lengths[0] < self.num_samples:  # Then it is quicker to look up each length than each sample.
+            self._group = distinct.searchsorted(-np.arange(group_lengths[0] + 1)).astype(np.int32)[self.lengths]
+        else:
+            self._group = distinct.searchsorted(-self.lengths).astype(np.int32)
+        self._starts, self._counts, self._group_lengths = starts, counts, group_lengths
         # The sample at place p of the sorted row ends up before place reach[p].
-        self._reach = places + 1
+        self._reach = np.arange(self.num_samples)
         if self.shuffle:
             like = starts[np.searchsorted(distinct, distinct * _LIKE_LENGTH, side="right")]
-            self._reach = np.maximum(np.repeat(like, counts), places + np.repeat(self._fit(group_lengths), counts))
+            self._reach += np.repeat(self._fit(group_lengths), counts)
+            np.maximum(self._reach, np.repeat(like.astype(np.int32), counts), out=self._reach)
+        else:
+            self._reach += 1
         self._cuts: dict[tuple[int, bool], tuple[list[int], list[int]]] = {}
 
     @property
@@ -83,27 +91,38 @@ class DistributedDynamicBatchSampler(BatchSampler):
         offsets, batch_sizes = self._cut(width, fill)
         count = len(batch_sizes)
         if self.shuffle:
-            ties, slide = (uniform(self.num_samples, derive_key(seed, use, epoch)) for use in ("ties", "slide"))
-            places = np.arange(self.num_samples)
-            row = _argsort(self._tie_start + ties * self._tie_count)
-            row = row[_argsort(places + slide * (self._reach - places))]
+            row = _argsort(self.num_samples, functools.partial(self._among_ties, derive_key(seed, "ties", epoch)))
+            row = row[_argsort(self.num_samples, functools.partial(self._slid, derive_key(seed, "slide", epoch)))]
             order = permuted(count, derive_key(seed, "order", epoch), start, count).tolist()
         else:
-            row, order = _argsort(self._tie_start.astype(np.float64)), list(range(start, count))
+            row, order = (
+                _argsort(self.num_samples, lambda samples: self._starts[self._group[samples]]),
+                list(range(start, count)),
+            )
         for step in order:
             yield row[offsets[step] : offsets[step + 1]].tolist(), batch_sizes[step]
 
+    def _among_ties(self, key: int, samples: Indices) -> NDArray[np.float64]:
+        group = self._group[samples]
+        return self._starts[group] + uniform(samples, key) * self._counts[group]
+
+    def _slid(self, key: int, places: Indices) -> NDArray[Any]:
+        return places + uniform(places, key) * (self._reach[places] - places)
+
     def _fit(self, lengths: Indices) -> Indices:
-        return np.minimum(self.max_tokens // np.maximum(lengths, 1), self.max_batch_size or self.num_samples)
+        return np.minimum(self.max_tokens // np.maximum(lengths, 1), self._most)
 
     def _cut(self, width: int, fill: bool) -> tuple[list[int], list[int]]:
         """Where in the row each step starts (and the last one ends), and each step's batch size."""
         if (width, fill) not in self._cuts:
             offsets, sizes = [0], []
-            limit = self.max_batch_size or self.num_samples
+            group = 0
+            reaches, lengths = self._reach[self._starts[1:] - 1].tolist(), self._group_lengths.tolist()
             while offsets[-1] < self.num_samples:
-                longest = self._row.item(self._reach.searchsorted(offsets[-1], side="right"))
-                sizes.append(min(self.max_tokens // max(longest, 1), limit))
+                while reaches[group] <= offsets[-1]:  # No sample of this length can come so far back.
+                    group += 1
+                longest = lengths[group]
+                sizes.append(min(self.max_tokens // max(longest, 1), self._most))
                 offsets.append(min(offsets[-1] + width * sizes[-1], self.num_samples))
             if fill and offsets[-1] - offsets[-2] < width:
                 if len(sizes) > 1 and sizes[-2] > 1:
@@ -114,12 +133,13 @@ class DistributedDynamicBatchSampler(BatchSampler):
         return self._cuts[width, fill]
 
 
-def _argsort(places: NDArray[Any]) -> Indices:
-    """Like a stable argsort of values below 2 * len(places), several times faster: one sort of unique integers."""
-    bits = len(places).bit_length()
-    packed = (places * 2.0 ** (62 - 2 * bits)).astype(np.int64)
-    packed <<= bits
-    packed |= np.arange(len(places))
+def _argsort(count: int, place_of: Callable[[Indices], NDArray[Any]]) -> Indices:
+    """A stable argsort of range(count) by places below 2 * count, made quick as one sort of unique integers."""
+    bits, packed = count.bit_length(), np.empty(count, np.int64)
+    for start in range(0, count, _BLOCK):
+        indices = np.arange(start, min(start + _BLOCK, count))
+        places = (place_of(indices) * 2.0 ** (62 - 2 * bits)).astype(np.int64)
+        packed[start : start + _BLOCK] = places << bits | indices
     packed.sort()
     packed &= (1 << bits) - 1
     return packed
@@ -131,7 +151,7 @@ def _checked(lengths: ArrayLike, max_tokens: int) -> Indices:
         raise ValueError(f"lengths must be a flat sequence of numbers, not {values.dtype} of shape {values.shape}.")
     if len(values) >= _MAX_SAMPLES:
         raise ValueError(f"{len(values):,} lengths are too many: the limit is {_MAX_SAMPLES - 1:,}.")
-    bad = np.flatnonzero((values < 0) | (values != np.round(values)))
+    bad = np.flatnonzero((values < 0) | (values.dtype.kind == "f" and values != np.round(values)))
     if bad.size:
         raise ValueError(
             f"Sample {bad[0]} has length {values[bad[0]]}. Lengths are whole numbers from 0: "

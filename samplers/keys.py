@@ -10,7 +10,7 @@ Words = NDArray[np.uint64]
 
 def derive_key(*parts: int | str) -> int:
     """A 64-bit key for (seed, purpose, position...). Hashing keeps seed 1, epoch 2 apart from seed 2, epoch 1."""
-    return xxhash.xxh3_64_intdigest("/".join(map(str, parts)).encode())
+    return xxhash.xxh3_64_intdigest((("%s/" * len(parts)) % parts)[:-1].encode())
 
 
 def scramble(words: Words, key: int) -> Words:
@@ -25,6 +25,6 @@ def scramble(words: Words, key: int) -> Words:
     return mixed
 
 
-def uniform(count: int, key: int) -> NDArray[np.float64]:
-    """`count` numbers in [0, 1)."""
-    return (scramble(np.arange(count, dtype=np.uint64), key) >> np.uint64(40)).astype(np.float64) * 2.0**-24
+def uniform(positions: Indices, key: int) -> NDArray[np.float64]:
+    """A number in [0, 1) for each."""
+    return (scramble(positions.view(np.uint64), key) >> np.uint64(40)).astype(np.float64) * 2.0**-24

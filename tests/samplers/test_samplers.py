@@ -206,3 +206,12 @@ def test_dynamic_batches_are_tight_alike_across_ranks_and_new_each_epoch():
 def test_bad_arguments_are_named(make, words):
     with pytest.raises(ValueError, match=words):
         make()
+
+
+@pytest.mark.parametrize("limit", [60, 500, 10**12])
+def test_a_batch_size_limit_beyond_the_data_changes_nothing(limit):
+    lengths = [1] * 40 + [400, 500, 600, 700, 800, 900, 1000] * 2
+    for seed in range(20):
+        batches = list(DistributedDynamicBatchSampler(lengths, 1000, max_batch_size=limit, seed=seed))
+        assert max(len(batch) * max(lengths[index] for index in batch) for batch in batches) <= 1000
+        assert batches == list(DistributedDynamicBatchSampler(lengths, 1000, seed=seed))
