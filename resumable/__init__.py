@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from resumable import bundle
+from resumable import bundle, collector
 from resumable.comparison import diff
 from resumable.errors import (
     DamagedBundle,
@@ -95,6 +95,7 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name not in _ON_USE:
             raise AttributeError(f"module 'resumable' has no attribute {name!r}")
-        module = importlib.import_module(f"resumable.{_ON_USE[name]}")
+        with collector.paused():
+            module = importlib.import_module(f"resumable.{_ON_USE[name]}")
         globals()[name] = module if name == "optim" else getattr(module, name)
         return globals()[name]

@@ -17,6 +17,11 @@ from resumable.trackers import Opening, Tracker
 
 
 class Curves(Tracker):
+    """Points wait for `flush`, as many at once cost a fraction of each alone. A resume makes lost ones again."""
+
+    def __init__(self) -> None:
+        self._points: list[tuple[float, int, Mapping[str, float]]] = []
+
     def open(self, opening: Opening) -> None:
         version = Event(wall_time=time.time(), file_version="brain.Event:2")
         # Tells TensorBoard to drop the points of the steps that will now be replayed.
@@ -26,11 +31,20 @@ class Curves(Tracker):
         self.journal = open_journal(path, _framed(version) + _framed(purge))
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
-        event = Event(wall_time=time.time(), step=step)
-        add = event.summary.value.add
-        for tag, value in values.items():
-            add(tag=tag, simple_value=value)
-        self.journal.append(_framed(event))
+        self._points.append((time.time(), step, values))
+
+    def flush(self) -> None:
+        points, self._points = self._points, []
+        frames, event, tags, slots = [], Event(), list[str](), list[Any]()
+        for event.wall_time, event.step, values in points:
+            if list(values) != tags:  # Filling a message again is quicker than building one.
+                tags = list(values)
+                event.ClearField("summary")
+                slots = [event.summary.value.add(tag=tag) for tag in tags]
+            for slot, value in zip(slots, values.values(), strict=True):
+                slot.simple_value = value
+            frames.append(_framed(event))
+        self.journal.append(b"".join(frames))
 
     def text(self, step: int, tag: str, text: str) -> None:
         # TensorBoard reads Markdown, in which indented lines stay as they are.
@@ -45,6 +59,7 @@ class Curves(Tracker):
     def _media(self, step: int, kind: str, *arguments: Any) -> None:
         from torch.utils.tensorboard import summary
 
+        self.flush()
         self.journal.append(
             _framed(Event(wall_time=time.time(), step=step, summary=getattr(summary, kind)(*arguments)))
         )

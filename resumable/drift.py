@@ -1,6 +1,9 @@
 """A resume replays the steps after its bundle. Comparing them with their first run is a proof that costs nothing."""
 
+import array
+import functools
 import itertools
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,12 +16,14 @@ from resumable.ledger import Ledger
 
 def step_fingerprint(values: Mapping[str, float]) -> str:
     """Losses and gradient norms depend on every weight and sample. Other values may be timings that the user logs."""
-    own = [
-        value
-        for tag, value in sorted(values.items())
-        if tag.endswith(("/loss", "/grad_norm", "/lr")) and tag[:6] == "train/"
-    ]
-    return xxhash.xxh32_hexdigest(repr(own).encode())
+    own = [values[tag] for tag in _telling(tuple(values))]
+    # NaN has many spellings, which processors choose between.
+    return xxhash.xxh32_hexdigest(array.array("d", [math.inf if math.isnan(value) else value for value in own]))
+
+
+@functools.lru_cache(16)
+def _telling(tags: tuple[str, ...]) -> list[str]:
+    return sorted(tag for tag in tags if tag.startswith("train/") and tag.endswith(("/loss", "/grad_norm", "/lr")))
 
 
 def recorded_fingerprints(run: Path, parent: int, step: int, description: Mapping[str, Any]) -> dict[int, str]:

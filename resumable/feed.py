@@ -7,8 +7,9 @@ from collections.abc import Generator, Iterator
 from typing import Any
 
 from resumable.cluster.world import World, slots_of
+from resumable.fetcher import Ticket
 from resumable.fingerprint import fingerprint
-from resumable.loader import Loader, Ticket
+from resumable.loader import Loader
 from resumable.plan import Plan
 from samplers.base import Batch
 

@@ -36,9 +36,12 @@ class Journal:
 
     def append(self, data: bytes) -> None:
         """Readers, and the next start after a kill, see it at once. It outlasts a power cut after `sync`."""
-        with self._lock, contextlib.suppress(OSError):
+        with self._lock:
             self._waiting += data
-            self._write()
+            try:
+                self._write()
+            except OSError:
+                return
 
     def sync(self) -> None:
         with self._lock:

@@ -72,7 +72,8 @@ def _parse(data: bytes, path: Path) -> Record | None:
         check_format(record["format"], path)
     if not record or not isinstance(record.get("kind"), str) or record["kind"] not in _FIELDS:
         return None
-    fits = all(isinstance(record.get(name), kind) for name, kind in _FIELDS[record["kind"]].items())
+    fields = _FIELDS[record["kind"]]
+    fits = all(map(isinstance, map(record.get, fields), fields.values()))
     if "progress" in record:
         counters = record["progress"]
         fits = fits and isinstance(counters, dict) and counters.keys() == _COUNTERS.keys()

@@ -4,37 +4,20 @@ import contextlib
 import copy
 import functools
 import multiprocessing
-import traceback
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from dataclasses import dataclass, fields, is_dataclass, replace
-from typing import Any, NamedTuple, cast
+from dataclasses import fields, is_dataclass, replace
+from typing import Any, cast
 
-import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, TensorDataset, default_collate
+from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, default_collate
 
 from resumable.cluster import signals
 from resumable.errors import ResumableError, SampleError
-from resumable.randomness import preserved, seed_host
+from resumable.fetcher import Failure, Fetcher, Ticket, unchanged
+from resumable.randomness import preserved
 from resumable.shards import Reader, Shards
 from samplers import BatchSampler, ShardSampler, StatefulDistributedSampler
 from samplers.base import whole_number
-
-
-class Ticket(NamedTuple):
-    """An order for one micro-batch, with all that its randomness is keyed by."""
-
-    seed: int  # For loading it.
-    purpose: str
-    epoch: int
-    step: int
-    slot: int
-    samples: list[int]
-    counts: bool = True  # Or it is run only to keep step with other ranks.
-    records: list[Any] | None = None  # Of a corpus in shards.
-
-    def position(self, use: str) -> tuple[int | str, ...]:
-        return self.purpose, use, self.epoch, self.step, self.slot
 
 
 class Loader:
@@ -68,7 +51,7 @@ class Loader:
             options.pop("persistent_workers", None)  # They would keep the first epoch's copy of the data set.
         self._start_method = _shield_workers(options)
         self.dataset, self.collate = dataset, collate_fn or default_collate
-        self._fetcher, self._options, self._queue = _Fetcher(dataset, self.collate), options, _Queue()
+        self._fetcher, self._options, self._queue = Fetcher(dataset, self.collate), options, _Queue()
         self._loader: DataLoader[Any] | None = None
         self._is_busy = False
         self._data_loader()  # Refuses bad options now.
@@ -95,7 +78,7 @@ class Loader:
         except ImportError as error:
             raise ResumableError('An IterableDataset needs torchdata. Install the "streams" extra.') from error
         generator = torch.Generator().manual_seed(0)
-        return StatefulDataLoader(batches, batch_size=None, collate_fn=_unchanged, generator=generator, **self._options)
+        return StatefulDataLoader(batches, batch_size=None, collate_fn=unchanged, generator=generator, **self._options)
 
     def settings(self) -> dict[str, Any]:
         if self.is_stream:
@@ -119,7 +102,7 @@ class Loader:
             batches = map(self._fetcher.__getitem__, self._queue)
         try:
             for batch in batches:
-                if isinstance(batch, _Failure):
+                if isinstance(batch, Failure):
                     error = SampleError(batch.message)
                     error.add_note(batch.trace)
                     raise error
@@ -148,7 +131,7 @@ class Loader:
     def _data_loader(self) -> DataLoader[Any]:
         if self._loader is None:
             # With no generator of its own, making an iterator would draw from the global one.
-            own: dict[str, Any] = {"sampler": self._queue, "collate_fn": _unchanged, "generator": torch.Generator()}
+            own: dict[str, Any] = {"sampler": self._queue, "collate_fn": unchanged, "generator": torch.Generator()}
             self._loader = DataLoader(self._fetcher, batch_size=None, **own, **self._options)
         return self._loader
 
@@ -190,19 +173,6 @@ def _check_stream(dataset: Any, sampler: BatchSampler | None, batch_size: int | 
     whole_number("batch_size", batch_size, 1)
 
 
-@contextlib.contextmanager
-def one_thread() -> Iterator[None]:
-    """Workers compute on one thread, and the number of threads changes bits."""
-    threads = torch.get_num_threads()
-    if threads > 1:
-        torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        if threads > 1:
-            torch.set_num_threads(threads)
-
-
 def _epoch_aware(dataset: Any) -> list[Any]:
     if hasattr(dataset, "set_epoch"):
         return [dataset]
@@ -229,68 +199,6 @@ class _Queue:
 
     def __iter__(self) -> Iterator[Ticket]:
         return self.tickets
-
-
-def _unchanged(batch: Any) -> Any:
-    return batch
-
-
-@dataclass(frozen=True)
-class _Failure:
-    """Travels in place of a batch: DataLoader would bury an exception's message in a traceback."""
-
-    message: str
-    trace: str
-
-    @classmethod
-    def of(cls, what: str, error: Exception) -> "_Failure":
-        return cls(f"{what} raised {type(error).__name__}: {error}", "".join(traceback.format_exception(error)))
-
-
-class _Fetcher(torch.utils.data.Dataset[Any]):
-    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any]) -> None:
-        self.dataset, self._collate = dataset, collate
-        # A Subset offers __getitems__ even where it only loops, and looping here gives each sample its own key.
-        while type(dataset) is Subset:
-            dataset = dataset.dataset
-        self._batched = getattr(dataset, "__getitems__", None) is not None
-        # Keying a sample costs more than reading one of these, which cannot draw a random number.
-        self._may_draw = type(dataset) not in (list, tuple, range, np.ndarray, torch.Tensor, TensorDataset)
-
-    def __getitem__(self, ticket: Ticket) -> Any:
-        with one_thread():
-            samples = self._read_together(ticket) if self._batched else self._read_each(ticket)
-            if isinstance(samples, _Failure):
-                return samples
-            seed_host(ticket.seed, *ticket.position("collate"))
-            try:
-                return self._collate(samples)
-            except Exception as error:
-                return _Failure.of(f"Collating {ticket.purpose} samples {ticket.samples}", error)
-
-    def _read_each(self, ticket: Ticket) -> Any:
-        samples = []
-        for number, index in enumerate(ticket.samples):
-            if self._may_draw:
-                seed_host(ticket.seed, ticket.purpose, "sample", ticket.epoch, index)
-            try:
-                if ticket.records is None:
-                    samples.append(self.dataset.__getitems__([index]) if self._batched else self.dataset[index])
-                else:
-                    samples.append((self.dataset.decode or _unchanged)(ticket.records[number]))
-            except Exception as error:
-                return _Failure.of(f"Sample {index} of the {ticket.purpose} set", error)
-        return samples
-
-    def _read_together(self, ticket: Ticket) -> Any:
-        seed_host(ticket.seed, *ticket.position("samples"))
-        try:
-            return self.dataset.__getitems__(ticket.samples)
-        except Exception as error:
-            culprit = self._read_each(ticket)
-            if isinstance(culprit, _Failure):
-                return culprit
-            return _Failure.of(f"Reading {ticket.purpose} samples {ticket.samples}", error)
 
 
 def to_device(batch: Any, device: torch.device) -> Any:

@@ -13,7 +13,7 @@ from resumable.options import Options
 from resumable.parts import Parts
 from resumable.probe import BY_CHECK, Probe, is_checking
 from resumable.randomness import seed_all
-from resumable.recorder import Recorder, Timing
+from resumable.recorder import Recorder
 from resumable.saver import Cadence, Saver
 from resumable.scoring import Judge, Standing
 from resumable.start import Start
@@ -61,7 +61,7 @@ class Loop:
         self._repeats = self.outcome and start.adopt_ending()
         self._cleanup = contextlib.ExitStack()
         self._cleanup.enter_context(parts.engine.training(start.batching))
-        self._saver = Saver(folder, start, self._world, watch, Retention(options["keep_last"], options["keep_best"]))
+        self._saver = Saver(folder, start, parts.engine, watch, Retention(options["keep_last"], options["keep_best"]))
         self.recorder = Recorder(
             folder, self._world, start, start.total_steps(self.progress), options["log_every"], trackers, verbose
         )
@@ -130,7 +130,7 @@ class Loop:
         seconds = time.perf_counter() - self._began
         record["seconds"] = round(self.progress.seconds + seconds, 6)
         self.progress.advance(record)
-        timing = Timing(seconds - self._validating, step._share.waited, step._by_rank)
+        timing = seconds - self._validating, step._share.waited, step._by_rank
         judged = self._judge.monitor in record["values"]
         standing = self._weigh(record["values"])
         self.recorder.step(record, self.progress, self.scores, judged, timing)
@@ -298,6 +298,6 @@ class Loop:
         self._left = True
         with self._cleanup:
             if self.step is not None:
-                self.step._autocast.close()
+                self.step._leave_autocast()
             self._saver.close()
             self.recorder.close(status, cause, self.progress, self.scores)

@@ -2,13 +2,10 @@
 
 import contextlib
 import json
-import math
-import resource
-import sys
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from resumable.catalogue import Entry
 from resumable.cluster import environment
@@ -17,9 +14,9 @@ from resumable.cluster.world import World
 from resumable.curves import Curves
 from resumable.display import Display
 from resumable.drift import recorded_fingerprints, step_fingerprint
+from resumable.gauges import Gauges
 from resumable.journal import Journal
 from resumable.ledger import Ledger, Record, add_note, open_segment, storable
-from resumable.metrics import FIGURES
 from resumable.progress import Progress
 from resumable.randomness import preserved
 from resumable.start import Start
@@ -28,14 +25,10 @@ from resumable.trackers import Opening, Tracker
 
 # The ledger restates all counters this often, so that a reader finds them near its end.
 _RESTATE_EVERY = 500
-_RANKS_SHOWN = 16
-_RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
 
-class Timing(NamedTuple):
-    busy: float
-    waited: float  # For data.
-    by_rank: list[list[float]]  # Each rank's FIGURES.
+# A step's seconds, those that it waited for data, and each rank's FIGURES.
+Timing = tuple[float, float, list[list[float]]]
 
 
 class Recorder:
@@ -54,6 +47,7 @@ class Recorder:
         self._display, self._curves, self._trackers = Display(verbose), Curves(), list(trackers)
         self._ledger: Journal | None = None
         self._recorded: dict[int, str] = {}
+        self._gauges = Gauges(world)
 
     @property
     def is_open(self) -> bool:
@@ -103,16 +97,19 @@ class Recorder:
     ) -> None:
         if not self._ledger:
             return
+        self._gauges.add(record["samples"], record["weight"], *timing)
         values = record["values"]
         fingerprint = step_fingerprint(values)
         restated = {"progress": vars(progress)} if judged or progress.step % _RESTATE_EVERY == 0 else {}
         self._ledger.append(seal({**record, "values": storable(values), "fingerprint": fingerprint, **restated}))
         if self._recorded.pop(progress.step, fingerprint) != fingerprint:
             self._report_drift(progress.step)
-        if progress.step % self._log_every == 0:
-            self.show("scalars", progress.step, values | self._measurements(record, timing))
-        elif scores:
-            self.show("scalars", progress.step, scores)
+        is_logged = progress.step % self._log_every == 0
+        if is_logged and self._gauges.is_due:
+            self.show("scalars", progress.step, values | self._gauges.read())
+            self.flush()
+        elif is_logged or scores:
+            self.show("scalars", progress.step, values if is_logged else dict(scores))
         self._display.step(progress, record, scores)
 
     def _report_drift(self, step: int) -> None:
@@ -129,10 +126,16 @@ class Recorder:
         if self._ledger:
             record = {"kind": "closing" if closing else "scores", "step": progress.step, "values": storable(scores)}
             self._ledger.append(seal({**record, "progress": vars(progress)}))
-            self.show("scalars", progress.step, scores)
+            self.show("scalars", progress.step, dict(scores))
+            self.flush()
             self._display.scores(progress, scores)
 
+    def flush(self) -> None:
+        if self._ledger:
+            self._curves.flush()
+
     def sync(self) -> None:
+        """What has been flushed. A save's thread calls it."""
         if self._ledger:
             self._ledger.sync()
             self._curves.journal.sync()
@@ -146,22 +149,8 @@ class Recorder:
             with contextlib.closing(self._ledger), contextlib.closing(self._curves.journal):
                 record = {"kind": "stop", "status": status, "cause": cause, "time": time.time()}
                 self._ledger.append(seal({**record, "progress": vars(progress), "scores": storable(scores)}))
+                self.flush()
                 self._display.end(status, cause, progress)
                 # Only a finished run has no later start to make up for what is missing.
                 persist(self.sync, time.sleep if status in ("completed", "early_stopped") else lambda pause: True)
             self._tell_others("close", status)
-
-    def _measurements(self, record: Record, timing: Timing) -> dict[str, float]:
-        measured = {
-            "speed/samples_per_second": record["samples"] / timing.busy,
-            "speed/weight_per_second": record["weight"] / timing.busy,
-            "time/data_seconds": timing.waited,
-            "time/compute_seconds": max(0.0, timing.busy - timing.waited),
-            "memory/host_peak_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _RSS_UNIT / 1e9,
-            "memory/gpu_peak_gb": self._world.peak_gb(),
-        }
-        for name, column in zip(FIGURES, zip(*timing.by_rank, strict=True), strict=False):
-            measured |= {f"rank_{name}/{rank}": value for rank, value in enumerate(column[:_RANKS_SHOWN])}
-            if name.endswith("seconds"):
-                measured |= {f"straggler/{name}": max(column), f"straggler/{name}_rank": column.index(max(column))}
-        return {name: value for name, value in measured.items() if not math.isnan(value)}

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import torch
 
 from resumable.errors import ResumableError
+from resumable.fetcher import Ticket
 from resumable.ledger import Ledger, Record
-from resumable.loader import Loader, Ticket, check_loader
+from resumable.loader import Loader, check_loader
 from resumable.plan import Plan
 from resumable.randomness import Seeds, preserved
 from resumable.settings import data_settings, describe_changes

@@ -8,10 +8,12 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any, TypeVar
 
+from resumable import collector
 from resumable.bundle import manifest
-from resumable.bundle.write import Part, Receipt, Staging, collect, commit, hand_in
+from resumable.bundle.snapshot import Snapshot
+from resumable.bundle.write import Part, Receipt, collect, commit, hand_in
 from resumable.catalogue import Catalogue, Entry, Kept, Retention
-from resumable.cluster.world import World
+from resumable.engines import Engine
 from resumable.errors import ResumableError
 from resumable.recorder import Recorder
 from resumable.scoring import Standing
@@ -48,14 +50,16 @@ class Cadence:
 class Saver:
     """Each rank writes its part in a thread; rank 0's thread commits, and only then prunes. One save at a time."""
 
-    def __init__(self, run: Path, start: Start, world: World, watch: Watch, retention: Retention) -> None:
+    def __init__(self, run: Path, start: Start, engine: Engine, watch: Watch, retention: Retention) -> None:
+        world = engine.world
         self._catalogue, self._world, self._watch, self._retention = Catalogue(run), world, watch, retention
-        committed, folders = world.on_first(lambda: (self._catalogue.committed(), self._catalogue.folders()))
+        folders = world.on_first(self._catalogue.folders)
+        committed = world.on_first(lambda: [e for e in folders if manifest.is_committed(self._catalogue.path(e))])
         self._kept: Kept = [item for item in start.kept if Entry(*item[:2]) in committed]
         # What a kill left: bundles that were due to be pruned, and ones that were never committed.
         self._litter = [Entry(*item) for item in start.past.get("pruned", [])]
         self._litter += [e for e in folders if e.start < start.number and (e not in committed or e.weights_only)]
-        self._staging: Staging = {}
+        self._snapshot, self._engine = Snapshot(), engine
         self._files = start.files  # Known to be sound: just verified, or written by this start.
         self._thread, self._give_up = ThreadPoolExecutor(1, "resumable-save"), threading.Event()
         self._pending: tuple[Entry, Future[None]] | None = None
@@ -63,6 +67,7 @@ class Saver:
     def wants(self, standing: Standing | None) -> bool:
         return standing is not None and self._retention.admits(self._kept, standing)
 
+    @collector.paused()
     def save(
         self,
         entry: Entry,
@@ -72,13 +77,15 @@ class Saver:
         recorder: Recorder,
         prunes: bool,
     ) -> None:
-        """Returns once the state is copied. Every rank calls it. A state that may be spoilt `prunes` no other."""
+        """Returns once training may go on. Every rank calls it. A state that may be spoilt `prunes` no other."""
         self.wait()
+        self._snapshot.give_back()
+        recorder.flush()
         began = time.monotonic()
         part = self._world.together(lambda: Part(state, self._world.rank, label=f"{entry.start}_{entry.step}"))
         part.reuse(self._files)
         writers = [rank for rank, writes in enumerate(self._world.gather(bool(state))) if writes or not rank]
-        part.snapshot(self._staging)
+        part.detach(self._snapshot, self._engine.lend_optimizers(self._snapshot.give_back))
         folder, pruned = self._catalogue.path(entry), []
         if not entry.weights_only:
             candidates = [*self._kept, [entry.start, entry.step, list(standing) if standing else None]]
@@ -94,6 +101,7 @@ class Saver:
             return persist(work, announce)
 
         def write() -> Receipt:
+            self._snapshot.finish()
             own = retrying(lambda: part.write(folder))
             self._files = own["files"]
             return collect(folder, own, writers, writers.index(part.rank), self._give_up)
@@ -145,7 +153,7 @@ class Saver:
     def wait(self) -> None:
         """Until the last save is committed. Every rank calls it, and every rank hears of a failure."""
         # In rounds, as a rank would otherwise wait in vain for a part that another could not write.
-        while any(self._world.gather(self._world.together(self._is_busy))):
+        while any(self._world.each(self._is_busy)):
             pass
 
     def _is_busy(self) -> bool:
@@ -170,4 +178,4 @@ class Saver:
         timer.start()
         self._thread.shutdown()
         timer.cancel()
-        self._staging.clear()
+        self._snapshot.close()

@@ -12,7 +12,8 @@ from torch.optim import Optimizer
 from resumable.cluster.world import agreed
 from resumable.errors import ResumableError
 from resumable.feed import Share
-from resumable.loader import Ticket, to_device
+from resumable.fetcher import Ticket
+from resumable.loader import to_device
 from resumable.metrics import Key, Tally, Totals, results
 from resumable.output import Mean, Number, Sum, understand
 from resumable.parts import Parts
@@ -45,7 +46,7 @@ class Step:
         self.samples = [index for batch in share.everyones for index in batch]  # Of the whole step, on all ranks.
         self._parts, self._engine, self._share = parts, parts.engine, share
         self._uniform, self._poll = uniform, poll
-        self._autocast = contextlib.ExitStack()
+        self._autocast: contextlib.AbstractContextManager[Any] | None = None
         self._ticket: Ticket | None = None
         self._passes = self._exchanges = self._place = 0
         self._iterating = self._validated = self._abandoned = False
@@ -88,12 +89,13 @@ class Step:
         self._tracked_before = self._parts.tracked_digest() if is_checked else None
         try:
             for number, ticket in enumerate(self._share.tickets):
-                self._autocast.close()
+                self._leave_autocast()
                 batch = to_device(self._share.batch(number), device)
                 self._ticket, self._place = ticket, number
                 self._engine.enter_batch(ticket.slot)
                 seed_all(device, self._parts.seeds.dropout, *ticket.position("forward"), self._passes)
-                self._autocast.enter_context(self._engine.precision.autocast())
+                self._autocast = self._engine.precision.autocast()
+                self._autocast.__enter__()
                 yield batch
         finally:
             self._iterating = False
@@ -296,7 +298,7 @@ class Step:
         return chosen
 
     def _leave_batches(self) -> None:
-        self._autocast.close()
+        self._leave_autocast()
         self._ticket = None
         self._engine.enter_batch(None)
         if self._tracked_before and self._tracked_before != self._parts.tracked_digest():
@@ -305,6 +307,11 @@ class Step:
                 "`for batch in step`, where each rank sees other batches. Make it a buffer, or change it outside."
             )
         self._seed_shared()
+
+    def _leave_autocast(self) -> None:
+        if self._autocast:
+            self._autocast.__exit__(None, None, None)
+            self._autocast = None
 
     def _seed_shared(self) -> None:
         """Code outside the batches draws the same numbers on every rank, however many batches each has run."""
@@ -322,14 +329,14 @@ class Step:
 
     def _abandon(self) -> None:
         """The loop was left in this step. Take it back, unless it has had all its updates."""
-        self._autocast.close()
+        self._leave_autocast()
         if not self._is_complete and not self._abandoned:
             self._engine.roll_back()
         self._abandoned = True
 
     def _finish(self) -> tuple[dict[str, Any], set[str]]:
         """The step's ledger record, and what any rank has asked the run to do."""
-        self._autocast.close()
+        self._leave_autocast()
         if not (self._uniform and self._exchanges):
             self._exchange("end")
             self._engine.settle()

@@ -1,6 +1,9 @@
 """Durable files and self-checking JSON, on a file system or in an object store."""
 
 import contextlib
+import errno
+import fcntl
+import functools
 import json
 import os
 import re
@@ -24,12 +27,18 @@ RETRY_PAUSES = (0.5, 1.5, 3.0, 10.0, 15.0, 30.0)
 
 _SEAL = b'{"xxh3": "%s",'
 _SEAL_SIZE = len(_SEAL % bytes(16))
+_decode = json.JSONDecoder().raw_decode
 
 
 def seal(record: dict[str, Any], indent: int | None = None) -> bytes:
     """A JSON object whose first field is the checksum of all that follows it. Every format version keeps this."""
-    body = json.dumps(record, indent=indent, allow_nan=False).encode()[1:] + b"\n"
+    body = _encoder(indent)(record).encode()[1:] + b"\n"
     return _SEAL % xxhash.xxh3_64_hexdigest(body).encode() + body
+
+
+@functools.cache
+def _encoder(indent: int | None) -> Callable[[Any], str]:
+    return json.JSONEncoder(indent=indent, allow_nan=False, check_circular=False).encode
 
 
 def unseal(data: bytes) -> dict[str, Any] | None:
@@ -38,7 +47,7 @@ def unseal(data: bytes) -> dict[str, Any] | None:
     if data[:_SEAL_SIZE] != _SEAL % xxhash.xxh3_64_hexdigest(body).encode():
         return None
     try:
-        return json.loads("{" + body.decode())
+        return _decode("{" + body.decode())[0]
     except (ValueError, RecursionError):
         return None
 
@@ -122,6 +131,25 @@ def writing(path: Path) -> Iterator[IO[bytes]]:
         if not is_remote(path):
             file.flush()
             os.fsync(file.fileno())
+
+
+def write_past_cache(file: IO[bytes], block: memoryview) -> None:
+    """Write whole, aligned pages of a local file straight to the disk, where its file system can.
+
+    Filling the page cache takes many times the processor's time, and pushes out the training data.
+    """
+    descriptor, written = file.fileno(), 0
+    file.flush()
+    flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | getattr(os, "O_DIRECT", 0))
+        written = os.write(descriptor, block)
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+    finally:
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, flags)
+    file.write(block[written:])
 
 
 def publish(path: Path, data: bytes) -> None:

@@ -13,8 +13,9 @@ from torch.utils.data import IterableDataset, get_worker_info
 from resumable.cluster.world import World, agreed
 from resumable.errors import ResumableError
 from resumable.feed import Share
+from resumable.fetcher import Ticket, one_thread
 from resumable.fingerprint import fingerprint
-from resumable.loader import Loader, Ticket, one_thread
+from resumable.loader import Loader
 from resumable.randomness import Seeds, seed_host
 from samplers.base import split
 

@@ -12,7 +12,8 @@ from torch.utils._pytree import tree_map_only
 
 from resumable.cluster.world import slots_of
 from resumable.errors import ResumableError
-from resumable.loader import Loader, Ticket, check_loader, to_device
+from resumable.fetcher import Ticket
+from resumable.loader import Loader, check_loader, to_device
 from resumable.metrics import Key, Tally, Totals, results, total
 from resumable.output import scalar, understand
 from resumable.parts import Parts

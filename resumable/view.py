@@ -10,6 +10,7 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from resumable import collector
 from resumable.bundle.manifest import well_formed
 from resumable.catalogue import Catalogue
 from resumable.errors import DamagedBundle, ResumableError
@@ -91,10 +92,12 @@ class RunView:
     def tags(self) -> list[str]:
         return sorted({tag for record in self._ledger.steps() for tag in record["values"]})
 
+    @collector.paused()
     def history(self, tag: str) -> list[tuple[int, float]]:
         """[(step, value), ...], each step once. A value that was not finite is NaN."""
         return list(_points(self._ledger.steps(json.dumps(tag).encode()), tag))
 
+    @collector.paused()
     def histories(self, tags: Iterable[str] | None = None) -> dict[str, list[tuple[int, float]]]:
         """The history of these tags, or of all, in one pass."""
         found: dict[str, list[tuple[int, float]]] = defaultdict(list, {tag: [] for tag in tags or ()})

@@ -6,9 +6,11 @@ The functions import their work on use, so that reading a run's status does not 
 from os import PathLike
 from typing import Any
 
+from resumable import collector
 from resumable.storage import locate
 
 
+@collector.paused()
 def save(path: str | PathLike[str], state: Any) -> None:
     """Store tensors and plain values in the folder `path`, durably. A bundle there stays whole until replaced."""
     from resumable.bundle.write import Part, commit, free_generation
@@ -18,6 +20,7 @@ def save(path: str | PathLike[str], state: Any) -> None:
     commit(folder, part.write(folder), info={}, generation=part.generation)
 
 
+@collector.paused()
 def load(path: str | PathLike[str], into: Any = None) -> Any:
     """The stored state, on the CPU. Tensors found at the same place in `into` are filled and returned instead.
 

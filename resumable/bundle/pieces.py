@@ -57,7 +57,7 @@ def overlapping(pieces: list[Piece], start: int, stop: int) -> Iterator[Piece]:
 
 
 def _nth(piece: Piece, number: int) -> Piece:
-    file = _RANK.sub(lambda match: f"-r{int(match[1]) + number}-", piece["file"])
+    file = _RANK.sub(lambda match: f"-r{int(match[1]) + number}-", piece["file"]) if number else piece["file"]
     return {
         "file": file,
         "key": piece["key"],

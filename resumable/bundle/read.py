@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from resumable import collector
 from resumable.bundle import tensorfile, tree
 from resumable.bundle.manifest import IO_THREADS, LARGEST_JSON, Manifest, well_formed
 from resumable.bundle.pieces import Shard, covers, overlapping
@@ -20,6 +21,7 @@ from resumable.storage import persist, read_bytes
 class Bundle:
     """A bundle whose files have been checked against the manifest: all of them, or this rank's share."""
 
+    @collector.paused()
     def __init__(self, folder: Path, rank: int = 0, ranks: int = 1) -> None:
         self.manifest = Manifest.read(folder)
         self.manifest.verify(rank, ranks)
@@ -43,6 +45,7 @@ class Bundle:
         tensors = ((key, node) for key, node in nodes if isinstance(node, dict) and node.get("$") == "tensor")
         return {key: (tuple(node["shape"]), tree.DTYPES[node["dtype"]]) for key, node in tensors}
 
+    @collector.paused()
     def load(
         self,
         *place: str,
@@ -108,7 +111,7 @@ class _Reading:
         if isinstance(tensor, torch.Tensor) and (tuple(target.shape), tensor.dtype) == (shape, dtype):
             self.filled.add(where)
         else:
-            source = (json.dumps(pieces), shape, dtype)
+            source = (repr(pieces), shape, dtype)
             if pieces and source in self._made:
                 return self._made[source]  # Tied weights stay tied.
             self._unclaimed -= math.prod(shape) * dtype.itemsize
@@ -123,16 +126,17 @@ class _Reading:
         if not tensor.is_contiguous():
             self._copies.append((tensor, torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")))
             tensor = self._copies[-1][1]
-        flat = tensor.view(-1)
-        for piece in overlapping(pieces, start, start + len(flat)):
-            low = max(start, piece["start"])
-            part = flat[low - start : piece["start"] + piece["count"] - start]
-            self._manifest.path(piece["file"])
+        count = tensor.numel()
+        for piece in overlapping(pieces, start, start + count):
+            low, high = max(start, piece["start"]), min(start + count, piece["start"] + piece["count"])
+            part = tensor if high - low == count else tensor.view(-1)[low - start : high - start]
             self._reads[piece["file"]].append((piece["key"], low - piece["start"], part))
 
     def finish(self) -> None:
+        paths = {name: self._manifest.path(name) for name in self._reads}
+
         def read(name: str) -> None:
-            persist(lambda: tensorfile.read(self._manifest.path(name), self._reads[name]))
+            persist(lambda: tensorfile.read(paths[name], self._reads[name]))
 
         with ThreadPoolExecutor(IO_THREADS) as pool:
             list(pool.map(read, self._reads))

@@ -6,16 +6,19 @@ of a large bundle. The layout is the library's: the header's length, a JSON head
 
 import ctypes
 import io
+import itertools
 import json
+import mmap
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
+import numpy as np
 import torch
 import xxhash
 
 from resumable.bundle.manifest import FileRecord
 from resumable.errors import DamagedBundle
-from resumable.storage import writing
+from resumable.storage import is_remote, write_past_cache, writing
 
 DTYPE_CODES = {
     torch.float64: "F64",
@@ -37,8 +40,8 @@ DTYPE_CODES = {
 }
 # (a stored tensor's key, how many of its elements to pass over, the tensor to fill from there)
 Read = tuple[str, int, torch.Tensor]
-# Small enough to be in the processor's cache still when it is written, having just been hashed.
-_CHUNK = 1 << 19
+# Large enough to keep a disk busy, and small enough to be in the processor's cache still when it is hashed.
+_BLOCK = 2 << 20
 _LARGEST_HEADER = 100_000_000  # The library's limit.
 
 
@@ -48,11 +51,9 @@ def can_hold(value: object) -> bool:
 
 
 def chunks(tensor: torch.Tensor) -> Iterator[memoryview]:
-    """A tensor's bytes in row-major order. Each chunk is valid until the next is asked for."""
+    """A tensor's bytes in row-major order. They are valid until the iteration goes on."""
     plain = tensor if _is_plain(tensor) else tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
-    memory = _memory(plain)
-    for start in range(0, len(memory), _CHUNK):
-        yield memory[start : start + _CHUNK]
+    yield _memory(plain)
 
 
 def write(path: Path, tensors: Mapping[str, torch.Tensor]) -> FileRecord:
@@ -66,14 +67,25 @@ def write(path: Path, tensors: Mapping[str, torch.Tensor]) -> FileRecord:
     header = json.dumps(entries).encode()
     header += b" " * (-len(header) % 8)
     header = len(header).to_bytes(8, "little") + header
-    checksum = xxhash.xxh3_64(header)
+    checksum = xxhash.xxh3_64()
     with writing(path) as file:
-        file.write(header)
-        for _, tensor in ordered:
-            for chunk in chunks(tensor):
-                checksum.update(chunk)
-                file.write(chunk)
+        parts = itertools.chain([memoryview(header)], (chunk for _, tensor in ordered for chunk in chunks(tensor)))
+        for block in _blocks(parts):
+            checksum.update(block)
+            write_past_cache(file, block) if len(block) == _BLOCK and not is_remote(path) else file.write(block)
     return {"size": len(header) + end, "xxh3": checksum.hexdigest()}
+
+
+def _blocks(parts: Iterable[memoryview]) -> Iterator[memoryview]:
+    """The same bytes in full, page-aligned blocks, and then the rest. Each is valid until the next is asked for."""
+    block, filled = np.frombuffer(mmap.mmap(-1, _BLOCK, mmap.MAP_PRIVATE), np.uint8), 0
+    for part in (np.frombuffer(part, np.uint8) for part in parts):  # NumPy lets other threads run while it copies.
+        while len(part) >= (room := _BLOCK - filled):
+            block[filled:], part, filled = part[:room], part[room:], 0
+            yield block.data
+        block[filled : filled + len(part)] = part
+        filled += len(part)
+    yield block[:filled].data
 
 
 def read(path: Path, reads: Iterable[Read]) -> None:

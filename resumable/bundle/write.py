@@ -1,9 +1,11 @@
 """Writing a bundle: each rank writes its part, then one of them commits them all."""
 
+import functools
 import json
 import re
 import threading
 import time
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypedDict
@@ -13,6 +15,7 @@ import xxhash
 
 from resumable.bundle import tensorfile, tree
 from resumable.bundle.manifest import IO_THREADS, OWN_FILE, FileRecord, Manifest, own_files
+from resumable.bundle.snapshot import Snapshot
 from resumable.storage import delete, is_remote, is_storage_fault, make_folder, names, publish, seal, sync, unseal
 
 # A file is closed at this size, so that a large state is written and checked on several threads.
@@ -21,8 +24,6 @@ _FILE_BYTES = 128 << 20
 _MAX_GROUPS = 32
 _FAN = 32
 _RECEIPT_TIMEOUT = 1800.0
-
-Staging = dict[tuple[str, str], torch.Tensor]
 
 
 class Receipt(TypedDict):
@@ -51,7 +52,7 @@ class Part:
         identity = (*address, tensor.dtype, tensor.shape, tensor.stride())
         if identity in self._seen and tensor.numel():
             return self._seen[identity][0]  # Tied weights are stored once.
-        group = re.sub(r"[^a-z0-9-]", "_", str(place[0]).lower())[:64] if len(place) > 1 else ""
+        group = _group(str(place[0])) if len(place) > 1 else ""
         if place[-1:] == (tree.Frozen,):
             group, place = self._frozen, place[:-1]
         elif group and (group in self._open or len(self._open) < _MAX_GROUPS):
@@ -87,21 +88,10 @@ class Part:
         if renamed:
             tree.rename_files(self._tree, renamed)
 
-    def snapshot(self, staging: Staging) -> None:
-        """Copy the tensors, so that training may go on while they are written. `staging` is reused by each save."""
-        for unused in staging.keys() - {(name, key) for name, tensors in self._files.items() for key in tensors}:
-            del staging[unused]
-        devices = set()
-        for name, tensors in self._files.items():
-            for key, tensor in tensors.items():
-                copy = staging.get((name, key))
-                if copy is None or copy.shape != tensor.shape or copy.dtype != tensor.dtype:
-                    copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
-                tensors[key] = staging[name, key] = copy.copy_(tensor.detach(), non_blocking=tensor.is_cuda)
-                devices.add(tensor.device)
-        for device in devices:
-            if device.type == "cuda":
-                torch.cuda.synchronize(device)
+    def detach(self, snapshot: Snapshot, resting: Iterable[str]) -> None:
+        """From here on, it writes copies. The top-level entries that are `resting` are copied late."""
+        groups = tuple(f"{_group(key)}." for key in resting)
+        snapshot.take(self._files, {name for name in self._files if name.startswith(groups)})
         self._seen.clear()
 
     def write(self, folder: Path) -> Receipt:
@@ -116,6 +106,11 @@ class Part:
         if self._contents and not is_remote(folder):
             sync(folder.parent / "shared")
         return {"tree": self._tree, "files": files | self._reused}
+
+
+@functools.lru_cache(_MAX_GROUPS)
+def _group(key: str) -> str:
+    return re.sub(r"[^a-z0-9-]", "_", key.lower())[:64]
 
 
 def collect(folder: Path, own: Receipt, writers: list[int], place: int, give_up: threading.Event) -> Receipt:

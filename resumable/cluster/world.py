@@ -97,7 +97,11 @@ class World:
 
     def on_first(self, work: Callable[[], T]) -> T:
         """Do `work` on rank 0. Every rank gets its result, or its error."""
-        return self._agree(work if self.rank == 0 else lambda: None, lambda result: result)[1]
+        return self._agree(work if self.rank == 0 else lambda: None, lambda result: result)[1][0]
+
+    def each(self, work: Callable[[], T]) -> list[T]:
+        """Like `together`, and every rank gets all the results."""
+        return self._agree(work, lambda result: result)[1]
 
     def _agree(self, work: Callable[[], Any], share: Callable[[Any], Any]) -> tuple[Any, Any]:
         try:
@@ -111,7 +115,7 @@ class World:
         for failure, _ in reports:
             if failure:
                 raise agreed(failure)
-        return result, reports[0][1]
+        return result, [shared for _, shared in reports]
 
 
 def slots_of(rank: int, ranks: int, count: int) -> range:

@@ -61,6 +61,7 @@ class Engine(ABC):
         self._averages: dict[str, MovingAverage] = {}
         self._undo: list[Callable[[], None]] = []
         self._equal_shares = self._applying = False
+        self._reclaim: Callable[[], None] = lambda: None
 
     def prepare(
         self, name: str, model: nn.Module, make_optimizers: MakeOptimizers, seed: int, given: Given
@@ -190,6 +191,7 @@ class Engine(ABC):
 
     def step(self, optimizer: Optimizer, revocable: bool, closure: Callable[[], float] | None) -> None:
         """Step the optimizer, in a way that `roll_back` can undo if `revocable`."""
+        self._reclaim()
         if revocable:
             self._undo.append(_undoer(optimizer))
         self._applying = True
@@ -254,6 +256,11 @@ class Engine(ABC):
         names = self._names()
         optimizers = {name: optimizer_state(optimizer, names) for name, optimizer in self._optimizers.items()}
         return {**self.weights(), **optimizers, "modes": self._modes()}
+
+    def lend_optimizers(self, reclaim: Callable[[], None]) -> list[str]:
+        """The entries of `state` that rest until an optimizer steps, before which `reclaim` is called."""
+        self._reclaim = reclaim
+        return list(self._optimizers)
 
     def _modes(self) -> dict[str, Any]:
         return {name: state.modes() for name, state in self._models.items()}

@@ -64,7 +64,10 @@ class DDPEngine(Engine):
             gradients[0].expect_last_backward()
         require_gradient(loss)
         if parameters := [parameter for each in gradients for parameter in each.parameters]:
-            with self.precision.autocast(enabled=False), _ignoring_nan([] if weight else parameters):
+            with (
+                self.precision.autocast(enabled=False),
+                contextlib.nullcontext() if weight else _ignoring_nan(parameters),
+            ):
                 times(loss, factor).backward(inputs=None if len(gradients) == len(self._gradients) else parameters)
             for each in gradients:
                 each.after_backward()

@@ -7,7 +7,7 @@ import torch
 from torch.optim import lr_scheduler
 
 import resumable as rs
-from resumable import loader as loader_module
+from resumable import fetcher
 from resumable.engines.precision import Precision
 from resumable.schedule import Schedule
 from tests.support import toy
@@ -101,7 +101,7 @@ def test_sigkill_at_arbitrary_instants(tmp_path, ranks, precision, sampler):
 WITHHELD = {
     "scaler": (Precision, "load_state_dict"),
     "scheduler": (Schedule, "load_state_dict"),
-    "sample keys": (loader_module, "seed_host"),
+    "sample keys": (fetcher, "seed_host"),
 }
 
 

@@ -99,3 +99,17 @@ def test_batches_of_any_build_are_moved():
 def test_mistakes_are_named(make, words):
     with pytest.raises(rs.ResumableError, match=words):
         make()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bool, torch.bfloat16, torch.uint16, torch.complex64])
+def test_tensors_are_batched_as_a_dataloader_would(dtype):
+    rows = torch.arange(60).reshape(2, 3, 10).permute(2, 1, 0).to(dtype)
+    pairs = torch.utils.data.TensorDataset(rows, torch.arange(10))
+    nested = torch.utils.data.Subset(torch.utils.data.Subset(pairs, torch.tensor([9, 2, 4, 7, 0])), [4, 1, 2])
+    for data in rows, pairs, nested, torch.utils.data.Subset(pairs, [-1, 3]):
+        ours = rs.Loader(data, batch_size=4)
+        theirs = list(torch.utils.data.DataLoader(data, batch_sampler=list(ours.sampler)))
+        assert rs.bundle.digest(list(ours)) == rs.bundle.digest(theirs)
+        assert [batch[0].stride() for batch in ours] == [batch[0].stride() for batch in theirs]
+    with pytest.raises(rs.SampleError, match="Sample 1 of the train set raised IndexError"):
+        list(rs.Loader(torch.utils.data.Subset(pairs, [0, 10]), batch_size=2))

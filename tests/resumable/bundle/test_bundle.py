@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import shutil
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+import xxhash
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
@@ -210,3 +212,26 @@ def test_a_manifest_cannot_name_a_file_outside_its_folder(tmp_path):
     (folder / "manifest.json").write_bytes(seal(record))
     with pytest.raises(rs.DamagedBundle, match="not one of its files"):
         rs.bundle.load(folder)
+
+
+@given(st.lists(st.integers(0, 20_000), max_size=5))
+def test_tensors_of_any_size_cross_the_blocks_that_go_past_the_cache(sizes):
+    state = {str(number): torch.randint(256, (size,), dtype=torch.uint8) for number, size in enumerate(sizes)}
+    with tempfile.TemporaryDirectory() as scratch, mock.patch.object(tensorfile, "_BLOCK", 8192):
+        record = tensorfile.write(path := Path(scratch, "file"), state)
+        assert record == {"size": path.stat().st_size, "xxh3": xxhash.xxh3_64_hexdigest(path.read_bytes())}
+        assert spelled_out(dict(sorted(safetensors.torch.load_file(path).items()))) == spelled_out(state)
+
+
+@pytest.mark.parametrize("trouble", ["refused", "short"])
+def test_a_file_system_that_does_not_take_direct_writes(tmp_path, monkeypatch, trouble):
+    def reluctant(descriptor, block, real=os.write):
+        if trouble == "refused":
+            raise OSError(errno.EINVAL, "Invalid argument")
+        return real(descriptor, block[:4096])
+
+    state = {"w": torch.randn(1_700_000)}
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "write", reluctant)
+        rs.bundle.save(tmp_path, state)
+    assert spelled_out(rs.bundle.load(tmp_path)) == spelled_out(state)
