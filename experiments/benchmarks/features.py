@@ -1,145 +1,184 @@
-"""What each feature costs, beside plain torch where that has a counterpart.
+"""Every feature through the interface that users call, on an input and on ten times that."""
 
-python -m experiments.benchmarks.costs [steps] [samplers] [bundles] [reading]
-"""
-
-import argparse
+import functools
+import io
 import itertools
+import json
 import os
-import statistics
 import subprocess
 import sys
-import tempfile
-import time
-from collections.abc import Callable
-from functools import partial
+import tarfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch import nn
+from torch.utils.data import DataLoader
 
 import resumable as rs
-from samplers import DistributedDynamicBatchSampler, StatefulDistributedSampler
+from experiments.benchmarks.steps import mlp, noise, squared_error
+from experiments.benchmarks.timing import medians, timed
+
+# Each case sets up for a size, and gives the work to time by name.
+Works = dict[str, Callable[[], Any]]
 
 
-def compare(title: str, contenders: dict[str, Callable[[], Any]], per: int = 1, rounds: int = 5) -> None:
-    seconds: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name, work in contenders.items():
-            began = time.perf_counter()
-            work()
-            seconds[name].append((time.perf_counter() - began) / per)
-    print(f"{title}: " + ", ".join(f"{name} {1000 * statistics.median(s):.4g} ms" for name, s in seconds.items()))
+def command(*words: Any) -> Callable[[], Any]:
+    line = [sys.executable, "-m", "resumable", *map(str, words)]
+    return functools.partial(subprocess.run, line, check=True, capture_output=True)
 
 
-def mlp(width: int) -> nn.Module:
-    return nn.Sequential(nn.Linear(16, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 1))
+def new_folders(scratch: Path) -> Iterator[Path]:
+    return (scratch / str(number) for number in itertools.count())
 
 
-def loss(model: nn.Module, batch: list[Tensor]) -> Tensor:
-    return F.mse_loss(model(batch[0]), batch[1])
+def validation(scratch: Path, samples: int) -> Works:
+    data, model, folders = noise(samples), mlp(256), new_folders(scratch)
+
+    def ours() -> None:
+        with rs.Run(next(folders), device="cpu") as run:
+            run.validate(model, squared_error, rs.Loader(data, batch_size=64))
+
+    plain = torch.no_grad()(lambda: sum(squared_error(model, batch).item() for batch in DataLoader(data, 64)))
+    return {"validate": ours, "a bare validation loop": plain}
 
 
-def bare_loop(width: int, data: TensorDataset, batch_size: int) -> None:
-    model = mlp(width)
-    optimizer = torch.optim.AdamW(model.parameters())
-    for batch in DataLoader(data, batch_size, shuffle=True):
-        optimizer.zero_grad()
-        loss(model, batch).backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
+def shards(scratch: Path, samples: int) -> Works:
+    for number in range(samples // 1000):
+        with tarfile.open(scratch / f"{number}.tar", "w") as tar:
+            for key in range(1000):
+                member = tarfile.TarInfo(f"{key}.wav")
+                member.size = 8000
+                tar.addfile(member, io.BytesIO(bytes(member.size)))
+    (scratch / "all.jsonl").write_text((json.dumps({"text": "word " * 40}) + "\n") * samples)
+
+    def epoch(pattern: str) -> None:
+        for _ in rs.Loader(rs.Shards(scratch.glob(pattern), len), batch_size=32):
+            pass
+
+    def plain() -> None:
+        for path in scratch.glob("*.tar"):
+            with tarfile.open(path, "r|") as tar:
+                for member in tar:
+                    tar.extractfile(member).read()  # type: ignore[union-attr]
+
+    return {
+        "an epoch of tar shards": lambda: epoch("*.tar"),
+        "tarfile alone": plain,
+        "an epoch of JSON Lines": lambda: epoch("*.jsonl"),
+    }
 
 
-def our_loop(scratch: Path, width: int, data: TensorDataset, batch_size: int) -> Path:
-    with rs.Run(tempfile.mkdtemp(dir=scratch), verbose=False, device="cpu") as run:
-        run.fit(mlp(width), loss, train=rs.Loader(data, batch_size=batch_size), clip_norm=1.0)
-    return run.path
+def small_tensors(scratch: Path, tensors: int) -> Works:
+    state, folders = {f"layer.{number}": torch.rand(16) for number in range(tensors)}, new_folders(scratch)
+    rs.bundle.save(scratch / "bundle", state)
+    return {
+        "bundle.save": lambda: rs.bundle.save(next(folders), state),
+        "torch.save, not durable": lambda: torch.save(state, scratch / "file"),
+        "bundle.load": lambda: rs.bundle.load(scratch / "bundle"),
+        "torch.load": lambda: torch.load(scratch / "file"),
+    }
 
 
-def noise(samples: int) -> TensorDataset:
-    return TensorDataset(torch.randn(samples, 16), torch.randn(samples, 1))
+def train_stack(path: Any, layers: int, **options: Any) -> None:
+    with rs.Run(path, device="cpu", resume=True, verbose=False, **options) as run:
+        model = nn.Sequential(*(nn.Linear(500, 500) for _ in range(layers)))
+        data = rs.Loader(torch.randn(3, 500), batch_size=1)
+        run.fit(model, lambda model, batch: model(batch).square().mean(), train=data, save_every=1, keep_last=3)
 
 
-def steps(scratch: Path) -> None:
-    for width, batch_size, count in (32, 8, 3000), (1024, 256, 200):
-        job = width, noise(batch_size * count), batch_size
-        bare, ours = partial(bare_loop, *job), partial(our_loop, scratch, *job)
-        compare(f"A step of an MLP of width {width}, batch {batch_size}", {"bare loop": bare, "fit": ours}, per=count)
-    data, model = noise(64_000), mlp(256)
-
-    @torch.no_grad()
-    def bare_validation() -> float:
-        return sum(loss(model, batch).item() for batch in DataLoader(data, 64))
-
-    with rs.Run(scratch / "validation", device="cpu") as run:
-        validate = partial(run.validate, model, loss, rs.Loader(data, batch_size=64))
-        compare("Validating 64,000 samples", {"bare loop": bare_validation, "validate": validate})
+def weights(scratch: Path, megabytes: int) -> Works:
+    run, folders = scratch / "run", new_folders(scratch)
+    train_stack(run, megabytes)
+    return {
+        "export": command("export", run, scratch / "file", "--force"),
+        "export --average 3": command("export", run, scratch / "file", "--force", "--average=3", "--which=last"),
+        "verify": command("verify", run),
+        "diff": command("diff", run, run),
+        "fork": lambda: command("fork", run, next(folders))(),
+    }
 
 
-def samplers(scratch: Path) -> None:
-    def seek(size: int) -> None:
-        sampler = StatefulDistributedSampler(range(size), 32)
-        sampler.set_epoch(3, len(sampler) * 9 // 10)
-        next(iter(sampler))
-
-    def plan(lengths: Any) -> list[list[int]]:
-        return list(DistributedDynamicBatchSampler(lengths, 20_000))
-
-    compare("First batch, 90% into an epoch", {f"10^{power} samples": partial(seek, 10**power) for power in (4, 8, 10)})
-    for count in 10**6, 10**7:
-        lengths = np.random.default_rng(0).lognormal(6, 0.7, count).clip(50, 3000).astype(int)
-        padding = 1 - lengths.sum() / sum(len(batch) * lengths[batch].max() for batch in plan(lengths))
-        compare(f"Dynamic batches for {count:,} lengths, {padding:.1%} padding", {"": partial(plan, lengths)}, rounds=3)
+def object_store(scratch: Path, megabytes: int) -> Works:
+    """Needs an S3 server of your own, as in BENCH_URL=s3://bucket/scratch with the usual AWS_ variables."""
+    state, url = (
+        {str(number): torch.rand(250_000) for number in range(megabytes)},
+        f"{os.environ['BENCH_URL']}/{scratch.name}",
+    )
+    return {
+        "bundle.save to S3": lambda: rs.bundle.save(url, state),
+        "bundle.load from S3": lambda: rs.bundle.load(url, state),
+    }
 
 
-def bundles(scratch: Path) -> None:
-    # Each save goes to a new place, as one that overwrote the last would not be safe against a kill.
-    numbers, newest = itertools.count(), dict[str, Path]()
+def ledger(scratch: Path, steps: int) -> Works:
+    """The steps have no model, so that a million take a minute or two."""
+    run, data, folders = scratch / "run", rs.Loader(torch.zeros(1000), batch_size=1), new_folders(scratch)
 
-    def torch_save(state: Any) -> None:
-        newest["torch"] = scratch / f"{next(numbers)}.pt"
-        with newest["torch"].open("wb") as file:
-            torch.save(state, file)
-            file.flush()
-            os.fsync(file.fileno())
+    def train(max_steps: int) -> None:
+        with rs.Run(run, resume=True, verbose=False) as opened:
+            for step in opened.steps(data, max_steps=max_steps, monitor="train/error"):
+                for name in "error", "acc", "rate":
+                    step.log(name, 1 / step.number)
 
-    def torch_load(into: dict[str, Tensor]) -> None:
-        for name, tensor in torch.load(newest["torch"]).items():
-            into[name].copy_(tensor)
-
-    def our_save(state: Any) -> None:
-        newest["ours"] = scratch / str(next(numbers))
-        rs.bundle.save(newest["ours"], state)
-
-    def our_load(into: Any) -> None:
-        rs.bundle.load(newest["ours"], into)
-
-    for count, size in (375, 10**6), (50_000, 16):
-        state = {str(number): torch.rand(size) for number in range(count)}
-        what = f"{count:,} tensors, {count * size * 4 / 1e6:,.0f} MB"
-        for verb, theirs, ours in ("Saving", torch_save, our_save), ("Loading", torch_load, our_load):
-            compare(f"{verb} {what}", {"torch": partial(theirs, state), "bundle": partial(ours, state)}, rounds=3)
+    train(steps)
+    more = itertools.count(steps + 1)
+    return {
+        "status": command("status", run),
+        "report": command("report", run),
+        "history": lambda: rs.read(run).history("train/error"),
+        "verify": command("verify", run),
+        "diff": command("diff", run, run),
+        "fork": lambda: rs.fork(run, next(folders)),
+        "replay of the last step": lambda: rs.replay(run, steps, data),
+        "a resume for one more step": lambda: train(next(more)),
+    }
 
 
-def reading(scratch: Path) -> None:
-    path = our_loop(scratch, 1, noise(50_000), 1)
-    command = partial(subprocess.run, check=True, capture_output=True)
-    readers = {name: partial(command, [sys.executable, "-m", "resumable", name, path]) for name in ("status", "verify")}
-    compare("A run of 50,000 steps", {**readers, "history": lambda: rs.read(path).history("train/loss")})
+def study(scratch: Path, runs: int) -> Works:
+    for number in range(runs):
+        with rs.Run(
+            scratch / "runs" / str(number), seed=number // 2, config={"wide": number % 2}, verbose=False
+        ) as run:
+            data = rs.Loader(noise(800), batch_size=8)
+            run.fit(mlp(8 + 8 * (number % 2)), squared_error, train=data, valid=data)
+    folders = sorted(scratch.glob("runs/*"))
+    return {
+        "report": command("report", *folders),
+        "report as HTML": command("report", *folders, "--html", scratch / "page.html"),
+    }
 
 
-def main() -> None:
-    known = {group.__name__: group for group in (steps, samplers, bundles, reading)}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("groups", nargs="*", default=list(known))
-    for name in parser.parse_args().groups:
-        with tempfile.TemporaryDirectory(dir=".") as scratch:  # Not /tmp, which may be memory.
-            known[name](Path(scratch))
+def check(scratch: Path, steps: int) -> Works:
+    script = [sys.executable, "-m", "experiments.language_model", "--out={out}", "--resume", "--max-tokens=256"]
+    return {"check": command("check", f"--steps={steps}", "--", *script)}
 
 
-if __name__ == "__main__":
-    main()
+CASES: list[tuple[Callable[[Path, int], Works], int, str]] = [
+    (validation, 50_000, "samples"),
+    (shards, 5000, "samples"),
+    (small_tensors, 5000, "tensors"),
+    (weights, 20, "MB of weights"),
+    (object_store, 50, "MB"),
+    (ledger, 100_000, "steps"),
+    (study, 20, "runs"),
+    (check, 20, "steps"),
+]
+
+
+def measure(case: Callable[[Path, int], Works], size: int, unit: str, scratch: Path) -> None:
+    columns = []
+    for count in size, 10 * size:
+        (folder := scratch / f"{case.__name__}-{count}").mkdir()
+        works = {name: functools.partial(timed, work) for name, work in case(folder, count).items()}
+        columns.append(medians(works, 1 if case is check else 3))
+    print(f"\n{f'{size:,} and {10 * size:,} {unit}'}")
+    for name, seconds in columns[0].items():
+        print(f"  {name:<44}{seconds:10.3f} s{columns[1][name]:10.3f} s", flush=True)
+
+
+def features(scratch: Path) -> None:
+    for case, size, unit in CASES:
+        if case is not object_store or "BENCH_URL" in os.environ:
+            measure(case, size, unit, scratch)

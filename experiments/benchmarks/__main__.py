@@ -1,0 +1,36 @@
+"""resumable beside its peers, in one run, with every guarantee on. Linux only.
+
+make bench
+make bench ONLY="steps save"
+"""
+
+import argparse
+import importlib
+import os
+import tempfile
+from pathlib import Path
+
+GROUPS = {
+    "steps": ["steps", "language", "launch"],
+    "sampling": ["seek", "batches"],
+    "saving": ["save", "stall", "load"],
+    "features": ["features"],
+    "engines": ["engines", "memory"],
+}
+
+
+def main() -> None:
+    modules = {name: module for module, names in GROUPS.items() for name in names}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(modules)}; by default, all")
+    names = parser.parse_args().names or list(modules)
+    if unknown := [name for name in names if name not in modules]:
+        parser.error(f"there is no benchmark {unknown[0]!r}")
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    for name in names:
+        with tempfile.TemporaryDirectory(prefix="bench-", dir=".") as scratch:  # Not /tmp, which may be memory.
+            getattr(importlib.import_module(f"{__package__}.{modules[name]}"), name)(Path(scratch))
+
+
+if __name__ == "__main__":
+    main()
