@@ -1,6 +1,5 @@
 """PyTorch training that you can kill at any moment: the resumed run ends on the same bits."""
 
-import importlib
 from typing import TYPE_CHECKING, Any
 
 from resumable import bundle, collector
@@ -95,7 +94,6 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name not in _ON_USE:
             raise AttributeError(f"module 'resumable' has no attribute {name!r}")
-        with collector.paused():
-            module = importlib.import_module(f"resumable.{_ON_USE[name]}")
+        module = collector.import_lastingly(f"resumable.{_ON_USE[name]}")
         globals()[name] = module if name == "optim" else getattr(module, name)
         return globals()[name]

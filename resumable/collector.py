@@ -2,7 +2,9 @@
 
 import contextlib
 import gc
+import importlib
 from collections.abc import Iterator
+from types import ModuleType
 
 
 @contextlib.contextmanager
@@ -15,3 +17,13 @@ def paused() -> Iterator[None]:
     finally:
         if was_collecting:
             gc.enable()
+
+
+def import_lastingly(name: str) -> ModuleType:
+    """A module's objects are never garbage, so they go straight to the oldest generation, which is rarely scanned."""
+    with paused():
+        module = importlib.import_module(name)
+        if not gc.get_freeze_count():  # What the user has frozen stays so.
+            gc.freeze()
+            gc.unfreeze()
+    return module

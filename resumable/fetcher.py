@@ -1,5 +1,6 @@
 """Reading one micro-batch, with its randomness keyed. This runs in a loader's workers, if it has any."""
 
+import array
 import contextlib
 import traceback
 from collections.abc import Callable, Iterator
@@ -73,10 +74,10 @@ class Fetcher(torch.utils.data.Dataset[Any]):
 
     def __getitem__(self, ticket: Ticket) -> Any:
         if self._tensors is not None:
-            with contextlib.suppress(
-                IndexError, RuntimeError
-            ):  # Reading each serves any dtype, and names a bad sample.
+            try:
                 return self._select(ticket.samples)
+            except (IndexError, RuntimeError):  # Reading each serves any dtype and index, and names a bad sample.
+                self._tensors = None
         with one_thread():
             samples = self._read_together(ticket) if self._batched else self._read_each(ticket)
             if isinstance(samples, Failure):
@@ -92,7 +93,7 @@ class Fetcher(torch.utils.data.Dataset[Any]):
         """What stacking the samples would give, in one call for each tensor."""
         for indices in self._subsets:
             samples = [indices[index] for index in samples]
-        rows = torch.from_numpy(np.array(samples, np.int64))
+        rows = torch.frombuffer(array.array("q", samples), dtype=torch.int64)
         if isinstance(self._tensors, TensorDataset):
             return [tensor.index_select(0, rows) for tensor in self._tensors.tensors]
         return self._tensors.index_select(0, rows)

@@ -57,7 +57,10 @@ def fit(
         for batch in step:
             step.backward(loss(trained, batch))
 
-    for step in run.steps(train, validation=validation, uniform=True, **options):
+    steps = run.steps(train, validation=validation, uniform=True, **options)
+    assert run._loop
+    run._loop.is_users = False
+    for step in steps:
         backward(step)
         step.update(clip_norm=clip_norm, norm_type=norm_type, closure=functools.partial(backward, step))
     return trained

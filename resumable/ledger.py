@@ -5,6 +5,7 @@ is that chain, each segment cut where the next one took over. Every line carries
 """
 
 import itertools
+import json
 import math
 import os
 import re
@@ -15,9 +16,22 @@ from pathlib import Path
 from types import NoneType
 from typing import Any
 
+import orjson
+
 from resumable.journal import Journal, open_journal, pieces, read_piece
 from resumable.progress import Progress
-from resumable.storage import FORMAT, check_format, copy_file, names, publish, read_bytes, seal, unseal
+from resumable.storage import (
+    FORMAT,
+    SEAL_SIZE,
+    check_format,
+    copy_file,
+    names,
+    publish,
+    read_bytes,
+    seal,
+    sealed,
+    unseal,
+)
 
 Record = dict[str, Any]
 
@@ -51,6 +65,17 @@ def readable(values: Mapping[str, float | None]) -> dict[str, float]:
     return {name: math.nan if value is None else value for name, value in values.items()}
 
 
+def encode(record: Record) -> bytes:
+    """A line of the ledger. In a step's, a value that is not finite becomes null."""
+    # orjson is several times as quick, but refuses what settings may hold: huge integers, and undecodable file names.
+    return sealed(orjson.dumps(record, option=orjson.OPT_SERIALIZE_NUMPY)) if record["kind"] == "step" else seal(record)
+
+
+def mention(tag: str) -> bytes:
+    """What every line that has this tag contains, however it is escaped."""
+    return max(re.findall(r"[\w/. -]+", tag, re.ASCII), key=len, default="").encode()
+
+
 def open_segment(run: Path, start: int, opening: Record) -> Journal:
     return open_journal(_path(run, start), seal({"kind": "start", "format": FORMAT, "time": time.time(), **opening}))
 
@@ -67,7 +92,7 @@ def add_note(run: Path, start: int, text: str) -> None:
 
 
 def _parse(data: bytes, path: Path) -> Record | None:
-    record = unseal(data)
+    record = unseal(data, orjson.loads if data.startswith(b'"kind":"step"', SEAL_SIZE) else json.loads)
     if record and isinstance(record.get("format"), int):
         check_format(record["format"], path)
     if not record or not isinstance(record.get("kind"), str) or record["kind"] not in _FIELDS:
@@ -172,7 +197,7 @@ class Ledger:
                 copy_file(self._run / "ledger" / name, to / "ledger" / name, may_link=True)
         reached = (r for r in self.records(start) if r["kind"] not in ("closing", "stop") and r.get("step", 0) <= step)
         stop = {"kind": "stop", "status": "interrupted", "cause": cause, "time": time.time(), "scores": {}}
-        publish(_path(to, start), b"".join(map(seal, itertools.chain(reached, [stop]))))
+        publish(_path(to, start), b"".join(map(encode, itertools.chain(reached, [stop]))))
 
     def chain(self, parent: float = math.inf, last_step: float = math.inf) -> list[tuple[int, float]]:
         """(start, the last of its steps that counts), oldest first, up to that start and step."""

@@ -41,6 +41,7 @@ class Loop:
         self.options, self._validation, self._uniform = options, validation, uniform
         self.progress, self._feed = start.progress, start.feed
         self.step: Step | None = None
+        self.is_users = True  # In `fit`, no code runs before a step's batches, so no random numbers need a key there.
         self.requests: set[str] = set()
         self.scores: dict[str, float] = start.scores  # Of validations of the weights as they are now.
         self._judge = Judge(start.description["settings"]["monitor"], options["mode"], options["early_stop"])
@@ -88,6 +89,8 @@ class Loop:
                     self._rescue()
                 raise
             self.step = Step(self._parts, share, self.progress, self._uniform, self._poll)
+            if self.is_users:
+                self.step._seed_shared()
             try:
                 yield self.step
             except GeneratorExit:
@@ -128,7 +131,7 @@ class Loop:
         record, requests = step._finish()
         self.step = None
         seconds = time.perf_counter() - self._began
-        record["seconds"] = round(self.progress.seconds + seconds, 6)
+        record["seconds"] = self.progress.seconds + seconds
         self.progress.advance(record)
         timing = seconds - self._validating, step._share.waited, step._by_rank
         judged = self._judge.monitor in record["values"]

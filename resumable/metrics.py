@@ -1,13 +1,12 @@
 """Weighted, NaN-aware metrics, and the collective that adds them up over the ranks."""
 
+import functools
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
-
-from resumable.cluster.world import World, agreed
+from resumable.cluster.world import Carrier, Rows, World, agreed
 from resumable.errors import ResumableError
 from resumable.output import Mean, Sum, scalar
 from samplers.keys import derive_key
@@ -29,7 +28,9 @@ class Tally:
 
     def add(self, name: str, value: Any, weight: Any, samples: int) -> None:
         """`weight` None makes it a sum. `samples` are counted as left out if the value is not finite."""
-        self._entries.append((name, value.detach() if isinstance(value, torch.Tensor) else value, weight, samples))
+        self._entries.append(
+            (name, value.detach() if getattr(value, "requires_grad", False) else value, weight, samples)
+        )
 
     def add_metrics(self, prefix: str, metrics: Mapping[str, Any], weight: float, samples: int) -> None:
         for name, metric in metrics.items():
@@ -57,6 +58,8 @@ class Tally:
 
 def total(*parts: Mapping[Key, list[float]]) -> Totals:
     """Exactly rounded sums, which therefore do not depend on how the terms were shared out."""
+    if len(parts) == 1:
+        return {key: math.fsum(terms) for key, terms in parts[0].items()}
     keys = dict.fromkeys(key for part in parts for key in part)
     return {key: math.fsum([term for part in parts for term in part.get(key, ())]) for key in keys}
 
@@ -81,15 +84,29 @@ class Exchange:
         self._keys: dict[Key, None] = {}
         self.figures: list[list[float]] = []  # Each rank's, from the last exchange.
 
-    def add_up(self, occasion: str, step: int, own: Mapping[Key, list[float]], figures: Sequence[float] = ()) -> Totals:
+    def add_up(self, occasion: str, step: int, own: Mapping[Key, list[float]]) -> Totals:
         """Every rank must come for the same occasion, so ranks that have parted ways get an error, not a hang."""
+        return self.begin(occasion, step, own)()
+
+    def begin(
+        self,
+        occasion: str,
+        step: int,
+        own: Mapping[Key, list[float]],
+        figures: Sequence[float] = (),
+        carrier: Carrier | None = None,
+    ) -> Callable[[], Totals]:
+        """Returns what finishes `add_up`. A `carrier` may take the numbers into a collective that is due anyway."""
         if self._world.size == 1:
-            return total(own)
+            return functools.partial(total, own)
         stamp = derive_key(occasion, step) >> 11  # 53 bits, which a float holds
         row: list[float] = [stamp, len(own.keys() - self._keys), *(figures or [math.nan] * len(FIGURES))]
         for key in self._keys:
             row += _expansion(own[key]) if key in own else _ABSENT
-        rows = self._world.gather_numbers(row)
+        receive = (carrier and carrier(row)) or functools.partial(self._world.gather_numbers, row)
+        return lambda: self._finish(occasion, step, own, receive())
+
+    def _finish(self, occasion: str, step: int, own: Mapping[Key, list[float]], rows: Rows) -> Totals:
         stamps, unknowns = rows[:, :2].T.tolist()
         if len(set(stamps)) > 1:
             places = self._world.gather(f"{occasion} of step {step}")

@@ -43,8 +43,13 @@ class Output:
     predictions: Sequence[Any] | torch.Tensor | None = None
 
 
+_BARE = Output(Sum(0))  # No metrics, and no predictions.
+
+
 def understand(result: Any, batch: Any, samples: int) -> tuple[torch.Tensor, float, Output]:
     """The mean loss, its weight and the rest, from anything that a loss function may return."""
+    if type(result) is torch.Tensor and not result.ndim:
+        return result, samples, _BARE
     if isinstance(result, Output):
         output = result
     elif isinstance(result, torch.Tensor | Sum):

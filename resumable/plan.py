@@ -87,6 +87,8 @@ class Plan:
 
 def cut(samples: Batch, batch_size: int, shares: int) -> list[Batch]:
     """As few micro-batches as hold the samples, in `shares` runs that match batch for batch."""
+    if shares == 1 and 0 < len(samples) <= batch_size:
+        return [samples]
     each = len(samples) // shares
     count = -(-each // batch_size)
     if not each:

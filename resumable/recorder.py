@@ -16,7 +16,7 @@ from resumable.display import Display
 from resumable.drift import recorded_fingerprints, step_fingerprint
 from resumable.gauges import Gauges
 from resumable.journal import Journal
-from resumable.ledger import Ledger, Record, add_note, open_segment, storable
+from resumable.ledger import Ledger, Record, add_note, encode, open_segment, storable
 from resumable.progress import Progress
 from resumable.randomness import preserved
 from resumable.start import Start
@@ -99,9 +99,10 @@ class Recorder:
             return
         self._gauges.add(record["samples"], record["weight"], *timing)
         values = record["values"]
-        fingerprint = step_fingerprint(values)
-        restated = {"progress": vars(progress)} if judged or progress.step % _RESTATE_EVERY == 0 else {}
-        self._ledger.append(seal({**record, "values": storable(values), "fingerprint": fingerprint, **restated}))
+        record["fingerprint"] = fingerprint = step_fingerprint(values)
+        if judged or progress.step % _RESTATE_EVERY == 0:
+            record["progress"] = vars(progress)
+        self._ledger.append(encode(record))
         if self._recorded.pop(progress.step, fingerprint) != fingerprint:
             self._report_drift(progress.step)
         is_logged = progress.step % self._log_every == 0

@@ -1,7 +1,6 @@
 """One step, as the training loop sees it: batches, backward, update."""
 
 import contextlib
-import functools
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -9,7 +8,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from resumable.cluster.world import agreed
+from resumable.cluster.world import Carrier, agreed
 from resumable.errors import ResumableError
 from resumable.feed import Share
 from resumable.fetcher import Ticket
@@ -63,7 +62,6 @@ class Step:
         self._updated: list[Schedule] = []
         self._skip: dict[str, Any] | None = None
         self._engine.begin_step(len(share.everyones))
-        self._seed_shared()
 
     @property
     def skipped(self) -> bool:
@@ -116,14 +114,15 @@ class Step:
         loss, weight, output = understand(result, batch, len(samples))
         if self.skipped:
             return
+        value = loss.detach()
         if self.is_filler:
             weight = 0.0
         else:
             for schedule in schedules:
-                self._tally.add(f"{schedule.tag}/loss", loss, weight, len(samples))
+                self._tally.add(f"{schedule.tag}/loss", value, weight, len(samples))
             self._tally.add_metrics("train", output.metrics, weight, len(samples))
         if weight:
-            self._losses.append((loss.detach(), samples))
+            self._losses.append((value, samples))
         self._check_gradients()
         last = self._uniform and self._ticket is not None and self._place == len(self) - 1
         self._engine.backward(loss, weight, [schedule.optimizer for schedule in schedules], last)
@@ -208,23 +207,27 @@ class Step:
     def _reduce(self, schedules: list[Schedule], clip_norm: float | None, apply: Callable[[Optimizer], None]) -> None:
         self._busy = self._busy or time.perf_counter() - self._began  # From here on a rank may wait for others.
         # The exchange notices ranks that have parted ways, so it goes first unless gradients are on their way already.
-        if not self._uniform:
+        if self._uniform:
+            finish_exchange = self._begin_exchange("update", self._engine.carrier(schedules[0].optimizer))
+        else:
             self._exchange("update")
+
+        def decide(sums: dict[Optimizer, float]) -> dict[Optimizer, float]:
+            if self._uniform:
+                self._add(finish_exchange())
+            return self._decide(schedules, clip_norm if self._norm_type == 2 else None, sums)
 
         def clip_and_apply(optimizer: Optimizer) -> None:
             if clip_norm and self._norm_type != 2:
                 self._engine.clip(optimizer, clip_norm, self._norm_type)
             apply(optimizer)
 
-        decide = functools.partial(self._decide, schedules, clip_norm if self._norm_type == 2 else None)
         self._engine.update([schedule.optimizer for schedule in schedules], decide, clip_and_apply)
 
     def _decide(
         self, schedules: list[Schedule], clip_norm: float | None, sums: dict[Optimizer, float]
     ) -> dict[Optimizer, float]:
         """Check, average and clip: the factor for each optimizer whose losses have weight, and none for a skip."""
-        if self._uniform:
-            self._exchange("update")
         if any(self._totals.get((f"{schedule.tag}/loss", "nonfinite")) for schedule in schedules):
             own = [index for loss, samples in self._losses if not loss.isfinite() for index in samples]
             culprits = sorted({index for theirs in self._parts.world.gather(own) for index in theirs})
@@ -274,11 +277,17 @@ class Step:
         return evaluate
 
     def _exchange(self, occasion: str) -> None:
+        self._add(self._begin_exchange(occasion)())
+
+    def _begin_exchange(self, occasion: str, carrier: Carrier | None = None) -> Callable[[], Totals]:
         own = self._tally.drain() | {(request, "request"): [1.0] for request in self._poll()}
-        own |= {(schedule.name, "pending"): [1.0] for schedule in self._pending if occasion != "update"}
         self._exchanges += 1
+        if occasion != "update":
+            own |= {(schedule.name, "pending"): [1.0] for schedule in self._pending}
         named = f"{occasion} of {' and '.join(s.name for s in self._done)}" if occasion == "update" else occasion
-        totals = self._parts.exchange.add_up(named, self.number, own, self._own_figures(own))
+        return self._parts.exchange.begin(named, self.number, own, self._own_figures(own), carrier)
+
+    def _add(self, totals: Totals) -> None:
         self._by_rank = self._by_rank or self._parts.exchange.figures
         for key, amount in totals.items():
             self._totals[key] = self._totals.get(key, 0.0) + amount

@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import fcntl
-import functools
 import json
 import os
 import re
@@ -15,7 +14,6 @@ from typing import IO, Any, TypeVar, cast
 from urllib.parse import urlsplit
 
 import xxhash
-from upath import UPath
 
 from resumable.errors import NewerFormat, ResumableError
 
@@ -25,29 +23,27 @@ FORMAT = 1
 # Seconds before each further attempt at failed I/O.
 RETRY_PAUSES = (0.5, 1.5, 3.0, 10.0, 15.0, 30.0)
 
-_SEAL = b'{"xxh3": "%s",'
-_SEAL_SIZE = len(_SEAL % bytes(16))
-_decode = json.JSONDecoder().raw_decode
+_SEAL = b'{"xxh3": "%016x",'
+SEAL_SIZE = len(_SEAL % 0)
 
 
 def seal(record: dict[str, Any], indent: int | None = None) -> bytes:
     """A JSON object whose first field is the checksum of all that follows it. Every format version keeps this."""
-    body = _encoder(indent)(record).encode()[1:] + b"\n"
-    return _SEAL % xxhash.xxh3_64_hexdigest(body).encode() + body
+    return sealed(json.dumps(record, indent=indent, allow_nan=False).encode())
 
 
-@functools.cache
-def _encoder(indent: int | None) -> Callable[[Any], str]:
-    return json.JSONEncoder(indent=indent, allow_nan=False, check_circular=False).encode
+def sealed(json_object: bytes) -> bytes:
+    body = json_object[1:] + b"\n"
+    return _SEAL % xxhash.xxh3_64_intdigest(body) + body
 
 
-def unseal(data: bytes) -> dict[str, Any] | None:
+def unseal(data: bytes, decode: Callable[[bytes], Any] = json.loads) -> dict[str, Any] | None:
     """The record, or None if any byte of it has changed."""
-    body = data[_SEAL_SIZE:]
-    if data[:_SEAL_SIZE] != _SEAL % xxhash.xxh3_64_hexdigest(body).encode():
+    body = data[SEAL_SIZE:]
+    if not data.startswith(_SEAL % xxhash.xxh3_64_intdigest(body)):
         return None
     try:
-        return _decode("{" + body.decode())[0]
+        return decode(b"{" + body)
     except (ValueError, RecursionError):
         return None
 
@@ -59,9 +55,9 @@ def check_format(version: int, path: Path) -> None:
 
 def locate(path: str | os.PathLike[str], options: Mapping[str, Any] | None = None) -> Path:
     """A local path, or for a URL a UPath, which does all that this package asks of a Path."""
-    if isinstance(path, UPath) and is_remote(cast(Path, path)):
+    if is_remote(cast(Path, path)):
         return cast(Path, path)
-    text = str(path).removeprefix("file://") if isinstance(path, str | UPath) else os.fspath(path)
+    text = os.fspath(path).removeprefix("file://")
     if re.match(r"(s3|gs|gcs|az|abfs):/[^/]", text):
         raise ResumableError(f"{text} looks like a URL that has lost a slash to pathlib.Path. Pass it as a string.")
     if "://" not in text:
@@ -72,6 +68,8 @@ def locate(path: str | os.PathLike[str], options: Mapping[str, Any] | None = Non
             f"A {url.scheme}:// URL must be plain, with no password, '?' or '#'. "
             "Give credentials in the environment, or as storage_options."
         )
+    from upath import UPath  # On use, as local runs do not need fsspec.
+
     try:
         # Other processes write here too, so a remembered listing would be wrong.
         remote = UPath(text.rstrip("/"), **{**(options or {}), "use_listings_cache": False})
@@ -82,11 +80,11 @@ def locate(path: str | os.PathLike[str], options: Mapping[str, Any] | None = Non
 
 
 def is_remote(path: Path) -> bool:
-    return isinstance(path, UPath) and bool(path.protocol)
+    return getattr(path, "protocol", "") not in ("", "file")
 
 
 def _store(path: Path) -> tuple[Any, str]:
-    return cast(UPath, path).fs, cast(UPath, path).path
+    return cast(Any, path).fs, cast(Any, path).path
 
 
 def names(folder: Path) -> list[str]:

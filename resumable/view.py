@@ -1,7 +1,6 @@
 """Reading a run, also while it is going. Only reading tensors imports torch."""
 
 import functools
-import json
 import math
 import warnings
 from collections import defaultdict
@@ -15,7 +14,7 @@ from resumable.bundle.manifest import well_formed
 from resumable.catalogue import Catalogue
 from resumable.errors import DamagedBundle, ResumableError
 from resumable.forks import parent_of
-from resumable.ledger import Ledger, Record
+from resumable.ledger import Ledger, Record, mention
 from resumable.lock import is_held
 from resumable.progress import Progress
 from resumable.storage import locate
@@ -86,7 +85,7 @@ class RunView:
     @property
     def skips(self) -> list[dict[str, Any]]:
         """Each skipped step, with its cause and the samples that may be to blame."""
-        return [{"step": r["step"], **r["skipped"]} for r in self._ledger.steps(b'"skipped": {') if "skipped" in r]
+        return [{"step": r["step"], **r["skipped"]} for r in self._ledger.steps(b'"skipped"') if "skipped" in r]
 
     @property
     def tags(self) -> list[str]:
@@ -95,7 +94,7 @@ class RunView:
     @collector.paused()
     def history(self, tag: str) -> list[tuple[int, float]]:
         """[(step, value), ...], each step once. A value that was not finite is NaN."""
-        return list(_points(self._ledger.steps(json.dumps(tag).encode()), tag))
+        return list(_points(self._ledger.steps(mention(tag)), tag))
 
     @collector.paused()
     def histories(self, tags: Iterable[str] | None = None) -> dict[str, list[tuple[int, float]]]:
@@ -109,7 +108,7 @@ class RunView:
 
     def latest(self, tag: str) -> tuple[int, float] | None:
         """The last of a tag's history, without reading the rest."""
-        return next(_points(self._ledger.steps_backwards(json.dumps(tag).encode()), tag), None)
+        return next(_points(self._ledger.steps_backwards(mention(tag)), tag), None)
 
     def weights(
         self, which: Which | list[Which] = "last", model: str | None = None, raw: bool = False

@@ -5,6 +5,7 @@ make bench ONLY="steps save"
 """
 
 import argparse
+import compileall
 import importlib
 import os
 import tempfile
@@ -27,6 +28,8 @@ def main() -> None:
     if unknown := [name for name in names if name not in modules]:
         parser.error(f"there is no benchmark {unknown[0]!r}")
     os.environ["HF_HUB_OFFLINE"] = "1"
+    for package in "resumable", "samplers", "experiments":
+        compileall.compile_dir(package, quiet=1)  # As pip has done for the peers.
     for name in names:
         with tempfile.TemporaryDirectory(prefix="bench-", dir=".") as scratch:  # Not /tmp, which may be memory.
             getattr(importlib.import_module(f"{__package__}.{modules[name]}"), name)(Path(scratch))

@@ -146,7 +146,7 @@ def study(scratch: Path, runs: int) -> Works:
     folders = sorted(scratch.glob("runs/*"))
     return {
         "report": command("report", *folders),
-        "report as HTML": command("report", *folders, "--html", scratch / "page.html"),
+        "report as HTML": command("report", *folders, "--output", scratch / "page.html"),
     }
 
 

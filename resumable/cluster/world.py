@@ -7,13 +7,18 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 
 from resumable.cluster import rendezvous, slurm
 from resumable.errors import ResumableError
 
 T = TypeVar("T")
+Rows = NDArray[np.float64]  # One from each rank.
+# Takes this rank's row into a later collective, and returns what gives all rows after it; or None, if it has no room.
+Carrier = Callable[[list[float]], Callable[[], Rows] | None]
 
 _BROADCAST_BYTES = 64 << 20
 
@@ -69,11 +74,11 @@ class World:
             dist.gather_object(value, values if self.rank == 0 else None, dst=0)
         return values
 
-    def gather_numbers(self, numbers: list[float]) -> torch.Tensor:
+    def gather_numbers(self, numbers: list[float]) -> Rows:
         """A row of float64 from each rank, in one collective."""
         rows = torch.empty(self.size, len(numbers), dtype=torch.float64, device=self._wire)
         dist.all_gather(list(rows), torch.tensor(numbers, dtype=torch.float64, device=self._wire))
-        return rows.cpu()
+        return rows.cpu().numpy()
 
     def share(self, number: float) -> list[float]:
         """Every rank's number."""

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 
 from resumable.bundle import digest
 from resumable.bundle.read import Bundle
-from resumable.cluster.world import World, agreed
+from resumable.cluster.world import Carrier, World, agreed
 from resumable.engines.average import MovingAverage
 from resumable.engines.buffers import BufferCopy
 from resumable.engines.gradients import multiply
@@ -174,6 +174,10 @@ class Engine(ABC):
 
         The norms are the same on every rank, and are not finite if any term is not.
         """
+
+    def carrier(self, optimizer: Optimizer) -> Carrier | None:
+        """For numbers that may travel with this optimizer's gradients, in the `update` that comes next."""
+        return None
 
     @abstractmethod
     def clear(self, optimizer: Optimizer) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from resumable.cluster.world import World
+from resumable.cluster.world import Carrier, World
 from resumable.engines import syncnorm
 from resumable.engines.base import Batching, Decide, Engine, MakeOptimizers, require_gradient, times
 from resumable.engines.gradients import Gradients, SharedGradients
@@ -89,6 +89,10 @@ class DDPEngine(Engine):
         for optimizer, factor in factors.items():
             self._gradients[optimizer].rescale(factor)
             apply(optimizer)
+
+    def carrier(self, optimizer: Optimizer) -> Carrier | None:
+        gradients = self._gradients[optimizer]
+        return gradients.carry if isinstance(gradients, SharedGradients) else None
 
     def clear(self, optimizer: Optimizer) -> None:
         self._gradients[optimizer].clear()

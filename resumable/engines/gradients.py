@@ -8,17 +8,22 @@ parameters alone.
 import contextlib
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import ArrayLike
 from torch import nn
 from torch.optim import Optimizer
 
-from resumable.cluster.world import World
+from resumable.cluster.world import Rows, World
 from resumable.errors import ResumableError
 
 _BUCKET_BYTES = 25 << 20
+# The room for each rank's row of metrics behind the gradients. It is fixed, as a bucket's size orders its sums.
+_ROW_NUMBERS, _MOST_ROWS = 96, 64
 _HALF = (torch.float16, torch.bfloat16)
 
 
@@ -81,6 +86,7 @@ class BucketedGradients(Gradients):
         self._sparse, self._world = sparse, world
         self._buckets: list[Bucket] = []
         self._used: set[nn.Parameter] = set()
+        self._room = 0  # Behind the flags.
 
     def refresh(self) -> None:
         before = self.parameters
@@ -98,11 +104,13 @@ class BucketedGradients(Gradients):
             groups[-1].append(parameter)
             size += parameter.nbytes
         # The last bucket also carries a flag for each parameter that got a gradient, and one for "send again".
-        self._buckets = [Bucket(group, len(self.parameters) + 1 if group is groups[-1] else 0) for group in groups]
+        extra = len(self.parameters) + 1 + self._room
+        self._buckets = [Bucket(group, extra if group is groups[-1] else 0) for group in groups]
 
     def _note_used(self) -> bool:
         """Returns the last flag."""
-        *used, again = self._buckets[-1].flags.tolist()
+        self._tail = self._buckets[-1].flags.cpu().numpy().real
+        *used, again = self._tail[: len(self.parameters) + 1].tolist()
         self._used = {parameter for parameter, count in zip(self.parameters, used, strict=True) if count}
         return bool(again)
 
@@ -131,6 +139,9 @@ class SharedGradients(BucketedGradients):
         self._sent_too_soon = False
         # fp16 has room only for the mean, which needs the step's total weight first.
         self._may_send_early = wire != torch.float16
+        # A float64 travels as four 16-bit numbers, to which the other ranks add zeros. fp32 holds those exactly.
+        self._rows = np.zeros((world.size if not wire and world.size <= _MOST_ROWS else 0, 4 * _ROW_NUMBERS), np.uint16)
+        self._room = self._rows.size
 
     def _make_buckets(self) -> None:
         super()._make_buckets()
@@ -144,6 +155,17 @@ class SharedGradients(BucketedGradients):
         if self._may_send_early:
             self._unfilled = [set(bucket.parameters) for bucket in self._buckets]
 
+    def carry(self, row: list[float]) -> Callable[[], Rows] | None:
+        """A collective's latency is most of its cost, so this one spares the metrics theirs."""
+        if not self.unit:
+            self.refresh()
+        if not (self._room and self._buckets) or len(row) > _ROW_NUMBERS:
+            return None
+        self._rows[self._world.rank].view(np.float64)[: len(row)] = row
+        return lambda: (
+            self._tail[-self._room :].astype(np.uint16).view(np.float64).reshape(-1, _ROW_NUMBERS)[:, : len(row)]
+        )
+
     def _arrived(self, bucket: int, parameter: nn.Parameter) -> None:
         if self._unfilled is None:
             return
@@ -153,7 +175,7 @@ class SharedGradients(BucketedGradients):
         while len(self._sent) < len(self._buckets) - 1 and not self._unfilled[len(self._sent)]:
             self._send(self.unit, [])
 
-    def _send(self, unit: float, flags: list[bool]) -> None:
+    def _send(self, unit: float, flags: ArrayLike) -> None:
         flat = self._buckets[len(self._sent)].gather(unit, flags)
         sent = flat.to(self._wire) if self._wire and flat.is_floating_point() else flat
         self._sent.append((dist.all_reduce(sent, async_op=True), sent))
@@ -163,7 +185,8 @@ class SharedGradients(BucketedGradients):
             return 0.0
         self._check_source()
         total = (sum(self._world.share(self._weight)) or 1) if self._wire == torch.float16 else 1
-        flags = [parameter.grad is not None for parameter in self.parameters] + [self._sent_too_soon]
+        used = [parameter.grad is not None for parameter in self.parameters]
+        flags = np.concatenate([used, [self._sent_too_soon], self._rows.ravel()], dtype=np.float32)
         while len(self._sent) < len(self._buckets):
             self._send(self.unit / total, flags)
         for bucket, (work, sent) in zip(self._buckets, self._sent, strict=True):
@@ -194,7 +217,7 @@ class Bucket:
         ]
 
     @torch.no_grad()
-    def gather(self, unit: float, flags: list[bool]) -> torch.Tensor:
+    def gather(self, unit: float, flags: ArrayLike) -> torch.Tensor:
         """Fill it with unit x the parameters' gradients."""
         grads = [parameter.grad for parameter in self.parameters]
         views = [view for view, grad in zip(self.views, grads, strict=True) if grad is not None]
@@ -204,7 +227,7 @@ class Bucket:
             torch._foreach_copy_(views, [grad.to_dense() for grad in grads if grad is not None])
             self.gradients.mul_(unit)
         if len(self.flags):
-            self.flags.copy_(torch.tensor(flags))
+            self.flags.copy_(torch.as_tensor(flags))
         return self.flat
 
 

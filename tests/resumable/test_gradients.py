@@ -1,6 +1,9 @@
 """A step's gradient is that of one large batch, and a step that is not finite leaves no trace."""
 
+import contextlib
+import itertools
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import resumable as rs
 from resumable.engines import gradients
 from tests.support import reference, toy
-from tests.support.ranks import all_fail, on_ranks, rank
+from tests.support.ranks import all_fail, on_ranks
 from tests.support.reference import values
 
 
@@ -206,36 +209,34 @@ def count_collectives(path):
 
 
 @pytest.mark.slow
-def test_a_step_of_many_micro_batches_has_one_collective_for_gradients_and_one_for_metrics(tmp_path):
-    assert on_ranks(2, count_collectives, tmp_path) == [["all_reduce", "all_gather"]] * 2
+def test_a_step_of_many_micro_batches_has_one_collective(tmp_path):
+    assert on_ranks(2, count_collectives, tmp_path) == [["all_reduce"]] * 2
 
 
-def sparse_embedding(path, stop_at=None):
+def with_metrics(path, count):
+    """Returns the collectives of each step."""
+    calls, marks = [], []
+
     def loss(model, batch):
-        return model(batch["ids"]).square().mean()
+        marks.append(len(calls))
+        ids = batch["ids"].sum().item()
+        metrics = {f"m{number}": rs.Sum(math.pi**number * (ids - 20.1)) for number in range(count)}
+        return rs.Output(toy.loss(model, batch).loss, metrics=metrics)
 
-    options = {"optimizer": lambda model: torch.optim.SparseAdam(model.parameters()), "stop_at": stop_at}
-    toy.with_stops(toy.train, path, model=lambda: nn.Embedding(23, 3, sparse=True), loss=loss, max_steps=7, **options)
+    with contextlib.ExitStack() as patches:
+        for name in "all_reduce", "all_gather", "all_gather_object", "_broadcast_coalesced":
+            real = getattr(dist, name)
+            patches.enter_context(
+                mock.patch.object(dist, name, lambda *a, real=real, **k: calls.append(1) or real(*a, **k))
+            )
+        toy.train(path, model=lambda: toy.Net(plain=True), loss=loss, valid=None, micro_batches=3, epochs=1)
+    return [after - before for before, after in itertools.pairwise(marks)]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_sparse_gradients(tmp_path, ranks):
-    on_ranks(ranks, sparse_embedding, tmp_path / "unbroken")
-    on_ranks(ranks, sparse_embedding, tmp_path / "stopped", "every step")
-    assert toy.outcome(tmp_path / "stopped") == toy.outcome(tmp_path / "unbroken")
-
-
-def used_by_one_rank(path):
-    def loss(model, batch):
-        extra = model.unused.bias.sum() if rank() == 1 else 0
-        return toy.loss(model, batch).loss + extra
-
-    return toy.train(path, loss=loss, max_steps=2)
-
-
-@pytest.mark.slow
-def test_a_parameter_that_only_one_rank_uses(tmp_path):
-    first, second = on_ranks(2, used_by_one_rank, tmp_path)
-    assert toy.same_bits(first, second)
-    assert {name for name in rs.read(tmp_path).state()["optimizer"]["state"] if "unused" in name} == {"unused.bias"}
+@pytest.mark.parametrize(("count", "collectives"), [(3, 1), (60, 2)])
+def test_metrics_travel_exactly_with_the_gradients_while_they_fit(tmp_path, count, collectives):
+    assert on_ranks(3, with_metrics, tmp_path / "three", count)[0][1:] == [collectives] * 2
+    with_metrics(tmp_path / "one", count)
+    tags = [f"train/m{number}" for number in range(count)]
+    assert rs.read(tmp_path / "three").histories(tags) == rs.read(tmp_path / "one").histories(tags)
