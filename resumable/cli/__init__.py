@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from resumable.cli.ablate import ablate
 from resumable.cli.check import check
 from resumable.cli.control import save, stop
 from resumable.cli.export import export
@@ -18,7 +19,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (status, verify, export, save, stop, check):
+for command in (status, verify, export, save, stop, check, ablate):
     app.command()(command)
 
 

@@ -1,0 +1,1 @@
+"""Studies whose results are in docs/ablations.md."""

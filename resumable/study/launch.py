@@ -1,0 +1,98 @@
+"""One launch of a study: record its design, do the work that is missing, and say how it stands."""
+
+import contextlib
+import os
+import shutil
+import signal
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from resumable.errors import EXIT_PREEMPTED, ResumableError
+from resumable.ledger import Ledger
+from resumable.lock import acquire
+from resumable.study import design, queue
+from resumable.study.folder import FILE, Cell, Study
+from resumable.study.local import Pool
+
+Say = Callable[[str], None]
+
+
+def default_threads(path: Path) -> int:
+    if (path / FILE).exists():
+        return Study.read(path).threads
+    inherited = os.environ.get("OMP_NUM_THREADS", "")
+    return max(1, int(inherited)) if inherited.isdecimal() else 1
+
+
+def run_here(wanted: Study, jobs: int, gpus: int | None, say: Say) -> int:
+    """Returns the exit code."""
+    _check(wanted)
+    for program in {cell.command[0] for cell in wanted.cells}:
+        if not shutil.which(program):
+            raise ResumableError(f"{program!r} is not a program that can be run. A study's command gets no shell.")
+    pool = Pool(jobs, wanted.threads, gpus, say)
+    with _holding(wanted) as study, _noting_signals() as signals:
+        unfinished = [cell for cell in study.cells if not cell.is_done]
+        if queued := queue.queued(unfinished):
+            raise ResumableError(f"Slurm still has {len(queued)} of the cells. Pass --slurm, or scancel them first.")
+        missing = [cell for cell in wanted.cells if not cell.is_done]
+        pool.run(missing, [cell for cell in unfinished if cell.is_running], signals)
+        return _sum_up(wanted.cells, say)
+
+
+def run_on_slurm(wanted: Study, jobs: int | None, gpus: int | None, options: list[str], wait: bool, say: Say) -> int:
+    """Returns the exit code."""
+    _check(wanted)
+    parsed = queue.parse_options(options)
+    queue.require_slurm()
+    with _holding(wanted), _noting_signals() as signals:
+        cells = [cell for cell in wanted.cells if not cell.is_done]
+        busy = {*queue.queued(cells), *(cell for cell in cells if cell.is_running)}
+        if busy:
+            say(f"Queued or running already: {len(busy)}.")
+        # A cell may have finished while Slurm was asked.
+        if missing := [cell for cell in cells if cell not in busy and not cell.is_done]:
+            say(f"Submitted {len(missing)} as job {queue.submit(missing, jobs, gpus, parsed)}.")
+        if not wait:
+            return 0
+        queue.wait_for(cells, signals)
+        if signals:
+            say("The jobs stay with Slurm. scancel makes them save and end.")
+        return _sum_up(wanted.cells, say)
+
+
+def _check(wanted: Study) -> None:
+    design.check(wanted.command, wanted.variants, wanted.fork)
+    if Ledger(wanted.path).last_start:
+        raise ResumableError(f"{wanted.path} holds a run. A study needs a folder of its own.")
+
+
+@contextlib.contextmanager
+def _holding(wanted: Study) -> Iterator[Study]:
+    """The whole study, with what earlier launches asked for."""
+    with contextlib.closing(acquire(wanted.path, lambda: 1)):
+        study = Study.read(wanted.path).extended(wanted) if (wanted.path / FILE).exists() else wanted
+        study.write()
+        yield study
+
+
+@contextlib.contextmanager
+def _noting_signals() -> Iterator[list[int]]:
+    received: list[int] = []
+    with contextlib.ExitStack() as undo:
+        for ending in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            if signal.getsignal(ending) != signal.SIG_IGN:  # What nohup has turned off stays off.
+                before = signal.signal(ending, lambda number, frame: received.append(number))
+                undo.callback(signal.signal, ending, before)
+        yield received
+
+
+def _sum_up(cells: list[Cell], say: Say) -> int:
+    done, failed = sum(cell.is_done for cell in cells), [cell for cell in cells if cell.failure]
+    for cell in failed:
+        say(f"FAILED    {cell}: {cell.failure}. See {cell.log}")
+    if done == len(cells):
+        say(f"{done} of {done} cells are done. Next: resumable report {cells[0].study.path}")
+        return 0
+    say(f"{done} of {len(cells)} cells are done, and {len(failed)} failed. The same command takes up the others.")
+    return 1 if failed else EXIT_PREEMPTED
