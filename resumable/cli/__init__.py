@@ -8,6 +8,7 @@ from resumable.cli.ablate import ablate
 from resumable.cli.check import check
 from resumable.cli.control import save, stop
 from resumable.cli.export import export
+from resumable.cli.report import report
 from resumable.cli.status import status
 from resumable.cli.verify import verify
 from resumable.errors import ResumableError
@@ -19,7 +20,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (status, verify, export, save, stop, check, ablate):
+for command in (status, verify, export, save, stop, check, ablate, report):
     app.command()(command)
 
 

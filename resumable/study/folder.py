@@ -87,6 +87,20 @@ class Cell:
         return [filled for word in self.study.command if (filled := self.filled(word)) or not word]
 
     @property
+    def asked(self) -> dict[str, str]:
+        """The variant's values, and each word of the command under the option that it belongs to."""
+        values = self.study.variants[self.variant]
+        asked, option = dict(values), ""
+        for word in (fill(word, values | {"out": "{out}", "seed": "{seed}"}) for word in self.study.command):
+            name, equals, value = word.partition("=")
+            if equals or word.startswith("--"):
+                option = name.lstrip("-")
+                asked[option] = value
+            elif option:
+                asked[option] = f"{asked[option]} {word}".strip()
+        return asked
+
+    @property
     def record(self) -> dict[str, Any]:
         """Where it was last launched, and under "exit" the command's exit code, once that is known."""
         try:
