@@ -137,6 +137,7 @@ def main() -> None:
     with rs.Run(
         args.out,
         seed=args.seed,
+        seeds=args.seeds,
         config=args,
         resume=args.resume,
         may_change=args.may_change,

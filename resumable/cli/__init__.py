@@ -7,7 +7,9 @@ import typer
 from resumable.cli.ablate import ablate
 from resumable.cli.check import check
 from resumable.cli.control import save, stop
+from resumable.cli.diff import diff
 from resumable.cli.export import export
+from resumable.cli.fork import fork
 from resumable.cli.report import report
 from resumable.cli.status import status
 from resumable.cli.verify import verify
@@ -20,7 +22,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (status, verify, export, save, stop, check, ablate, report):
+for command in (status, verify, export, save, stop, check, fork, diff, ablate, report):
     app.command()(command)
 
 

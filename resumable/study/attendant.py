@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from resumable.errors import ResumableError
+from resumable.forks import fork
 from resumable.study.folder import Cell, Study
 
 _THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
@@ -25,6 +26,8 @@ def attend(path: str, variant: str, seed: int) -> None:
     environment = os.environ | dict.fromkeys(_THREAD_COUNTS, str(cell.study.threads))
     with cell.log.open("a") as log:
         try:
+            if cell.study.fork:
+                fork(cell.filled(cell.study.fork), cell.run, cell.study.fork_at)
             command = subprocess.Popen(cell.command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         except (OSError, ResumableError) as error:
             print(f"The cell cannot be started: {error}", file=log)

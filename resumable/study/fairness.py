@@ -57,6 +57,7 @@ def _between_variants(result: Result, base: Result) -> Iterator[str]:
     ours, theirs = _plan(result), _plan(base)
     varied = _differing(result.asked, base.asked)
     names = {_last_part(name) for name in varied}
+    names |= {"order"} if "seed" in names else set()
     values = {(result.asked.get(name), base.asked.get(name)) for name in varied}
     differing = [key for key in _differing(ours, theirs) if key != _ORDER or result.seed == base.seed]
     for key in differing:

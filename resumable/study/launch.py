@@ -13,6 +13,7 @@ from resumable.lock import acquire
 from resumable.study import design, queue
 from resumable.study.folder import FILE, Cell, Study
 from resumable.study.local import Pool
+from resumable.view import read
 
 Say = Callable[[str], None]
 
@@ -65,6 +66,12 @@ def _check(wanted: Study) -> None:
     design.check(wanted.command, wanted.variants, wanted.fork)
     if Ledger(wanted.path).last_start:
         raise ResumableError(f"{wanted.path} holds a run. A study needs a folder of its own.")
+    if wanted.fork:
+        for parent in {cell.filled(wanted.fork) for cell in wanted.cells if not cell.run.exists()}:
+            if read(parent).status == "running" and wanted.fork_at in ("last", "best"):
+                raise ResumableError(
+                    f"{parent} is running, so cells would fork at different steps. Give --fork-at STEP."
+                )
 
 
 @contextlib.contextmanager
