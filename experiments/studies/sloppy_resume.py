@@ -57,7 +57,8 @@ def launch(args: argparse.Namespace, data: dict[str, Digits]) -> None:
             for _ in step:
                 random.setstate(python_stream.getstate())
                 torch.set_rng_state(torch_stream.get_state())
-                step.backward(loss(model, [tensor.to(run.device) for tensor in next(batches)]))
+                features, digits = next(batches)
+                step.backward(loss(model, (features.to(run.device), digits.to(run.device))))
                 python_stream.setstate(random.getstate())
                 torch_stream.set_state(torch.get_rng_state())
             step.update(clip_norm=5.0)

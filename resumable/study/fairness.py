@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +10,8 @@ from resumable.settings import Settings
 from resumable.study.results import Result
 
 _STEPS, _ORDER, _FORK = "the number of steps", "seeds.order", "the step of the fork"
-_ENVIRONMENT = ("commit", "torch", "device", "threads")
+_ENVIRONMENT = ("torch", "device", "threads")
+_NAMES_SHOWN = 4
 
 
 def unasked_differences(results: list[Result]) -> list[str]:
@@ -35,6 +36,10 @@ def unasked_differences(results: list[Result]) -> list[str]:
         values = dict.fromkeys(str(result.start.get("environment", {}).get(key)) for result in begun)
         if len(values) > 1:
             notes.append(f"The runs differ in their {key}: {', '.join(values)}.")
+    hashes = {item for result in begun for item in result.start.get("code", {}).items()}
+    if edited := sorted(name for name, count in Counter(name for name, _ in hashes).items() if count > 1):
+        more = f", and {len(edited) - _NAMES_SHOWN} more" * (len(edited) > _NAMES_SHOWN)
+        notes.append(f"The runs differ in their code: {', '.join(edited[:_NAMES_SHOWN])}{more}.")
     return notes
 
 

@@ -44,15 +44,17 @@ class Study:
         record = {name: value for name, value in asdict(self).items() if name != "path"}
         publish(self.path / FILE, seal({"format": FORMAT, **record}, indent=2))
 
-    def extended(self, later: "Study") -> Self:
-        """With the seeds and variants of a later launch, which must mean the same by the names that both have."""
+    def extended(self, later: "Study", begun: set[str]) -> "Study":
+        """With the seeds and variants of a later launch, which must not change what the variants in `begun` mean."""
         pairs: dict[str, tuple[Any, Any]] = {
             "the command": (shlex.join(self.command), shlex.join(later.command)),
             "--threads": (self.threads, later.threads),
             "--fork": (self.fork, later.fork),
             "--fork-at": (self.fork_at, later.fork_at),
         }
-        for name in self.variants.keys() & later.variants.keys():
+        if not begun and any(old != new for old, new in pairs.values()):  # As when a misspelt command is mended.
+            return later
+        for name in sorted(begun & later.variants.keys()):
             pairs[f"the variant {name!r}"] = self.variants[name], later.variants[name]
         if changes := [f"  {what} was {old}\n  and is now {new}\n" for what, (old, new) in pairs.items() if old != new]:
             raise ResumableError(
@@ -128,17 +130,16 @@ class Cell:
     @property
     def is_running(self) -> bool:
         """Its processes hold a lock on the log, which outlives the launcher and begins before the run's own lock."""
-        with contextlib.suppress(OSError), self.log.open("rb") as log:
+        with contextlib.suppress(OSError), self.log.open("r+b") as log:
             try:
-                fcntl.flock(log, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                return True
+                if "exit" not in self.record:  # Afterwards, it is only some daemon that the command has left.
+                    return True
         return is_held(self.run)
 
 
 def folder_name(variant: str) -> str:
     """A plain name stays as it is. Any other gets a hash after a dot, which no plain name has."""
-    plain = re.sub(r"[^a-z0-9_]+", "-", variant.lower())[:60].strip("-")
-    return (
-        plain if plain == variant else f"{plain or 'variant'}.{xxhash.xxh3_64_hexdigest(ascii(variant).encode())[:10]}"
-    )
+    plain = re.sub(r"[^a-z0-9_]+", "-", variant.lower())[:60].strip("-") or "variant"
+    return plain if plain == variant else f"{plain}.{xxhash.xxh3_64_hexdigest(ascii(variant).encode())[:10]}"

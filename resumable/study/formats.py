@@ -29,7 +29,7 @@ def legend(report: Report) -> str:
     text = f"Intervals are Student's, at {report.confidence * 100:g}%."
     if len(rows) > 1:
         text += f" Differences are from {rows[0].variant}, paired by seed."
-    return text + f" p, but no interval, is corrected for {len(rows) - 1} comparisons (Holm)." * (len(rows) > 2)
+    return text + f" Only p is corrected for the {len(rows) - 1} comparisons (Holm)." * (len(rows) > 2)
 
 
 def cells(rows: list[Row]) -> list[list[str]]:

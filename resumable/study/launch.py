@@ -59,6 +59,8 @@ def run_on_slurm(wanted: Study, jobs: int | None, gpus: int | None, options: lis
         queue.wait_for(cells, signals)
         if signals:
             say("The jobs stay with Slurm. scancel makes them save and end.")
+        elif lost := [cell for cell in cells if "exit" not in cell.record]:
+            say(f"Slurm ended {len(lost)} of the cells without a word from them. See {wanted.path / 'slurm'}")
         return _sum_up(wanted.cells, say)
 
 
@@ -78,7 +80,12 @@ def _check(wanted: Study) -> None:
 def _holding(wanted: Study) -> Iterator[Study]:
     """The whole study, with what earlier launches asked for."""
     with contextlib.closing(acquire(wanted.path, lambda: 1)):
-        study = Study.read(wanted.path).extended(wanted) if (wanted.path / FILE).exists() else wanted
+        study = wanted
+        if (wanted.path / FILE).exists():
+            earlier = Study.read(wanted.path)
+            busy = queue.queued([cell for cell in earlier.cells if not cell.run.exists()])
+            begun = {cell.variant for cell in earlier.cells if cell.is_running or cell.run.exists()}
+            study = earlier.extended(wanted, begun | {cell.variant for cell in busy})
         study.write()
         yield study
 

@@ -20,8 +20,6 @@ _POLL_SECONDS = 0.05
 
 
 class Pool:
-    """`signals` grows by one for each that the launcher gets."""
-
     def __init__(self, jobs: int, threads: int, gpus_each: int | None, say: Callable[[str], None]) -> None:
         self._gpus, self._say = visible_gpus(), say
         self._gpus_each = int(bool(self._gpus)) if gpus_each is None else gpus_each
@@ -45,7 +43,7 @@ class Pool:
             self._say(f"waiting   {cell}, which an earlier launch left running")
         waiting, told = list(cells), set[tuple[Cell, int]]()
         while self._running or (waiting and not signals):
-            self._reap()
+            self._reap(bool(signals))
             if signals:
                 number = signal.SIGKILL if signals.count(signal.SIGINT) > 1 else signal.SIGTERM
                 told |= {(c, number) for c in self._running if (c, number) not in told and self._signal(c, number)}
@@ -74,19 +72,21 @@ class Pool:
         cell.note({"gpus": gpus})
         environment = os.environ | ({"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if self._gpus else {})
         words = [sys.executable, "-m", "resumable.study.attendant", str(cell.study.path), cell.variant, str(cell.seed)]
-        with cell.log.open("ab") as log:
+        with cell.log.open("a+b") as log:
             with contextlib.suppress(OSError):  # Where the file system has no locks, the run's lease must do.
-                fcntl.flock(log, fcntl.LOCK_EX)
+                fcntl.flock(log, fcntl.LOCK_SH)
             # In a session of its own, a cell gets Ctrl-C only through the launcher, and so only once.
             self._running[cell] = subprocess.Popen(
                 words, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
             )
         self._say(f"started   {cell}" + f", on GPU {','.join(gpus)}" * bool(gpus))
 
-    def _reap(self) -> None:
+    def _reap(self, was_signalled: bool) -> None:
         for cell, process in list(self._running.items()):
-            if process.poll() is not None if process else not cell.is_running:
+            if not (process and process.poll() is None) and not cell.is_running:
                 del self._running[cell]
+                if process and "exit" not in cell.record:  # The attendant itself has died.
+                    cell.note(cell.record | {"exit": process.returncode, "signalled": was_signalled})
                 self._say(f"{'done' if cell.is_done else 'failed' if cell.failure else 'stopped':<10}{cell}")
 
     def _signal(self, cell: Cell, number: int) -> bool:

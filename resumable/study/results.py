@@ -98,8 +98,8 @@ def _of_cell(cell: Cell) -> Result:
     except NewerFormat:
         raise
     except ResumableError:
-        cause = "the command made no run in {out}" if cell.is_done else "it has not begun"
-        result = Result("", "", cell.run, "missing", cause)
+        why = "the command made no run in {out}" if cell.is_done else "it has not begun"
+        result = Result("", "", cell.run, "missing", why)
     result.variant, result.seed, result.asked = cell.variant, str(cell.seed), cell.asked
     if result.state not in FINISHED and cell.is_running:
         result.state, result.cause = "running", None
