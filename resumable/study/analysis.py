@@ -11,6 +11,7 @@ from resumable.study.results import FINISHED, Result
 
 # With four pairs, even a difference of two standard deviations is missed one time in four.
 ENOUGH_SEEDS = 5
+_USUAL_SKIPS = 0.05
 
 
 @dataclass
@@ -40,7 +41,7 @@ def analyse(title: str, results: list[Result], metrics: Sequence[str], at: str, 
         raise ResumableError(f"--confidence lies between 0 and 1, as in 0.95; not {confidence:g}.")
     tables = {metric: _rows(results, metric, at, confidence) for metric in metrics or [_monitored(results)]}
     notes = [*_left_out(results), *(note for metric, rows in tables.items() for note in _cautions(metric, rows))]
-    notes += [*_partial_scores(results, tables), *unasked_differences(results)]
+    notes += [*_blemishes(results, tables), *unasked_differences(results)]
     return Report(title, at, confidence, results, tables, list(dict.fromkeys(notes)))
 
 
@@ -92,7 +93,7 @@ def _verdict(row: Row, confidence: float) -> str:
         return "no spread"
     if row.p_holm < 1 - confidence:
         return "higher" if sum(row.differences.values()) > 0 else "lower"
-    return "not shown" if row.difference.n >= ENOUGH_SEEDS else "too few seeds"
+    return "unclear" if row.difference.n >= ENOUGH_SEEDS else "too few seeds"
 
 
 def _left_out(results: list[Result]) -> Iterator[str]:
@@ -127,9 +128,13 @@ def _cautions(metric: str, rows: list[Row]) -> Iterator[str]:
         )
 
 
-def _partial_scores(results: list[Result], tables: dict[str, list[Row]]) -> Iterator[str]:
-    for result in results:
-        scores = (result.start.get("stop") or {}).get("scores", {}) if result.state in FINISHED else {}
+def _blemishes(results: list[Result], tables: dict[str, list[Row]]) -> Iterator[str]:
+    """Runs that count, although something in them was not finite."""
+    for result in (result for result in results if result.state in FINISHED):
+        # A few skips are how fp16 finds its scale.
+        if result.progress.skipped_steps > _USUAL_SKIPS * result.progress.step:
+            yield f"{result} skipped {result.progress.skipped_steps:,} of its {result.progress.step:,} steps."
+        scores = (result.start.get("stop") or {}).get("scores", {})
         for name in dict.fromkeys(metric.partition("/")[0] for metric in tables):
             if count := scores.get(f"{name}/nonfinite"):
                 yield f"{result}: its last {name} scores leave out {count:g} samples that were not finite."

@@ -106,7 +106,7 @@ def estimates(report: Report, metrics: list[str]) -> Figure:
 def _draw_estimate(axes: Axes, index: int, values: list[float], estimate: Estimate) -> None:
     colour = f"C{index % MOST_CURVES}"
     axes.grid(True, axis="x")
-    axes.xaxis.set_major_locator(MaxNLocator(5))
+    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
     axes.plot(values, [index + 0.25] * len(values), "o", color=colour, alpha=0.45, markersize=4, markeredgewidth=0)
     if estimate.low is not None and estimate.high is not None:
         axes.plot([estimate.low, estimate.high], [index, index], color=colour, linewidth=2)

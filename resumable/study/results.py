@@ -19,7 +19,7 @@ from resumable.study.folder import FILE, Cell, Study
 from resumable.view import RunView, read
 
 FINISHED = ("completed", "early_stopped")
-_SEED = re.compile(r"(^|[._])seeds?($|[._])")
+_SEED = re.compile(r"(^|[._])seed$|(^|\.)seeds(\.|$)")
 _LONGEST_VALUE = 40
 
 
@@ -145,9 +145,13 @@ def _names(recipes: list[Settings]) -> list[str]:
 
 
 def _seeds(settings: Settings) -> str:
-    others = [f"{key[len('seeds.') :]}={value}" for key, value in settings.items() if key.startswith("seeds.")]
-    own = [f"sampler={settings['train.seed']}"] if settings.get("train.seed") not in (None, settings["seed"]) else []
-    return " ".join([str(settings["seed"]), *sorted(others), *own])
+    """The run's seed, and any other that differs from it."""
+    others = {
+        f"{key.removeprefix('config.').removeprefix('seeds.')}={_text(value)}"
+        for key, value in settings.items()
+        if _SEED.search(key) and value not in (None, settings["seed"])
+    }
+    return " ".join([str(settings["seed"]), *sorted(others)])
 
 
 def _text(value: Any) -> str:

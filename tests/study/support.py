@@ -1,5 +1,6 @@
 """The command, as a process and in this one, and runs that consist of a ledger alone."""
 
+import math
 import subprocess
 import sys
 
@@ -44,7 +45,8 @@ def write_run(path, scores, seed=1, status="completed", cause="", settings=None,
         for score in scores[progress.step : end]:
             values = storable({"train/loss": 2 * score, "valid/loss": score})
             step = {"kind": "step", "step": progress.step + 1, "samples": 8, "weight": 8, "seconds": 0}
-            records.append(step | {"values": values})
+            step |= {"values": values} | ({"skipped": {}} if math.isnan(score) else {})
+            records.append(step)
             progress.advance(step)
             if score < (float("inf") if progress.best_score is None else progress.best_score):
                 progress.best_score, progress.best_step = score, progress.step

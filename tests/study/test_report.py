@@ -43,8 +43,8 @@ def test_pairing_finds_a_difference_that_the_spread_over_seeds_would_hide(tmp_pa
     (base, good, noisy), notes = report(tmp_path)
     assert (base["mean"], good["mean"], good["difference"], noisy["difference"], notes) == (30, 27, -3, 0, "")
     assert (good["p"], good["p_holm"]) == pytest.approx((0.01324, 0.02647), abs=1e-5)  # t(4) = 3 sqrt(2)
-    assert [row["verdict"] for row in (base, good, noisy)] == ["baseline", "lower", "not shown"]
-    assert report(tmp_path, "--confidence=0.98")[0][1]["verdict"] == "not shown"
+    assert [row["verdict"] for row in (base, good, noisy)] == ["baseline", "lower", "unclear"]
+    assert report(tmp_path, "--confidence=0.98")[0][1]["verdict"] == "unclear"
     line = next(line for line in invoke("report", tmp_path).stdout.splitlines() if line.startswith("good"))
     assert " ".join(line.split()) == "good 5 27 14 9 to 45 5 -3.0 -5.0 to -1.0 0.026 lower"
 
@@ -72,7 +72,7 @@ def test_no_cell_is_left_out_in_silence(tmp_path):
     write_run(runs[5], [5.0, 1.0], 5, None)
     write_run(runs[6], [5.0, 1.0], 6)
     Cell(study, "b", 6).note({"exit": -9})
-    write_run(runs[8], [5.0, 11.0], 8, "early_stopped")
+    write_run(runs[8], [math.nan, 11.0], 8, "early_stopped")
     write_run(runs[9], [], 9)
 
     (a, b), notes = report(tmp_path)
@@ -80,6 +80,7 @@ def test_no_cell_is_left_out_in_silence(tmp_path):
     why = ["not finite", "diverged", "preempted", "interrupted", "failed", "missing", "no value"]
     assert b["left_out"] == dict(zip("2345679", why, strict=True))
     assert "surviving runs" in notes and "leave out 3 samples" in notes and "killed by signal 9" in notes
+    assert "b, seed 8 skipped 1 of its 2 steps" in notes
     for form in "text", "markdown", "html", "csv":
         shown = invoke("report", tmp_path, "--format", form)
         assert all(f"Left out: b (seed {seed})" in shown.output for seed in b["left_out"])
