@@ -141,7 +141,7 @@ def curves(report: Report) -> Figure | None:
             (handles[variant],) = axes.plot(steps, mean, color=colour, linewidth=1.3)
             axes.fill_between(steps, mean - margin, mean + margin, color=colour, alpha=0.15, linewidth=0)
     labels = ["\N{ZERO WIDTH SPACE}" + _label(name) for name in handles]  # Legends drop a name that starts with _.
-    ncols = max(1, min(5, 100 // (5 + max(map(len, labels)))))
+    ncols = max(1, min(5, 110 // (5 + max(map(len, labels)))))
     figure.legend(handles.values(), labels, loc="outside lower center", ncols=ncols, frameon=False)
     return figure
 

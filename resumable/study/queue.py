@@ -53,7 +53,8 @@ def submit(cells: list[Cell], jobs: int | None, gpus: int | None, options: dict[
             gpus_per_node=gpus or None,
             array_parallelism=jobs or len(cells),
             stderr_to_stdout=True,
-            additional_parameters={"requeue": True, **options},
+            # A run watches the time limit itself. submitit's warning of it, SIGUSR2, would kill a torchrun.
+            additional_parameters={"requeue": True, "signal": "CONT@1", **options},
         )
         path = str(study.path.absolute())
         tasks = executor.map_array(attend, *zip(*((path, cell.variant, cell.seed) for cell in cells), strict=True))
