@@ -1,0 +1,28 @@
+"""What a release has written opens in every later one."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import resumable as rs
+from resumable.storage import FORMAT
+from tests.stored import job
+from tests.study.support import invoke
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+def test_a_stored_run_reads_and_goes_on(tmp_path, version):
+    shutil.copytree(Path(__file__).with_name(f"format-{version}"), tmp_path, dirs_exist_ok=True)
+    expected, run = json.loads((tmp_path / "expected.json").read_text()), tmp_path / "study/runs/only/seed-1"
+    assert job.summary(run) == expected["summary"]
+    assert invoke("verify", run).exit_code == 0
+    assert "preempted at step 7" in invoke("report", tmp_path / "study").stdout
+
+    sharded, _ = rs.read(run).bundles[-2:]
+    rs.fork(run, tmp_path / "fork", sharded)
+    for path in run, tmp_path / "fork":
+        job.train(path)
+        assert rs.read(path).status == "completed"
+        assert job.draws(path) == expected["draws"]
