@@ -6,6 +6,7 @@ from collections.abc import Generator, Mapping, Sequence
 from pathlib import Path
 
 from resumable.catalogue import Entry, Retention
+from resumable.cluster import environment
 from resumable.cluster.world import agreed, is_agreed
 from resumable.errors import Diverged, Preempted, ResumableError, SampleError
 from resumable.ledger import storable
@@ -133,6 +134,8 @@ class Loop:
         seconds = time.perf_counter() - self._began
         record["seconds"] = self.progress.seconds + seconds
         self.progress.advance(record)
+        if self.progress.step == self._first_step + 1:  # By now, state has its memory.
+            environment.fill_new_tensors(False)
         timing = seconds - self._validating, step._share.waited, step._by_rank
         judged = self._judge.monitor in record["values"]
         standing = self._weigh(record["values"])

@@ -111,6 +111,7 @@ def pinned(deterministic: bool, threads: int) -> Iterator[None]:
             warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
         )
         torch.use_deterministic_algorithms(deterministic)
+        undo.callback(fill_new_tensors, torch.utils.deterministic.fill_uninitialized_memory)  # type: ignore[attr-defined]
         if deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             undo.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
@@ -124,6 +125,14 @@ def pinned(deterministic: bool, threads: int) -> Iterator[None]:
             }
             undo.enter_context(torch._dynamo.config.patch(one_graph_per_shape))
         yield
+
+
+def fill_new_tensors(fill: bool) -> None:
+    """Whether deterministic mode writes NaN to all that torch.empty gives, also inside kernels: 3% of a step.
+
+    No result needs it. It keeps stray bytes out of state that is not yet set, and shows a weight that never is.
+    """
+    torch.utils.deterministic.fill_uninitialized_memory = fill  # type: ignore[attr-defined]
 
 
 def advice(error: BaseException) -> str | None:

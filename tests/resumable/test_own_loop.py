@@ -371,3 +371,12 @@ def test_state_that_cannot_be_stored_fails_before_the_first_step(tmp_path):
     with pytest.raises(rs.UnstorableState, match=r"\['tracked.extras'\]\['hook'\]"), toy.open_run(tmp_path) as run:
         run.track("extras", {"hook": print})
         run.steps(toy.loader())
+
+
+def test_state_that_is_made_empty_holds_no_stray_bytes(tmp_path):
+    with toy.open_run(tmp_path) as run:
+        state = run.track("state", {"early": torch.empty(1000)})
+        for _ in run.steps(toy.loader(), max_steps=3):
+            state.setdefault("on first use", torch.empty(1000))
+    assert all(tensor.isnan().all() for tensor in rs.read(tmp_path).state()["tracked.state"].values())
+    assert torch.utils.deterministic.fill_uninitialized_memory
