@@ -45,7 +45,8 @@ def fork(
 
 def _make(run: Path, source: Path, at: int | str) -> None:
     entry = _choose(source, at)
-    record = {"format": FORMAT, "path": str(source), "at": str(at), "bundle": entry.name, "step": entry.step}
+    record = {"format": FORMAT, "path": str(source), "at": str(at), "bundle": entry.name}
+    record |= {"start": entry.start, "step": entry.step}
     with contextlib.closing(acquire(run, lambda: 0)) as lock:
         if not _is_made(run, source, at):
             publish(run / _RECORD, seal({**record, "whole": False}, indent=1))
@@ -56,7 +57,7 @@ def _make(run: Path, source: Path, at: int | str) -> None:
 
 def parent_of(run: Path) -> dict[str, Any] | None:
     record = _record(run)
-    return record and {key: record[key] for key in ("path", "bundle", "step")}
+    return record and {key: record[key] for key in ("path", "bundle", "start", "step")}
 
 
 def require_whole(run: Path) -> None:

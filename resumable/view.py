@@ -73,7 +73,7 @@ class RunView:
 
     @property
     def parent(self) -> dict[str, Any] | None:
-        """Of a fork: the `path` of the run that it came from, and the `bundle` and its `step`."""
+        """Of a fork: the `path` of the run that it came from, and the `bundle` with its `start` and `step`."""
         return parent_of(self.path)
 
     @property

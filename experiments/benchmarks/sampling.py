@@ -1,6 +1,7 @@
 """Seeking into an epoch, the rate of sampling, and planning dynamic batches."""
 
 import functools
+import gc
 import itertools
 import statistics
 import sys
@@ -31,10 +32,11 @@ def ours(size: int, done: int) -> Resume:
 
 
 def torchdata(size: int, done: int) -> Resume:
-    from torchdata.stateful_dataloader import StatefulDataLoader
+    from torchdata.stateful_dataloader import StatefulDataLoader, sampler
 
     def loader(size: int) -> Any:
-        return StatefulDataLoader(range(size), BATCH, shuffle=True, collate_fn=list)
+        order = sampler.StatefulDistributedSampler(range(size), num_replicas=1, rank=0)
+        return StatefulDataLoader(range(size), BATCH, sampler=order, collate_fn=list)
 
     def moved(state: Any) -> Any:
         """Its counters of batches and of samples, as they would be at `done`."""
@@ -133,6 +135,7 @@ def plan(name: str, count: int) -> tuple[float, float, int]:
     lengths = np.random.default_rng(0).lognormal(6, 0.7, count).clip(50, 3000).astype(int)
     list(DistributedDynamicBatchSampler([1], 1))  # Imports are no part of it.
     work = PLANNERS[name](lengths)
+    gc.collect()  # Or the first contender to make many objects would pay for scanning torch's.
     began, batches = time.perf_counter(), work()
     seconds, padded = time.perf_counter() - began, np.array([len(batch) * lengths[batch].max() for batch in batches])
     assert sum(map(len, batches)) == count

@@ -19,8 +19,6 @@ from torch.utils.data import Dataset, TensorDataset
 from experiments.benchmarks.timing import apart, beyond, in_turns, show
 from experiments.benchmarks.trainers import RANKS, TRAINERS, Job, bare
 
-WARM_UP = 20
-
 
 class Clocked(nn.Module):
     """Notes when each step's forward pass begins, so that setting up and the last save are not counted."""
@@ -61,7 +59,7 @@ class OwnDataset(Dataset[tuple[Tensor, Tensor]]):
 
 
 def tiny_job(kind: str, folder: Path) -> Job:
-    steps = 1000 // RANKS
+    steps = 1000 if RANKS == 1 else 250
     data = (OwnDataset if kind == "a Dataset class" else noise)(8 * steps * RANKS)
     return Job(Clocked(mlp(), squared_error), data, 8, folder, steps)
 
@@ -72,7 +70,7 @@ def language_job(folder: Path) -> Job:
     # Of one length, so that the order makes no difference to the work.
     passages = [passage for passage in docstring_passages() if len(passage) == 128]
     model = Clocked(lm.LanguageModel(64, 2, 128, 0.1), lambda model, batch: lm.loss(model, batch).loss)
-    return Job(model, passages, 16, folder, WARM_UP + 20, lm.collate)
+    return Job(model, passages, 16, folder, 26, lm.collate)
 
 
 @functools.cache
@@ -92,8 +90,9 @@ def step_seconds(scratch: str, kind: str, names: list[str], rounds: int) -> dict
         job = language_job(next(folders)) if kind == "language" else tiny_job(kind, next(folders))
         trainer(job)
         assert isinstance(job.model, Clocked) and len(job.model.marks) == job.steps
+        warm = job.steps // 5
         # A mean, which unlike a median counts what is done only now and then.
-        return (job.model.marks[-1] - job.model.marks[WARM_UP]) / (job.steps - 1 - WARM_UP)
+        return (job.model.marks[-1] - job.model.marks[warm]) / (job.steps - 1 - warm)
 
     contenders = {"bare": bare} | {name: TRAINERS[name] for name in names}
     return in_turns({name: functools.partial(mean_step, each) for name, each in contenders.items()}, rounds)
@@ -102,7 +101,7 @@ def step_seconds(scratch: str, kind: str, names: list[str], rounds: int) -> dict
 def steps(scratch: Path) -> None:
     for kind in "a TensorDataset", "a Dataset class":
         for ranks in 1, 2:
-            results = apart(step_seconds, scratch, kind, list(TRAINERS), 15, ranks=ranks)[0]
+            results = apart(step_seconds, scratch, kind, list(TRAINERS), 15 if ranks == 1 else 35, ranks=ranks)[0]
             floor = 1e6 * statistics.median(results["bare"])
             show(
                 f"Added to a bare step of {floor:.0f} µs: tiny MLP, {kind}, {ranks} rank(s)",
@@ -112,7 +111,7 @@ def steps(scratch: Path) -> None:
 
 
 def language(scratch: Path) -> None:
-    results = apart(step_seconds, scratch, "language", ["resumable", "Accelerate"], 21)[0]
+    results = apart(step_seconds, scratch, "language", ["resumable", "Accelerate"], 45)[0]
     floor = statistics.median(results["bare"])
     added = {name: 100 * seconds / floor for name, seconds in beyond(results, "bare").items()}
     show(f"Added to a bare step of {1e3 * floor:.1f} ms: the language model", added, "%")

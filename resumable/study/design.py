@@ -48,7 +48,7 @@ def grid(axes: Sequence[str]) -> Variants:
 
 def read_variants(path: Path) -> Variants:
     """From a YAML mapping of names to values. A later variant takes what it does not set from the first."""
-    import yaml  # type: ignore[import-untyped, unused-ignore]
+    import yaml
 
     def members(node: yaml.Node | None, what: str) -> dict[str, yaml.Node]:
         if isinstance(node, yaml.ScalarNode) and not node.value:

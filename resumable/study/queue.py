@@ -31,7 +31,7 @@ def require_slurm() -> None:
     try:
         import submitit  # noqa: F401
     except ImportError:
-        raise ResumableError('--slurm needs submitit: pip install "resumable[slurm]"') from None
+        raise ResumableError('--slurm needs submitit. Install resumable with its "slurm" extra.') from None
     if missing := [program for program in ("sbatch", "squeue", "srun") if not shutil.which(program)]:
         raise ResumableError(f"--slurm needs {missing[0]} on the PATH.")
 

@@ -12,8 +12,7 @@ from typing import Any
 
 from resumable.errors import NewerFormat, ResumableError
 from resumable.progress import Progress
-from resumable.redaction import Redactor
-from resumable.settings import Settings, from_config
+from resumable.settings import Settings
 from resumable.storage import is_remote, locate
 from resumable.study.folder import FILE, Cell, Study
 from resumable.view import RunView, read
@@ -50,14 +49,9 @@ class Result:
     @functools.cached_property
     def recipe(self) -> Settings:
         """The settings apart from seeds, the run's own path, and what changes nothing."""
-        config = {key[len("config.") :]: value for key, value in self.settings.items() if key.startswith("config.")}
-        _, free = from_config(config, self.path, Redactor(None))
-        # A run that was moved, or is read from elsewhere, is known by its folder's name.
-        free |= {
-            f"config.{key}"
-            for key, value in config.items()
-            if isinstance(value, str) and (key == "out" or Path(value).name == self.path.name)
-        }
+        texts = {key: value for key, value in self.settings.items() if key.startswith("config.") and type(value) is str}
+        # A script may also build its run's path from a name.
+        free = {*self.start.get("free", ()), *(key for key, text in texts.items() if Path(text).name == self.path.name)}
         return {key: value for key, value in self.settings.items() if key not in free and not _SEED.search(key)}
 
     def value(self, metric: str, at: str) -> float | None:

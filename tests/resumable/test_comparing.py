@@ -81,7 +81,7 @@ def test_an_unchanged_fork_of_any_bundle_gives_the_parents_bits(tmp_path):
     for name in rs.read(parent).bundles:
         rs.fork(parent, tmp_path / name, name)
         view = rs.read(tmp_path / name)
-        assert view.parent == {"path": str(parent), "bundle": name, "step": view.progress.step}
+        assert view.parent == {"path": str(parent), "bundle": name, "start": int(name[-1]), "step": view.progress.step}
         assert view.history("train/loss") == rs.read(parent).history("train/loss")[: view.progress.step]
         toy.train(tmp_path / name, validate_every=4)
         assert toy.outcome(tmp_path / name) == expected

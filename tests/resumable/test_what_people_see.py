@@ -129,3 +129,18 @@ def test_tensorboard_shows_one_run_with_each_step_once(replayed, fast_loader):
             server.terminate()
     assert tags.keys() >= {"valid/acc", "train/lr/1", "train/grad_norm", "speed/samples_per_second"}
     assert tags.keys() >= {"time/data_seconds", "time/compute_seconds", "memory/host_peak_gb"}
+
+
+def test_fork_and_diff(command, tmp_path):
+    toy.train(parent := tmp_path / "parent", save_every=5, keep_last=9)
+    for name, lr in ("same", 0.02), ("slow", 0.001):
+        code, text = command("fork", parent, tmp_path / name, "--at", 5)
+        assert code == 0 and "at step 5" in text
+        toy.train(tmp_path / name, optimizer=lambda model, lr=lr: toy.adamw(model, lr), run={"may_change": ["lr"]})
+    assert f"fork of   {parent}, at step 5" in command("status", tmp_path / "slow")[1]
+    code, text = command("diff", parent, tmp_path / "same")
+    assert code == 0 and "the same bits in the 18 steps" in text and "Tensors at step 18: 0 of" in text
+    code, text = command("diff", parent, tmp_path / "slow")
+    assert code == 1 and "they part at step 6" in text and "which --all lists" in text
+    assert re.search(r"optimizer\.lr +\[0\.02, 0\.02\] +\[0\.001, 0\.001\]", text)
+    assert "model head.weight" in command("diff", parent, tmp_path / "slow", "--all")[1]
