@@ -24,9 +24,12 @@ from experiments.benchmarks.timing import medians, timed
 Works = dict[str, Callable[[], Any]]
 
 
-def command(*words: Any) -> Callable[[], Any]:
-    line = [sys.executable, "-m", "resumable", *map(str, words)]
-    return functools.partial(subprocess.run, line, check=True, capture_output=True)
+def command(*words: Any, exits: int = 0) -> Callable[[], Any]:
+    def run() -> None:
+        job = subprocess.run([sys.executable, "-m", "resumable", *map(str, words)], capture_output=True)
+        assert job.returncode == exits, job.stderr
+
+    return run
 
 
 def new_folders(scratch: Path) -> Iterator[Path]:
@@ -91,11 +94,12 @@ def train_stack(path: Any, layers: int, **options: Any) -> None:
 def weights(scratch: Path, megabytes: int) -> Works:
     run, folders = scratch / "run", new_folders(scratch)
     train_stack(run, megabytes)
+    train_stack(scratch / "other", megabytes, seed=1)
     return {
         "export": command("export", run, scratch / "file", "--force"),
         "export --average 3": command("export", run, scratch / "file", "--force", "--average=3", "--which=last"),
         "verify": command("verify", run),
-        "diff": command("diff", run, run),
+        "diff, with every tensor different": command("diff", run, scratch / "other", exits=1),
         "fork": lambda: command("fork", run, next(folders))(),
     }
 
@@ -118,7 +122,7 @@ def ledger(scratch: Path, steps: int) -> Works:
 
     def train(max_steps: int) -> None:
         with rs.Run(run, resume=True, verbose=False) as opened:
-            for step in opened.steps(data, max_steps=max_steps, monitor="train/error"):
+            for step in opened.steps(data, max_steps=max_steps):
                 for name in "error", "acc", "rate":
                     step.log(name, 1 / step.number)
 
@@ -126,10 +130,10 @@ def ledger(scratch: Path, steps: int) -> Works:
     more = itertools.count(steps + 1)
     return {
         "status": command("status", run),
-        "report": command("report", run),
+        "report": command("report", run, "--metric=train/error"),
         "history": lambda: rs.read(run).history("train/error"),
         "verify": command("verify", run),
-        "diff": command("diff", run, run),
+        "diff, with every step the same": command("diff", run, run),
         "fork": lambda: rs.fork(run, next(folders)),
         "replay of the last step": lambda: rs.replay(run, steps, data),
         "a resume for one more step": lambda: train(next(more)),

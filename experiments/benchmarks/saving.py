@@ -7,7 +7,7 @@ import statistics
 import subprocess
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -113,7 +113,8 @@ def load(scratch: Path) -> None:
     for is_cached, where in (True, "from the cache"), (False, "from a cold cache"):
         contenders = {name: functools.partial(once, name, is_cached) for name in LOADERS}
         show(f"Loading it into live tensors, {where}", medians(contenders, 7))
-    show("Memory for that", {name: apart(load_memory, name, scratch / name)[0] for name in LOADERS}, "MB")
+    # The others map their file, whose cached pages would count as theirs.
+    show("Memory for that", {name: apart(load_memory, name, scratch / name)[0] for name in ("resumable", "DCP")}, "MB")
 
 
 def load_memory(name: str, folder: str) -> float:
@@ -137,42 +138,70 @@ def is_due(step: int) -> bool:
     return step % (2 * CYCLE) == 1
 
 
-def our_steps(folder: Path) -> Iterator[nn.Module]:
-    """Yields between a step's backward pass and its update, and before its forward pass."""
+class Marked(Weights):
+    """Notes when each forward pass begins, and when each backward pass has reached the first layer."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.marks: list[float] = []
+        self.register_forward_pre_hook(self.mark)
+        self.tokens.weight.register_post_accumulate_grad_hook(self.mark)
+
+    def mark(self, *_: Any) -> None:
+        self.marks.append(time.perf_counter())
+
+
+def our_fit(model: nn.Module, folder: Path) -> None:
+    def loss(model: nn.Module, batch: Tensor) -> Tensor:
+        if is_due(run.progress.step + 1):
+            run.save()
+        return model(batch[0])
+
     with rs.Run(folder, device="cpu", verbose=False) as run:
-        model, _ = run.prepare(Weights(), fused_adam)
+        run.fit(model, loss, optimizer=fused_adam, train=rs.Loader(TOKENS, batch_size=1), keep_last=CYCLES)
+
+
+def our_loop(model: nn.Module, folder: Path) -> None:
+    with rs.Run(folder, device="cpu", verbose=False) as run:
+        run.prepare(model, fused_adam)
         for step in run.steps(rs.Loader(TOKENS, batch_size=1), keep_last=CYCLES):
             for batch in step:
-                yield model
                 step.backward(model(batch[0]))
-                yield model
             step.update()
             if is_due(step.number):
                 run.save()
 
 
-def dcp_steps(folder: Path, is_cached: bool) -> Iterator[nn.Module]:
+def dcp_loop(model: nn.Module, folder: Path, stages_late: bool | None = None) -> None:
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    model, pending = Weights(), list[Any]()
-    optimizer = fused_adam(model)
-    stager = DefaultStager(StagingOptions(False, False, False, False)) if is_cached else None
+    stager = None if stages_late is None else DefaultStager(StagingOptions(False, False, stages_late, False))
+    optimizer, saves = fused_adam(model), list[Any]()
     for number, tokens in enumerate(TOKENS, 1):
-        yield model
         model(tokens).backward()
-        yield model
+        if saves and stages_late:
+            saves[-1].staging_completion.result()
         optimizer.step()
         optimizer.zero_grad()
         if is_due(number):
-            for earlier in pending:
-                earlier.result()
+            if saves:
+                (saves[-1].upload_completion if stages_late else saves[-1]).result()
             state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
-            pending = [dcp.async_save(state, checkpoint_id=folder / str(number), async_stager=stager)]
+            saves = [dcp.async_save(state, checkpoint_id=folder / str(number), async_stager=stager)]
+
+
+LOOPS: dict[str, Callable[[nn.Module, Path], None]] = {
+    "resumable": our_fit,
+    "resumable, own loop": our_loop,
+    "DCP": dcp_loop,
+    "DCP, cached stager": functools.partial(dcp_loop, stages_late=False),
+    "DCP, cached stager, in the background": functools.partial(dcp_loop, stages_late=True),
+}
 
 
 def losses(name: str, folder: str) -> tuple[float, float]:
     """The seconds that a save adds outside the passes, and to the whole of its cycle."""
-    steps = our_steps(Path(folder)) if name == "resumable" else dcp_steps(Path(folder), name.endswith("stager"))
-    marks = [time.perf_counter() for _ in steps]
+    LOOPS[name](model := Marked(), Path(folder))
+    marks = model.marks
     # Each cycle begins just before an update. The first two warm up.
     cycles = [marks[1 + 2 * CYCLE * number :][: 2 * CYCLE + 1] for number in range(2, CYCLES)]
     outside = [sum(end - start for start, end in zip(c[0::2], c[1::2], strict=False)) for c in cycles]
@@ -186,6 +215,6 @@ def stall(scratch: Path) -> None:
         settle(scratch / "run")
         return apart(losses, name, scratch / "run")[0]
 
-    results = in_turns({name: functools.partial(once, name) for name in ("resumable", "DCP", "DCP, cached stager")}, 3)
+    results = in_turns({name: functools.partial(once, name) for name in LOOPS}, 3)
     for column, title in enumerate(["Training stalled by a background save", "Training time lost to it in all"]):
         show(title, {name: statistics.median(each[column] for each in pairs) for name, pairs in results.items()})
