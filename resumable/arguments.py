@@ -12,7 +12,9 @@ def argument_parser(description: str | None = None) -> Any:
     parser.add_argument("--config", action="config", help="a YAML file of arguments; later ones override it")
     parser.add_argument("--out", type=str, required=True, help="the run's folder or URL")
     parser.add_argument("--resume", action="store_true", help="continue the run, or start it if there is none")
-    parser.add_argument("--may-change", type=str, nargs="+", metavar="NAME", help="settings that differ on purpose")
+    parser.add_argument(
+        "--may-change", type=str, nargs="+", action="extend", metavar="NAME", help="settings that differ on purpose"
+    )
     parser.add_argument("--seed", type=int, default=1)
     for source in "init", "order", "augment", "dropout":
         parser.add_argument(f"--seeds.{source}", type=int, metavar="SEED", help="by default, --seed")

@@ -1,15 +1,19 @@
 """Which bundles a run has, and which of them it keeps."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from resumable.bundle.manifest import MALFORMED, Manifest, is_committed
-from resumable.errors import NewerFormat, ResumableError
+from resumable.errors import DamagedBundle, NewerFormat, ResumableError
+from resumable.ledger import Ledger
 from resumable.storage import names
 
+T = TypeVar("T")
+
+_ATTEMPTS = 10
 _NAME = re.compile(r"step-(\d{8,})-start-(\d+)(-weights)?")
 
 
@@ -74,6 +78,10 @@ class Catalogue:
                 unreadable.append(entry)
         return unreadable
 
+    def readable(self) -> list[Entry]:
+        """Newest first: the current ones, after the weights that a `break` may have left."""
+        return list(dict.fromkeys([*self.committed()[:1], *self.current()]))
+
     def kept(self) -> Kept:
         return next(filter(None, map(self._kept_by, self.current())), [])
 
@@ -87,20 +95,38 @@ class Catalogue:
             return None
 
     def find(self, which: int | str, best_step: int | None) -> Entry:
-        """By step, by name, or "best"."""
+        """By name, or of those in the run's present history by step or as the "best"."""
         committed = self.committed()
         if which == "best":
             # The ledger knows of a closing validation, but may also be ahead of the bundles.
             steps = [best_step, *(item[1] for item in ranked(self.kept())[:1])]
-            usable = [entry for entry in [*committed[:1], *self.current()] if entry in committed]
+            usable = [entry for entry in self.readable() if entry in committed]
             found = [entry for step in steps for entry in usable if entry.step == step]
             if not found:
                 raise ResumableError(
                     f"{self.folder.parent} has no best bundle. That takes a finite monitored score, and keep_best > 0."
                 )
             return found[0]
+        chain = dict(Ledger(self.folder.parent).chain())
+        standing = {*self.readable(), *(e for e in committed if e.step <= chain.get(e.start, -1))}
         for entry in committed:
-            if str(which) in (str(entry.step), entry.name):
+            if str(which) == entry.name or (str(which) == str(entry.step) and entry in standing):
                 return entry
+        if aside := [entry.name for entry in committed if str(which) == str(entry.step)]:
+            raise ResumableError(
+                f"{self.folder.parent} has gone back on its step {which}. To use that bundle, name it: {aside[0]}."
+            )
         listed = ", ".join(entry.name for entry in reversed(committed)) or "none"
         raise ResumableError(f"{self.folder.parent} has no bundle {which!r}. Its bundles: {listed}.")
+
+
+def despite_pruning(runs: Sequence[Path], work: Callable[[], T]) -> T:
+    """Do `work` again if a live run has removed a bundle from under it."""
+    for _ in range(_ATTEMPTS):
+        before = [Catalogue(run).committed() for run in runs]
+        try:
+            return work()
+        except (DamagedBundle, FileNotFoundError):
+            if before == [Catalogue(run).committed() for run in runs]:
+                raise
+    raise ResumableError("The run replaces its bundles faster than they can be read. Stop it first, or keep more.")

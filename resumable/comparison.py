@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from os import PathLike
 from typing import Any, NamedTuple
 
-from resumable.catalogue import Catalogue, Entry
+from resumable.catalogue import Catalogue, Entry, despite_pruning
 from resumable.errors import ResumableError
 from resumable.ledger import Ledger, readable
 from resumable.settings import flatten
@@ -34,14 +34,16 @@ class Difference:
     steps: tuple[int, int]  # That each has finished.
     parts_at: int | None  # The first step that both have taken with other results.
     values: Pairs  # Those that differ at that step.
-    bundle_steps: tuple[int, int] | None  # Of the bundles that were compared.
+    bundle_steps: tuple[int, int] | None = None  # Of the bundles that were compared.
     tensors: dict[str, Gap] = field(default_factory=dict)  # Those that differ, furthest apart first.
     state: Pairs = field(default_factory=dict)  # What else differs in the bundles.
     tensors_compared: int = 0
 
     @property
     def same_bits(self) -> bool:
-        return self.steps[0] == self.steps[1] and self.parts_at is None and not (self.tensors or self.state)
+        """Known to be so, which takes a bundle of each run's last step."""
+        is_covered = self.steps[0] == self.steps[1] and self.bundle_steps == self.steps
+        return is_covered and self.parts_at is None and not (self.tensors or self.state)
 
 
 def diff(
@@ -54,7 +56,6 @@ def diff(
     views = read(one, storage_options), read(other, storage_options)
     parts_at, values = _parting(*views)
     first, second = (_given(view) for view in views)
-    entries = _bundles(views, at, parts_at)
     # A module that only one has imported shows in the one that imports it.
     code = {name: pair for name, pair in _unequal(first["code"], second["code"]).items() if None not in pair}
     commits = [{"commit": given["environment"].pop("commit", None)} for given in (first, second)]
@@ -65,22 +66,26 @@ def diff(
         (views[0].progress.step, views[1].progress.step),
         parts_at,
         values,
-        entries and (entries[0].step, entries[1].step),
     )
-    if entries:
+    despite_pruning([view.path for view in views], lambda: _compare_bundles(views, at, found))
+    return found
+
+
+def _compare_bundles(views: tuple[RunView, RunView], at: int | str | None, found: Difference) -> None:
+    if entries := _bundles(views, at, found.parts_at):
         from resumable.bundle.compare import compare
 
+        found.bundle_steps = entries[0].step, entries[1].step
         folders = [Catalogue(view.path).path(entry) for view, entry in zip(views, entries, strict=True)]
         gaps, found.state, found.tensors_compared = compare(*folders)
         ranked = sorted(gaps.items(), key=lambda item: -math.inf if math.isnan(item[1][3]) else -item[1][3])
         found.tensors = {name: Gap(*gap) for name, gap in ranked}
-    return found
 
 
 def _given(view: RunView) -> dict[str, dict[str, Any]]:
     """As of the latest start, without the config's keys that change nothing, such as the run's own path."""
     latest: dict[str, Any] = next(reversed(view.starts), {})
-    kept = ((key, item) for key, item in latest.get("settings", {}).items() if key not in latest.get("free", ()))
+    kept = ((key, item) for key, item in latest.get("settings", {}).items() if key not in latest.get("incidental", ()))
     settings = {name: value for key, item in kept for name, value in flatten(key, item).items()}
     return {"settings": settings, "code": latest.get("code", {}), "environment": dict(latest.get("environment", {}))}
 
@@ -114,7 +119,7 @@ def _bundles(views: tuple[RunView, RunView], at: int | str | None, parts_at: int
         one, other = (c.find(at, view.progress.best_step) for c, view in zip(catalogues, views, strict=True))
         return one, other
     ours, theirs = (
-        {entry.step: entry for entry in reversed(c.current()) if entry in c.committed()} for c in catalogues
+        {entry.step: entry for entry in reversed(c.readable()) if entry in c.committed()} for c in catalogues
     )
     if at == "last":
         return (ours[max(ours)], theirs[max(theirs)]) if ours and theirs else None

@@ -65,7 +65,7 @@ class Fetcher(torch.utils.data.Dataset[Any]):
         # A Subset offers __getitems__ even where it only loops, and looping here gives each sample its own key.
         self._subsets = []
         while type(dataset) is Subset:
-            self._subsets.append(dataset.indices)
+            self._subsets.append(dataset)
             dataset = dataset.dataset
         self._tensors: Any = dataset if collate is default_collate and _is_dense(dataset) else None
         self._batched = getattr(dataset, "__getitems__", None) is not None
@@ -76,7 +76,11 @@ class Fetcher(torch.utils.data.Dataset[Any]):
         if self._tensors is not None:
             try:
                 return self._select(ticket.samples)
-            except (IndexError, RuntimeError):  # Reading each serves any dtype and index, and names a bad sample.
+            except (
+                IndexError,
+                RuntimeError,
+                TypeError,
+            ):  # Reading each serves any dtype and index, and names a bad sample.
                 self._tensors = None
         with one_thread():
             samples = self._read_together(ticket) if self._batched else self._read_each(ticket)
@@ -91,8 +95,8 @@ class Fetcher(torch.utils.data.Dataset[Any]):
 
     def _select(self, samples: list[int]) -> Any:
         """What stacking the samples would give, in one call for each tensor."""
-        for indices in self._subsets:
-            samples = [indices[index] for index in samples]
+        for subset in self._subsets:
+            samples = [subset.indices[index] for index in samples]
         rows = torch.frombuffer(array.array("q", samples), dtype=torch.int64)
         if isinstance(self._tensors, TensorDataset):
             return [tensor.index_select(0, rows) for tensor in self._tensors.tensors]

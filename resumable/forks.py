@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from resumable.bundle.manifest import Manifest, remove
-from resumable.catalogue import Catalogue, Entry
+from resumable.catalogue import Catalogue, Entry, despite_pruning
 from resumable.errors import Busy, DamagedBundle, Fenced, ResumableError
 from resumable.ledger import Ledger
 from resumable.lock import acquire, is_held
@@ -37,7 +37,7 @@ def fork(
             time.sleep(0.1)
             continue
         try:
-            _make(run, source, at)
+            despite_pruning([source], lambda: _make(run, source, at))
         except (Busy, Fenced):
             if not _record(run):
                 raise
@@ -46,7 +46,8 @@ def fork(
 def _make(run: Path, source: Path, at: int | str) -> None:
     entry = _choose(source, at)
     record = {"format": FORMAT, "path": str(source), "at": str(at), "bundle": entry.name}
-    record |= {"start": entry.start, "step": entry.step}
+    identity = Manifest.read(Catalogue(source).path(entry)).info["identity"]
+    record |= {"start": entry.start, "step": entry.step, "identity": identity}
     with contextlib.closing(acquire(run, lambda: 0)) as lock:
         if not _is_made(run, source, at):
             publish(run / _RECORD, seal({**record, "whole": False}, indent=1))
@@ -57,7 +58,7 @@ def _make(run: Path, source: Path, at: int | str) -> None:
 
 def parent_of(run: Path) -> dict[str, Any] | None:
     record = _record(run)
-    return record and {key: record[key] for key in ("path", "bundle", "start", "step")}
+    return record and {key: record[key] for key in ("path", "bundle", "start", "step", "identity")}
 
 
 def require_whole(run: Path) -> None:

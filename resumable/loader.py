@@ -54,6 +54,7 @@ class Loader:
         self._fetcher, self._options, self._queue = Fetcher(dataset, self.collate), options, _Queue()
         self._loader: DataLoader[Any] | None = None
         self._is_busy = False
+        self.epoch: int | None = None  # That the data set was last told.
         self._data_loader()  # Refuses bad options now.
 
     def fetch(self, tickets: Iterable[Ticket]) -> Generator[Any, None, None]:
@@ -86,6 +87,7 @@ class Loader:
         return {**self.sampler.settings(), "seed": self.sampler.seed}
 
     def tell_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
         for dataset in _epoch_aware(self.dataset):
             dataset.set_epoch(epoch)
 

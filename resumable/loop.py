@@ -42,7 +42,8 @@ class Loop:
         self.options, self._validation, self._uniform = options, validation, uniform
         self.progress, self._feed = start.progress, start.feed
         self.step: Step | None = None
-        self.is_users = True  # In `fit`, no code runs before a step's batches, so no random numbers need a key there.
+        # In `fit`, no code runs before a step's batches that could draw a number, or reach into an optimizer.
+        self.is_users = True
         self.requests: set[str] = set()
         self.scores: dict[str, float] = start.scores  # Of validations of the weights as they are now.
         self._judge = Judge(start.description["settings"]["monitor"], options["mode"], options["early_stop"])
@@ -257,7 +258,8 @@ class Loop:
                 "stopped_within": self._limits if self._stopped else None,
                 "owes_validation": self._owes_validation,
             }
-        self._saver.save(entry, state, info, standing, self.recorder, prunes=not self.progress.skips_in_a_row)
+        prunes, optimizers_rest = not self.progress.skips_in_a_row, not self.is_users
+        self._saver.save(entry, state, info, standing, self.recorder, prunes, optimizers_rest)
         self._saved_step = entry.step
         self._cadence.saved()
 

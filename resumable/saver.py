@@ -76,6 +76,7 @@ class Saver:
         standing: Standing | None,
         recorder: Recorder,
         prunes: bool,
+        optimizers_rest: bool,
     ) -> None:
         """Returns once training may go on. Every rank calls it. A state that may be spoilt `prunes` no other."""
         self.wait()
@@ -85,7 +86,7 @@ class Saver:
         part = self._world.together(lambda: Part(state, self._world.rank, label=f"{entry.start}_{entry.step}"))
         part.reuse(self._files)
         writers = [rank for rank, writes in enumerate(self._world.gather(bool(state))) if writes or not rank]
-        part.detach(self._snapshot, self._engine.lend_optimizers(self._snapshot.give_back))
+        part.detach(self._snapshot, self._engine.lend_optimizers(self._snapshot.give_back) if optimizers_rest else ())
         folder, pruned = self._catalogue.path(entry), []
         if not entry.weights_only:
             candidates = [*self._kept, [entry.start, entry.step, list(standing) if standing else None]]

@@ -16,7 +16,7 @@ from resumable.redaction import HIDDEN, Redactor
 Settings = dict[str, Any]
 
 # Config keys that say how the script was launched, or that by the promise change nothing.
-_FREE_KEYS = {"config", "resume", "may_change", "local_rank", "engine", "workers", "num_workers"}
+_FREE_KEYS = {"resume", "may_change", "local_rank", "engine", "workers", "num_workers"}
 _FREE_KEYS |= {"save_every", "log_every", "time_limit", "timeout"}
 _ABSENT = "(not set)"
 
@@ -71,6 +71,7 @@ def from_config(config: Any, run: Path, redactor: Redactor) -> tuple[Settings, s
         key
         for key, value in settings.items()
         if key.rpartition(".")[2] in _FREE_KEYS
+        or key == "config.config"  # The file that the other keys came from.
         or value == HIDDEN
         or (isinstance(value, str) and "\0" not in value and os.path.realpath(value) == here)
     }
@@ -86,14 +87,19 @@ class Permission:
 
     def __init__(self, names: Iterable[str] | None, free: set[str], also: list[str]) -> None:
         self._names = ([names] if isinstance(names, str) else list(names or ())) + also
-        self.free = free
+        self._free = free
+
+    @property
+    def incidental(self) -> list[str]:
+        """The keys that do not set two runs apart. An engine or a config file may."""
+        return sorted(key for key in self._free if key.rpartition(".")[2] not in ("config", "engine"))
 
     def covers(self, key: str) -> bool:
         return any(f".{name}." in f".{key}." for name in self._names)
 
     def check(self, saved: Settings, present: Settings) -> dict[str, str]:
         """Describes each intended change, by key. Any other is refused."""
-        changes = {key: text for key, text in describe_changes(saved, present).items() if key not in self.free}
+        changes = {key: text for key, text in describe_changes(saved, present).items() if key not in self._free}
         self.require(changes)
         return changes
 

@@ -67,7 +67,7 @@ class Start:
         self.has_changes = bool(self._changes)
         self.notes += [f"As intended, {change}." for change in self._changes.values()]
         self.description: dict[str, Any] = {"settings": settings, "environment": environment}
-        self.description["free"] = sorted(permission.free)
+        self.description["incidental"] = permission.incidental
         self.description |= {"models": parts.engine.counts(), "request": origin.request, "bases": parts.bases}
         identity = None if self.goes_back else self.past.get("identity")
         self.description |= {"identity": identity or uuid.uuid4().hex, "hugging_face": parts.hugging_face}

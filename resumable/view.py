@@ -73,7 +73,7 @@ class RunView:
 
     @property
     def parent(self) -> dict[str, Any] | None:
-        """Of a fork: the `path` of the run that it came from, and the `bundle` with its `start` and `step`."""
+        """Of a fork: the `path` and `identity` of the run that it came from, and a `bundle`, `start` and `step`."""
         return parent_of(self.path)
 
     @property
@@ -179,7 +179,7 @@ class RunView:
         while True:
             committed, faults = self._catalogue.committed(), []
             if which == "last":
-                entries = list(dict.fromkeys([*committed[:1], *self._catalogue.current()]))
+                entries = self._catalogue.readable()
             else:
                 entries = [self._catalogue.find(which, best := self.progress.best_step)]
                 if which == "best" and entries[0].step != best and self.status != "running":

@@ -15,7 +15,8 @@ class Snapshot:
     """Its memory is reused by each save.
 
     Tensors that are not expected to change soon are copied late, beside the next forward and backward pass. Until then
-    torch holds them copy-on-write, so a write that does come, by whatever way, costs time and cannot tear a bundle.
+    torch holds them copy-on-write, so a write through torch or NumPy that does come only costs time. One through a
+    pointer that was taken earlier would not be seen, so this is for tensors that no code of the user's is given.
     """
 
     def __init__(self) -> None:

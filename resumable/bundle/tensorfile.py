@@ -78,7 +78,7 @@ def write(path: Path, tensors: Mapping[str, torch.Tensor]) -> FileRecord:
 
 def _blocks(parts: Iterable[memoryview]) -> Iterator[memoryview]:
     """The same bytes in full, page-aligned blocks, and then the rest. Each is valid until the next is asked for."""
-    block, filled = np.frombuffer(mmap.mmap(-1, _BLOCK, mmap.MAP_PRIVATE), np.uint8), 0
+    block, filled = np.frombuffer(mmap.mmap(-1, _BLOCK), np.uint8), 0
     for part in (np.frombuffer(part, np.uint8) for part in parts):  # NumPy lets other threads run while it copies.
         while len(part) >= (room := _BLOCK - filled):
             block[filled:], part, filled = part[:room], part[room:], 0

@@ -25,6 +25,10 @@ def diff(
         shown = lines if everything else lines[:_SHOWN]
         more = [f"and {len(lines) - len(shown):,} more, which --all lists"] * (len(shown) < len(lines))
         print(f"\n{heading}", *shown, *more, sep="\n  ")
+    if found.same_bits:
+        print("\nThe same bits.")
+    elif not (found.parts_at or found.tensors or found.state):
+        print("\nNo difference was found, but the runs' ends could not be compared.")
     raise typer.Exit(0 if found.same_bits else 1)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from resumable.settings import Settings
-from resumable.study.results import Result
+from resumable.study.results import FINISHED, Result
 
 _STEPS, _ORDER, _FORK = "the number of steps", "seeds.order", "the step of the fork"
 _ENVIRONMENT = ("torch", "device", "threads")
@@ -29,6 +29,13 @@ def unasked_differences(results: list[Result]) -> list[str]:
                 seeds[result.variant, f"has another batch plan than {base.variant}, unasked: {text}"].append(
                     result.seed
                 )
+        if result.parent.get("path") == base.parent.get("path") and result.parent.get("identity") != base.parent.get(
+            "identity"
+        ):
+            text = f"has another past than {base.variant}: {result.parent['path']} was remade between their forks"
+            seeds[result.variant, text].append(result.seed)
+        if result.state in FINISHED and result.progress.step == result.parent.get("step"):
+            seeds[result.variant, "took no step after its fork, so its result is its parent's"].append(result.seed)
         if any(note.startswith("NOT EXACT") for start in result.starts for note in start["notes"]):
             seeds[result.variant, "did not resume exactly; `resumable status` says where"].append(result.seed)
     notes = [f"{variant} (seed {', '.join(found)}) {text}." for (variant, text), found in seeds.items()]
@@ -44,12 +51,12 @@ def unasked_differences(results: list[Result]) -> list[str]:
 
 
 def _plan(result: Result) -> Settings:
-    settings, parent = result.settings, result.view.parent if result.view else None
+    settings = result.settings
     plan = {key: value for key, value in settings.items() if key.startswith(("train.", "data.", "micro_batches"))}
     # A sampler's own seed takes the place of the run's.
     own, runs = plan.pop("train.seed", None), settings.get(_ORDER, settings.get("seed"))
     plan[_ORDER] = runs if own is None else own
-    return plan | {_STEPS: result.start.get("total_steps"), _FORK: parent and parent["step"]}
+    return plan | {_STEPS: result.start.get("total_steps"), _FORK: result.parent.get("step")}
 
 
 def _within_variant(result: Result, first: Result) -> list[str]:

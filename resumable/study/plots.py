@@ -48,9 +48,8 @@ class Break:
 
 
 def breaks(result: Result) -> list[Break]:
-    parent = result.view.parent if result.view else None
     # A fork's ledger begins with its parent's starts, up to the one that wrote the bundle.
-    inherited = parent["start"] if parent else 0
+    inherited = result.parent.get("start", 0)
     starts = [start for start in result.starts if start["start"] > inherited]
     stops = [start["stop"] or {} for start in starts]
     steps = [start["progress"]["step"] for start in starts[1:]] + [result.progress.step]

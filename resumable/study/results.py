@@ -19,6 +19,7 @@ from resumable.view import RunView, read
 
 FINISHED = ("completed", "early_stopped")
 _SEED = re.compile(r"(^|[._])seed$|(^|\.)seeds(\.|$)")
+_RUN_NAME = re.compile(r"config\.((run|exp|experiment)_?)?name")  # From which a script builds its path.
 _LONGEST_VALUE = 40
 
 
@@ -47,12 +48,20 @@ class Result:
         return self.start.get("settings", {})
 
     @functools.cached_property
+    def parent(self) -> dict[str, Any]:
+        return (self.view and self.view.parent) or {}
+
+    @functools.cached_property
     def recipe(self) -> Settings:
         """The settings apart from seeds, the run's own path, and what changes nothing."""
-        texts = {key: value for key, value in self.settings.items() if key.startswith("config.") and type(value) is str}
-        # A script may also build its run's path from a name.
-        free = {*self.start.get("free", ()), *(key for key, text in texts.items() if Path(text).name == self.path.name)}
-        return {key: value for key, value in self.settings.items() if key not in free and not _SEED.search(key)}
+        incidental = self.start.get("incidental", ())
+        recipe = {
+            key: value
+            for key, value in self.settings.items()
+            if not (key in incidental or _SEED.search(key) or (_RUN_NAME.fullmatch(key) and value == self.path.name))
+        }
+        changed = [start for start in self.starts if any(note.startswith("As intended") for note in start["notes"])]
+        return recipe | ({"changed after step": sorted({s["progress"]["step"] for s in changed})} if changed else {})
 
     def value(self, metric: str, at: str) -> float | None:
         """The last one, or that of the step which the monitored score found best. Of a finished run only."""
@@ -70,6 +79,7 @@ class Result:
 def collect(paths: Sequence[str]) -> list[Result]:
     """Of one study, or of runs. The baseline's come first."""
     folders = list(dict.fromkeys(map(locate, paths)))
+    folders = [folder for folder in folders if not folder.is_file()] or folders  # A glob also finds a study's logs.
     studies = [folder for folder in folders if not is_remote(folder) and (folder / FILE).exists()]
     if not studies:
         return _grouped([_of_run(read(folder)) for folder in folders])

@@ -1,6 +1,7 @@
 """Separate seeds, forks, the difference of two runs, and replay."""
 
 import contextlib
+import inspect
 import math
 import random
 import shutil
@@ -11,6 +12,7 @@ from torch import nn
 
 import resumable as rs
 from resumable import forks
+from resumable.bundle.manifest import Manifest
 from tests.support import toy
 from tests.support.ranks import on_ranks
 
@@ -81,7 +83,7 @@ def test_an_unchanged_fork_of_any_bundle_gives_the_parents_bits(tmp_path):
     for name in rs.read(parent).bundles:
         rs.fork(parent, tmp_path / name, name)
         view = rs.read(tmp_path / name)
-        assert view.parent == {"path": str(parent), "bundle": name, "start": int(name[-1]), "step": view.progress.step}
+        assert view.parent.items() >= {"path": str(parent), "bundle": name, "step": view.progress.step}.items()
         assert view.history("train/loss") == rs.read(parent).history("train/loss")[: view.progress.step]
         toy.train(tmp_path / name, validate_every=4)
         assert toy.outcome(tmp_path / name) == expected
@@ -294,3 +296,64 @@ def test_latest_and_histories_agree_with_history(tmp_path):
     assert view.histories(["valid/acc", "none"]) == {"valid/acc": view.history("valid/acc"), "none": []}
     assert [view.latest(tag) for tag in view.tags] == [view.history(tag)[-1] for tag in view.tags]
     assert view.latest("none") is None
+
+
+def test_a_step_never_names_a_bundle_that_the_run_went_back_on(tmp_path):
+    toy.train(run := tmp_path / "run", save_every=5, keep_last=9)
+    toy.train(run, run={"resume": 5, "may_change": ["lr"]}, optimizer=lambda model: toy.adamw(model, 0.001))
+    uses = [rs.read(run).weights, lambda at: rs.diff(run, run, at), lambda at: rs.fork(run, tmp_path / "fork", at)]
+    for use in uses:
+        with pytest.raises(rs.ResumableError, match="name it: step-00000010-start-1"):
+            use(10)
+        use("step-00000010-start-1")
+
+
+def test_runs_are_the_same_only_if_their_ends_were_compared(tmp_path):
+    for name, momentum in ("a", 0.1), ("b", 0.9), ("c", 0.1):
+        with toy.open_run(tmp_path / name) as run:
+            model, _ = run.prepare(nn.BatchNorm1d(2, momentum=momentum), toy.adamw)
+            for step in run.steps(rs.Loader(torch.randn(40, 2), batch_size=4)):
+                for batch in step:
+                    step.backward(model(batch).exp().mean())
+                step.update()
+                if step.number == 7:
+                    break
+    assert "model running_mean" in rs.diff(tmp_path / "a", tmp_path / "b").tensors
+    assert rs.diff(tmp_path / "a", tmp_path / "c").same_bits
+    shutil.rmtree(tmp_path / "c" / "bundles")
+    assert not rs.diff(tmp_path / "a", tmp_path / "c").same_bits
+
+
+@pytest.mark.parametrize("reader", ["fork", "diff"])
+def test_a_live_run_may_prune_the_bundle_that_is_being_read(tmp_path, monkeypatch, reader):
+    options, verify, moved = {"keep_last": 1, "keep_best": 0}, Manifest.path, []
+
+    def move_on(manifest, name):
+        if not moved and name.endswith("safetensors") and inspect.stack()[1].function != "read":
+            moved.append(True)
+            toy.train_until(tmp_path / "run", 4, **options)
+        return verify(manifest, name)
+
+    toy.train_until(tmp_path / "run", 2, **options)
+    monkeypatch.setattr(Manifest, "path", move_on)
+    if reader == "fork":
+        rs.fork(tmp_path / "run", tmp_path / "fork")
+        assert rs.read(tmp_path / "fork").progress.step == 4
+    else:
+        assert rs.diff(tmp_path / "run", tmp_path / "run").bundle_steps == (4, 4)
+
+
+class ByEpoch(toy.Sequences):
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __getitem__(self, index):
+        index, frames = super().__getitem__(index)
+        return index, frames + self.epoch
+
+
+def test_replaying_with_a_live_runs_loader_leaves_no_trace(tmp_path):
+    toy.train(tmp_path / "calm", train=toy.loader(ByEpoch()))
+    loader = toy.loader(ByEpoch())
+    toy.train(tmp_path / "run", train=loader, before=lambda run: rs.replay(run.path, 1, loader))
+    assert toy.outcome(tmp_path / "run") == toy.outcome(tmp_path / "calm")

@@ -113,3 +113,12 @@ def test_tensors_are_batched_as_a_dataloader_would(dtype):
         assert [batch[0].stride() for batch in ours] == [batch[0].stride() for batch in theirs]
     with pytest.raises(rs.SampleError, match="Sample 1 of the train set raised IndexError"):
         list(rs.Loader(torch.utils.data.Subset(pairs, [0, 10]), batch_size=2))
+
+
+def test_a_subset_of_tensors_is_read_as_it_is_now():
+    subset = torch.utils.data.Subset(torch.arange(10), [0, 1])
+    loader = rs.Loader(subset, batch_size=2)
+    subset.indices = [8, 9]
+    assert sorted(next(iter(loader)).tolist()) == [8, 9]
+    subset.indices = torch.tensor([[0, 1, 2], [1, 2, 3]])  # Windows.
+    assert sorted(next(iter(loader)).tolist()) == subset.indices.tolist()

@@ -111,7 +111,7 @@ def test_a_torn_last_line_of_the_ledger_is_harmless(tmp_path, saved):
 def test_a_damaged_line_of_the_ledger_costs_only_that_line(tmp_path, saved):
     shutil.copytree(saved[0], tmp_path, dirs_exist_ok=True)
     (ledger,) = tmp_path.glob("ledger/*")
-    ledger.write_bytes(ledger.read_bytes().replace(b'"step": 3,', b'"step": 4,'))
+    ledger.write_bytes(ledger.read_bytes().replace(b'"step":3,', b'"step":4,'))
     toy.train(tmp_path)
     with pytest.warns(UserWarning, match="Line 4 of .* is damaged"):
         assert [step for step, _ in rs.read(tmp_path).history("train/loss")] == [1, 2, *range(4, 19)]

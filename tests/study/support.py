@@ -41,7 +41,7 @@ def write_run(path, scores, seed=1, status="completed", cause="", settings=None,
     for start, end in enumerate(ends, 1):
         first = {"kind": "start", "format": FORMAT, "time": 0, "cause": "", "parent": start - 1, "notes": []}
         first |= {"settings": settings, "total_steps": len(scores), "progress": dict(vars(progress))}
-        first |= {"free": ["config.out", "config.workers"]} | opening
+        first |= {"incidental": ["config.out", "config.workers"]} | opening
         records = [first]
         for score in scores[progress.step : end]:
             values = storable({"train/loss": 2 * score, "valid/loss": score})

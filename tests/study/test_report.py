@@ -5,6 +5,7 @@ import html.parser
 import io
 import json
 import math
+import shutil
 import subprocess
 import sys
 
@@ -15,6 +16,7 @@ import resumable as rs
 from resumable.study import plots, results
 from resumable.study.folder import Cell, Study
 from tests.study.support import invoke, write_run
+from tests.support import toy
 from tests.support.launchers import ROOT
 
 
@@ -114,7 +116,7 @@ def test_the_metric_and_its_step_can_be_chosen(tmp_path):
 
 def test_loose_runs_are_grouped_by_their_settings_apart_from_seeds_and_paths(tmp_path):
     def run(name, score, seed, lr, **more):
-        settings = {"config.lr": lr, "optimizer.lr": lr, "config.workers": seed, "config.folder": f"moved/{name}"}
+        settings = {"config.lr": lr, "optimizer.lr": lr, "config.workers": seed, "config.run_name": name}
         return write_run(tmp_path / name, [score], seed, settings=settings | more)
 
     runs = [run("p", 1.0, 1, 0.1), run("q", 7.0, 2, 0.01), run("r", 2.0, 2, 0.1), run("s", 4.0, 1, 0.01)]
@@ -225,3 +227,26 @@ def test_a_report_for_the_terminal_imports_nothing_slow(tmp_path):
     imported = {line.rpartition("|")[2].strip() for line in lines}
     assert "resumable.study.stats" in imported
     assert not imported & {"torch", "scipy.stats", "matplotlib", "jinja2", "submitit"}
+
+
+@pytest.mark.parametrize("key", ["activation", "engine", "config", "model_name", "model.config"])
+def test_runs_that_differ_in_a_name_are_not_pooled(tmp_path, key):
+    for seed, name in enumerate(["relu", "tanh"]):
+        toy.train(tmp_path / name, run={"seed": seed, "config": {key: name}}, max_steps=1)
+    assert len(report(tmp_path / "relu", tmp_path / "tanh")[0]) == 2
+
+
+def test_forks_with_another_past_or_no_future_are_told_apart(tmp_path):
+    def forked(name, at, max_steps=6):
+        rs.fork(tmp_path / "warm", tmp_path / name, at)
+        options = {"optimizer": lambda model: toy.adamw(model, 0.001), "run": {"may_change": ["lr"]}}
+        toy.train(tmp_path / name, max_steps=max_steps, **options)
+        return tmp_path / name
+
+    toy.train(tmp_path / "warm", max_steps=4, save_every=2)
+    early, late, idle = forked("early", 2), forked("late", 4), forked("idle", 4, max_steps=4)
+    assert len(report(early, late)[0]) == 2
+    assert "took no step after its fork" in str(report(idle)[1]) and "remade" not in str(report(early, late)[1])
+    shutil.rmtree(tmp_path / "warm")
+    toy.train(tmp_path / "warm", max_steps=4, save_every=2)
+    assert "was remade between their forks" in str(report(early, forked("again", 4))[1])

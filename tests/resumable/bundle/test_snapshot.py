@@ -2,7 +2,9 @@
 
 import contextlib
 import threading
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -22,24 +24,49 @@ WRITES = {
 }
 
 
-def train(path, steps, write, fused, at_step_3=lambda: None):
+def train(path, steps, write, fused, at_step_4=lambda: None):
+    held = SimpleNamespace()
+
+    def adam(model):
+        held.optimizer = torch.optim.Adam(model.parameters(), fused=fused)
+        return held.optimizer
+
+    def loss(model, batch):
+        if run.progress.step == 1:
+            held.moment = held.optimizer.state[model.weight]["exp_avg"]
+            held.array = held.moment.numpy() if write == "through an old array" else None
+            if write == "in shared memory":
+                held.moment.share_memory_()
+            held.address = held.moment.data_ptr()
+        if run.progress.step == 2:
+            WRITES[write](held.moment, held.array)
+        if run.progress.step == 3:
+            at_step_4()
+        return model(batch).square().mean()
+
     with toy.open_run(path) as run:
-        model, optimizer = run.prepare(nn.Linear(200, 200), lambda m: torch.optim.Adam(m.parameters(), fused=fused))
-        for step in run.steps(rs.Loader(torch.randn(8, 200), batch_size=2), max_steps=steps, save_every=2):
-            if step.number == 2:
-                moment = optimizer.state[model.weight]["exp_avg"]
-                array = moment.numpy() if write == "through an old array" else None
-                if write == "in shared memory":
-                    moment.share_memory_()
-                address = moment.data_ptr()
-            if step.number == 3:
-                WRITES[write](moment, array)
-            for batch in step:
-                step.backward(model(batch).square().mean())
-            step.update()
-            if step.number == 3:
-                at_step_3()
-    return steps > 2 and address == moment.data_ptr()
+        data = rs.Loader(torch.randn(8, 200), batch_size=2)
+        run.fit(nn.Linear(200, 200), loss, optimizer=adam, train=data, max_steps=steps, save_every=2)
+    return held.address == held.moment.data_ptr()
+
+
+def test_an_own_loop_may_do_anything_to_its_optimizer(tmp_path, monkeypatch):
+    def loop(path, steps):
+        with toy.open_run(path) as run:
+            model, optimizer = run.prepare(nn.Linear(200, 200), lambda model: torch.optim.Adam(model.parameters()))
+            views = []
+            for step in run.steps(rs.Loader(torch.randn(8, 200), batch_size=2), max_steps=steps, save_every=2):
+                for view in views:
+                    view.fill(0)
+                for batch in step:
+                    step.backward(model(batch).square().mean())
+                step.update()
+                views = [np.from_dlpack(optimizer.state[model.weight]["exp_avg"])]
+        return rs.read(path).digest(2)
+
+    expected = loop(tmp_path / "short", 2)
+    monkeypatch.setattr(Snapshot, "finish", lambda snapshot: None)  # Nothing may be left for it to do.
+    assert loop(tmp_path / "long", 3) == expected
 
 
 @pytest.mark.parametrize("fused", [False, True])
