@@ -1,7 +1,6 @@
 """Two bundles side by side, with one pair of tensors in memory at a time."""
 
 import math
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,8 @@ from resumable.bundle.read import Bundle
 # Elements that differ, all elements, the largest difference, and the difference's norm over the larger norm.
 Gap = tuple[int, int, float, float]
 
-_SLICE = 1 << 20  # Elements widened to 64 bits at a time.
+_SLICE = 1 << 16  # Elements widened to 64 bits at a time.
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def compare(one: Path, other: Path) -> tuple[dict[str, Gap], dict[str, tuple[Any, Any]], int]:
@@ -42,24 +42,24 @@ def _shown(node: Any) -> Any:
 
 
 def _gap(one: torch.Tensor, other: torch.Tensor) -> Gap | None:
-    if torch.equal(_bytes(one), _bytes(other)):
+    if torch.equal(_bits(one), _bits(other)):
         return None
-    differing, largest, squares = 0, [], torch.zeros(3, dtype=torch.float64)
-    for ours, theirs in _slices(one, other):
-        unequal = (_bytes(ours) != _bytes(theirs)).any(1)
-        wide = torch.complex128 if one.is_complex() else torch.float64
+    wide, figures = torch.complex128 if one.is_complex() else torch.float64, []
+    for ours, theirs in zip(one.reshape(-1).split(_SLICE), other.reshape(-1).split(_SLICE), strict=True):
+        unequal = _bits(ours) != _bits(theirs)
         ours, theirs = ours.to(wide), theirs.to(wide)
-        distance = (ours - theirs)[unequal].abs()  # An infinite mask that both have is no difference.
-        differing += len(distance)
-        largest += [distance.max()] if len(distance) else []
-        squares += torch.stack([part.abs().nan_to_num(math.nan, 0).square().sum() for part in (distance, ours, theirs)])
-    apart, *sizes = squares.sqrt().tolist()
-    return differing, one.numel(), torch.stack(largest).max().item(), apart / (max(sizes) or 1)
+        distance = (ours - theirs).abs().where(unequal, 0)  # An infinite mask that both have is no difference.
+        figures.append([unequal.count_nonzero().item(), distance.max().item(), *map(_size, (distance, ours, theirs))])
+    counts, largest, *norms = torch.tensor(figures, dtype=torch.float64).T
+    apart, *sizes = (column.norm().item() for column in norms)
+    return int(counts.sum()), one.numel(), largest.max().item(), apart / (max(sizes) or 1)
 
 
-def _bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.reshape(-1, 1).view(torch.uint8)
+def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.reshape(-1).view(_INTEGERS[tensor.element_size()])
 
 
-def _slices(one: torch.Tensor, other: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    return zip(one.reshape(-1).split(_SLICE), other.reshape(-1).split(_SLICE), strict=True)
+def _size(values: torch.Tensor) -> float:
+    """The norm, without infinite elements."""
+    norm = values.norm().item()
+    return norm if math.isfinite(norm) else values.abs().nan_to_num(math.nan, 0).norm().item()

@@ -25,6 +25,7 @@ class Bundle:
     def __init__(self, folder: Path, rank: int = 0, ranks: int = 1) -> None:
         self.manifest = Manifest.read(folder)
         self.manifest.verify(rank, ranks)
+        self._headers: tensorfile.Headers = {}
         path = self.manifest.path(self.manifest.state_file)
         try:
             with well_formed(path):
@@ -60,7 +61,7 @@ class Bundle:
         `accelerator` if they were saved from one.
         """
         with well_formed(self.manifest.folder):
-            reading = _Reading(self.manifest, accelerator)
+            reading = _Reading(self.manifest, self._headers, accelerator)
             node = self._node(place)
             if without:
                 node = {key: item for key, item in tree.children(node).items() if key not in without}
@@ -81,7 +82,7 @@ class Bundle:
         return tree.leaves(self._tree)
 
     def load_leaf(self, node: Any) -> torch.Tensor:
-        reading = _Reading(self.manifest, None)
+        reading = _Reading(self.manifest, self._headers, None)
         tensor = reading.fetch((), node, None)
         reading.finish()
         return tensor
@@ -96,7 +97,8 @@ class Bundle:
 class _Reading:
     """Plans the reads first, so that each file is opened once and nothing is touched if something does not fit."""
 
-    def __init__(self, manifest: Manifest, accelerator: torch.device | None) -> None:
+    def __init__(self, manifest: Manifest, headers: tensorfile.Headers, accelerator: torch.device | None) -> None:
+        self._headers = headers
         self._manifest, self._accelerator, self._unclaimed = manifest, accelerator, manifest.size
         self._reads: dict[str, list[tensorfile.Read]] = defaultdict(list)
         self._made: dict[Any, torch.Tensor] = {}
@@ -136,10 +138,10 @@ class _Reading:
         paths = {name: self._manifest.path(name) for name in self._reads}
 
         def read(name: str) -> None:
-            persist(lambda: tensorfile.read(paths[name], self._reads[name]))
+            persist(lambda: tensorfile.read(paths[name], self._reads[name], self._headers))
 
         with ThreadPoolExecutor(IO_THREADS) as pool:
-            list(pool.map(read, self._reads))
+            list(pool.map(read, paths) if len(paths) > 1 else map(read, paths))
         for target, source in self._copies:
             target.copy_(source)
 

@@ -11,6 +11,7 @@ import json
 import mmap
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -40,6 +41,7 @@ DTYPE_CODES = {
 }
 # (a stored tensor's key, how many of its elements to pass over, the tensor to fill from there)
 Read = tuple[str, int, torch.Tensor]
+Headers = dict[str, tuple[int, dict[str, Any]]]  # By a file's name: its header's size, and entries.
 # Large enough to keep a disk busy, and small enough to be in the processor's cache still when it is hashed.
 _BLOCK = 2 << 20
 _LARGEST_HEADER = 100_000_000  # The library's limit.
@@ -88,12 +90,16 @@ def _blocks(parts: Iterable[memoryview]) -> Iterator[memoryview]:
     yield block[:filled].data
 
 
-def read(path: Path, reads: Iterable[Read]) -> None:
-    with path.open("rb") as file:
+def read(path: Path, reads: list[Read], headers: Headers) -> None:
+    """`headers` remembers each file's, for those who read one tensor at a time."""
+    options: dict[str, Any] = {"cache_type": "none"} if is_remote(path) and len(reads) == 1 else {}  # No reading ahead.
+    with path.open("rb", **options) as file:
         size = file.seek(0, io.SEEK_END)
-        file.seek(0)
-        header_size = int.from_bytes(file.read(8), "little")
-        entries = json.loads(file.read(min(header_size, _LARGEST_HEADER)))
+        if path.name not in headers:
+            file.seek(0)
+            header_size = int.from_bytes(file.read(8), "little")
+            headers[path.name] = header_size, json.loads(file.read(min(header_size, _LARGEST_HEADER)))
+        header_size, entries = headers[path.name]
         # In the file's order, as an object store reads ahead.
         for key, skipped, target in sorted(reads, key=lambda each: entries[each[0]]["data_offsets"]):
             start, end = entries[key]["data_offsets"]

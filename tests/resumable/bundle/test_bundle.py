@@ -235,3 +235,12 @@ def test_a_file_system_that_does_not_take_direct_writes(tmp_path, monkeypatch, t
         patch.setattr(os, "write", reluctant)
         rs.bundle.save(tmp_path, state)
     assert spelled_out(rs.bundle.load(tmp_path)) == spelled_out(state)
+
+
+def test_reading_one_tensor_at_a_time_parses_a_header_once(tmp_path):
+    state = {str(number): torch.full((2,), number) for number in range(5)}
+    rs.bundle.save(tmp_path, state)
+    bundle = Bundle(tmp_path)
+    with mock.patch.object(json, "loads", wraps=json.loads) as parse:
+        assert spelled_out({key: bundle.load(key) for key in state}) == spelled_out(state)
+    assert parse.call_count == 1
