@@ -4,7 +4,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 INSTALL := install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test quick soak lint bench
+.PHONY: demo test quick soak lint bench bench-engines
 
 demo: .venv/has-library
 	$(BIN)/python experiments/demo.py
@@ -21,6 +21,9 @@ soak: .venv/has-tools
 # The peers get an environment of their own, where our tools do not slow their imports.
 bench: .venv-bench/has-peers
 	.venv-bench/bin/python -m experiments.benchmarks $(ONLY)
+
+bench-engines: .venv/has-tools
+	$(BIN)/python -m experiments.benchmarks engines memory
 
 lint: .venv/has-tools
 	$(BIN)/ruff check .

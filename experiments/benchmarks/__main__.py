@@ -2,6 +2,7 @@
 
 make bench
 make bench ONLY="steps save"
+make bench-engines
 """
 
 import argparse
@@ -23,8 +24,8 @@ GROUPS = {
 def main() -> None:
     modules = {name: module for module, names in GROUPS.items() for name in names}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("names", nargs="*", help=f"any of {', '.join(modules)}; by default, all")
-    names = parser.parse_args().names or list(modules)
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(modules)}")
+    names = parser.parse_args().names or [name for name in modules if modules[name] != "engines"]
     if unknown := [name for name in names if name not in modules]:
         parser.error(f"there is no benchmark {unknown[0]!r}")
     os.environ["HF_HUB_OFFLINE"] = "1"

@@ -76,10 +76,14 @@ def shards(scratch: Path, samples: int) -> Works:
 def small_tensors(scratch: Path, tensors: int) -> Works:
     state, folders = {f"layer.{number}": torch.rand(16) for number in range(tensors)}, new_folders(scratch)
     rs.bundle.save(scratch / "bundle", state)
+    with rs.Run(run := scratch / "run", device="cpu", verbose=False) as opened:
+        opened.prepare(nn.ModuleList(nn.Linear(4, 4) for _ in range(tensors // 2)))
+        list(opened.steps(rs.Loader(range(2), batch_size=1), save_every=1))
     return {
         "bundle.save": lambda: rs.bundle.save(next(folders), state),
         "torch.save, not durable": lambda: torch.save(state, scratch / "file"),
         "bundle.load": lambda: rs.bundle.load(scratch / "bundle"),
+        "the mean of two bundles": lambda: rs.read(run).weights([1, 2]),
         "torch.load": lambda: torch.load(scratch / "file"),
     }
 
@@ -120,13 +124,14 @@ def ledger(scratch: Path, steps: int) -> Works:
     """The steps have no model, so that a million take a minute or two."""
     run, data, folders = scratch / "run", rs.Loader(torch.zeros(1000), batch_size=1), new_folders(scratch)
 
-    def train(max_steps: int) -> None:
-        with rs.Run(run, resume=True, verbose=False) as opened:
+    def train(path: Path, max_steps: int) -> None:
+        with rs.Run(path, resume=True, verbose=False) as opened:
             for step in opened.steps(data, max_steps=max_steps):
                 for name in "error", "acc", "rate":
                     step.log(name, 1 / step.number)
 
-    train(steps)
+    train(run, steps)
+    rs.fork(run, scratch / "copy")
     more = itertools.count(steps + 1)
     return {
         "status": command("status", run),
@@ -136,7 +141,7 @@ def ledger(scratch: Path, steps: int) -> Works:
         "diff, with every step the same": command("diff", run, run),
         "fork": lambda: rs.fork(run, next(folders)),
         "replay of the last step": lambda: rs.replay(run, steps, data),
-        "a resume for one more step": lambda: train(next(more)),
+        "a resume for one more step": lambda: train(scratch / "copy", next(more)),
     }
 
 

@@ -103,7 +103,7 @@ def heavy():
 def test_a_kill_in_the_middle_of_an_upload(tmp_path, url, options):
     job = {"model": heavy, "max_steps": 6, "save_every": 2, "valid": None}
     in_parts = {**options, "default_block_size": 5 << 20}
-    assert attempt(1, die_at_request, url, in_parts, 4, ["UploadPart"], **job) == [KILLED]
+    assert attempt(1, die_at_request, url, in_parts, 3, ["UploadPart"], **job) == [KILLED]
     train(url, in_parts, **job)
     toy.train(tmp_path, **job)
     assert rs.read(url, options).starts[-1]["progress"]["step"] == 2
