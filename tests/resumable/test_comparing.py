@@ -1,7 +1,6 @@
 """Separate seeds, forks, the difference of two runs, and replay."""
 
 import contextlib
-import inspect
 import math
 import random
 import shutil
@@ -326,16 +325,18 @@ def test_runs_are_the_same_only_if_their_ends_were_compared(tmp_path):
 
 @pytest.mark.parametrize("reader", ["fork", "diff"])
 def test_a_live_run_may_prune_the_bundle_that_is_being_read(tmp_path, monkeypatch, reader):
-    options, verify, moved = {"keep_last": 1, "keep_best": 0}, Manifest.path, []
+    options, target = (
+        {"keep_last": 1, "keep_best": 0},
+        (forks, "copy_file") if reader == "fork" else (Manifest, "verify"),
+    )
 
-    def move_on(manifest, name):
-        if not moved and name.endswith("safetensors") and inspect.stack()[1].function != "read":
-            moved.append(True)
-            toy.train_until(tmp_path / "run", 4, **options)
-        return verify(manifest, name)
+    def move_on_first(*args, **more):
+        monkeypatch.undo()
+        toy.train_until(tmp_path / "run", 4, **options)
+        return getattr(*target)(*args, **more)
 
     toy.train_until(tmp_path / "run", 2, **options)
-    monkeypatch.setattr(Manifest, "path", move_on)
+    monkeypatch.setattr(*target, move_on_first)
     if reader == "fork":
         rs.fork(tmp_path / "run", tmp_path / "fork")
         assert rs.read(tmp_path / "fork").progress.step == 4
