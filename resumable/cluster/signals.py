@@ -14,7 +14,7 @@ from typing import Any
 
 from resumable.errors import Preempted
 
-_ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 CAN_SHIELD_WORKERS = sys.platform == "linux"
 
 
@@ -28,7 +28,7 @@ class Signals:
 
     def install(self) -> None:
         if threading.current_thread() is threading.main_thread():
-            for number in _ENDING:
+            for number in ENDING:
                 # What nohup or a shell's `&` has turned off stays off.
                 if number not in (signal.SIGHUP, signal.SIGINT) or signal.getsignal(number) != signal.SIG_IGN:
                     self._previous[number] = signal.signal(number, self._receive) or signal.SIG_DFL
@@ -73,7 +73,7 @@ def starting_workers(method: str | None) -> Iterator[None]:
     """Processes started inside are born with the signals blocked, so there is no instant at which one kills them."""
     if method == "spawn":
         multiprocessing.resource_tracker.ensure_running()  # Starting it unblocks them.
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, _ENDING if method in ("fork", "spawn") else ())
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, ENDING if method in ("fork", "spawn") else ())
     try:
         yield
     finally:
@@ -82,7 +82,7 @@ def starting_workers(method: str | None) -> Iterator[None]:
 
 def shield_worker(then: Callable[[int], None] | None, worker: int) -> None:
     """Launchers signal every process of a job, and a dead worker would fail the step that is about to be saved."""
-    signal.pthread_sigmask(signal.SIG_BLOCK, _ENDING)
+    signal.pthread_sigmask(signal.SIG_BLOCK, ENDING)
     threading.Thread(target=_follow_rank, args=(os.getppid(),), daemon=True).start()
     if then:
         then(worker)

@@ -7,18 +7,18 @@ import subprocess
 import sys
 from pathlib import Path
 
+from resumable.cluster.signals import ENDING
 from resumable.errors import ResumableError
 from resumable.forks import fork
 from resumable.study.folder import Cell, Study
 
 _THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
-_ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
 def attend(path: str, variant: str, seed: int) -> None:
     # Signals go to the whole group, so the command gets its own, and this process only has to outlive it.
     received: list[int] = []
-    for number in _ENDING:
+    for number in ENDING:
         signal.signal(number, lambda number, frame: received.append(number))
     cell = Cell(Study.read(Path(path)), variant, seed)
     record = {key: value for key, value in cell.record.items() if key not in ("exit", "signalled")}
