@@ -275,3 +275,10 @@ def test_a_mistake_is_named_and_leaves_the_folder_free(tmp_path, options, words)
     with pytest.raises((rs.ResumableError, ValueError), match=words):
         toy.train(tmp_path, **options)
     toy.train(tmp_path, run={"resume": False}, max_steps=1)
+
+
+def test_only_the_top_level_config_file_is_free_to_change(tmp_path):
+    toy.train(tmp_path, run={"config": {"config": "a.yaml", "model": {"config": "relu.yaml"}}}, max_steps=1)
+    with pytest.raises(rs.SettingsChanged, match=r"config\.model\.config"):
+        toy.train(tmp_path, run={"config": {"config": "a.yaml", "model": {"config": "tanh.yaml"}}}, max_steps=2)
+    toy.train(tmp_path, run={"config": {"config": "b.yaml", "model": {"config": "relu.yaml"}}}, max_steps=2)
