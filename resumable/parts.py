@@ -141,6 +141,10 @@ class Parts:
             settings |= schedule.settings()
         return settings | {tracked.key: True for tracked in self.tracked.values()}
 
+    def describe(self) -> dict[str, Any]:
+        """What the ledger's start record and each manifest say of the models."""
+        return {"models": self.engine.counts(), "bases": self.bases, "hugging_face": self.hugging_face}
+
     def tracked_digest(self) -> str:
         return digest([tracked.state() for tracked in self.tracked.values()])
 

@@ -68,9 +68,9 @@ class Start:
         self.notes += [f"As intended, {change}." for change in self._changes.values()]
         self.description: dict[str, Any] = {"settings": settings, "environment": environment}
         self.description["incidental"] = permission.incidental
-        self.description |= {"models": parts.engine.counts(), "request": origin.request, "bases": parts.bases}
+        self.description |= {"request": origin.request, **parts.describe()}
         identity = None if self.goes_back else self.past.get("identity")
-        self.description |= {"identity": identity or uuid.uuid4().hex, "hugging_face": parts.hugging_face}
+        self.description["identity"] = identity or uuid.uuid4().hex
 
         self.progress, self.kept = Progress(), self.past.get("kept", [])
         self.scores = readable(self.past.get("scores", {}))

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from resumable.errors import ResumableError
+from resumable.text import printable
 
 
 class Format(enum.StrEnum):
@@ -66,4 +67,4 @@ def report(
         sys.stdout.write(text)
     if form == Format.csv or output:  # A table has no place for them, and a file may go unread.
         for note in content.notes:
-            print(f"! {formats.printable(note)}", file=sys.stderr)
+            print(f"! {printable(note)}", file=sys.stderr)

@@ -10,14 +10,10 @@ from typing import Any
 
 from resumable.study.analysis import Report, Row
 from resumable.study.stats import Estimate
+from resumable.text import printable
 
 _NONE = "-"
 _WIDEST = 10_000
-
-
-def printable(text: str) -> str:
-    """On one line, and with no control character for a terminal to obey."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
 def caption(report: Report, metric: str) -> str:

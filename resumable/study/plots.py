@@ -17,9 +17,9 @@ from matplotlib.ticker import MaxNLocator
 
 from resumable.errors import ResumableError
 from resumable.study.analysis import Report, Row
-from resumable.study.formats import printable
 from resumable.study.results import FINISHED, Result
 from resumable.study.stats import Estimate, critical_t
+from resumable.text import printable
 
 MOST_CURVES = 10  # As many as there are colours.
 _MOST_POINTS, _LONGEST_LABEL, _WIDTH = 250, 40, 10.0
