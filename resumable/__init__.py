@@ -20,7 +20,7 @@ from resumable.scoring import EarlyStop
 from resumable.view import RunView, read
 
 if TYPE_CHECKING:
-    from resumable import optim
+    from resumable import optim, samplers
     from resumable.arguments import argument_parser
     from resumable.engines import DDP, FSDP, DeepSpeed, Elastic, LossScale
     from resumable.loader import Loader
@@ -69,6 +69,7 @@ __all__ = [
     "optim",
     "read",
     "replay",
+    "samplers",
 ]
 
 # These need torch, which takes seconds to import. Reading a run's status should not wait for it.
@@ -87,6 +88,7 @@ _ON_USE = {
     "argument_parser": "arguments",
     "optim": "optim",
     "replay": "replaying",
+    "samplers": "samplers",
 }
 
 if not TYPE_CHECKING:
@@ -95,5 +97,5 @@ if not TYPE_CHECKING:
         if name not in _ON_USE:
             raise AttributeError(f"module 'resumable' has no attribute {name!r}")
         module = collector.import_lastingly(f"resumable.{_ON_USE[name]}")
-        globals()[name] = module if name == "optim" else getattr(module, name)
+        globals()[name] = module if name in ("optim", "samplers") else getattr(module, name)
         return globals()[name]

@@ -7,7 +7,7 @@ from pathlib import Path
 from resumable.cluster.rendezvous import restarted_by
 from resumable.cluster.world import World
 from resumable.errors import Preempted, ResumableError
-from resumable.lock import acquire
+from resumable.lock import Claim, acquire
 from resumable.origin import Origin, find_origin, survey
 from resumable.redaction import Redactor
 from resumable.settings import Permission, Settings
@@ -33,16 +33,18 @@ def arrive(
         check(origin)
         return origin.start
 
-    def lock() -> None:
+    def lock() -> tuple[int, str]:
         try:
-            watch.lead(cleanup.enter_context(contextlib.closing(acquire(run, vet))))
+            lease = cleanup.enter_context(contextlib.closing(acquire(run, vet)))
+            watch.lead(lease, cleanup)
         except Exception as error:
             if not is_storage_fault(error):
                 raise
             raise ResumableError(redactor.text(f"{run} cannot be a run's folder: {error}")) from None
+        return lease.claim.number, lease.claim.token
 
-    world.on_first(lock)
-    origin = find_origin(run, resume, world, watch.lock)
+    watch.claim = Claim(run, *world.on_first(lock))
+    origin = find_origin(run, resume, world, watch.claim)
     if origin.stays_stopped:
         raise Preempted(origin.stays_stopped)
     world.on_first(lambda: check(origin))

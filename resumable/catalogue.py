@@ -1,7 +1,7 @@
 """Which bundles a run has, and which of them it keeps."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -13,7 +13,7 @@ from resumable.storage import names
 
 T = TypeVar("T")
 
-_ATTEMPTS = 10
+_ATTEMPTS = 50
 _NAME = re.compile(r"step-(\d{8,})-start-(\d+)(-weights)?")
 
 
@@ -44,6 +44,11 @@ class Retention:
         best = ranked(kept)[: self.best]
         return [item for number, item in enumerate(kept) if number >= len(kept) - self.last or item in best]
 
+    @classmethod
+    def sparing(cls, kept: Kept, usual: "Retention") -> "Retention":
+        """For a run that has not recorded its own: the usual one, unless that would delete some of `kept`."""
+        return usual if usual.select(kept) == kept else cls(len(kept), max(usual.best, len(ranked(kept))))
+
     def admits(self, kept: Kept, standing: Iterable[float]) -> bool:
         return sum(item[2] <= list(standing) for item in ranked(kept)) < self.best
 
@@ -69,7 +74,35 @@ class Catalogue:
         return [entry for entry in self.folders() if is_committed(self.path(entry))]
 
     def current(self) -> list[Entry]:
-        """The bundles that a resume may use, newest first. One that a manifest lists but is gone is among them."""
+        """The bundles that a resume may use, newest first. One that the run should have but has lost is among them."""
+        last_saved = next((entry for entry in self._saves() if not entry.weights_only), None)
+        return _with_newest(last_saved, self._listed())
+
+    def readable(self) -> list[Entry]:
+        """Newest first: the current ones, after the weights that a `break` may have left."""
+        last_saved = next(self._saves(), None)
+        return _with_newest(last_saved, list(dict.fromkeys([*self.committed()[:1], *self.current()])))
+
+    def latest_in_a_row(self) -> list[Entry]:
+        """The newest bundles, as far back as none was pruned between them. An old best one is not among them."""
+        chain = dict(Ledger(self.folder.parent).chain())
+        current = self.current()
+        kept_steps = {entry.step for entry in current}
+        if not chain:  # Without a ledger, there is no telling what was pruned.
+            return current[:1]
+        saves = (
+            entry for entry in self._saves() if not entry.weights_only and entry.step <= chain.get(entry.start, -1)
+        )
+        last_pruned = next((entry.step for entry in saves if entry.step not in kept_steps), -1)
+        return [entry for entry in current if entry.step > last_pruned]
+
+    def _saves(self) -> Iterator[Entry]:
+        """Newest first. A bundle without its manifest looks like one that was never committed; the ledger knows."""
+        for record in Ledger(self.folder.parent).saves_backwards():
+            yield Entry(record["start"], record["step"], record.get("weights_only", False))
+
+    def _listed(self) -> list[Entry]:
+        """What the newest sound manifest lists, after any newer bundle whose manifest is damaged."""
         unreadable: list[Entry] = []
         for entry in self.committed():
             if not entry.weights_only:
@@ -77,10 +110,6 @@ class Catalogue:
                     return unreadable + [Entry(start, step) for start, step, _ in reversed(kept)]
                 unreadable.append(entry)
         return unreadable
-
-    def readable(self) -> list[Entry]:
-        """Newest first: the current ones, after the weights that a `break` may have left."""
-        return list(dict.fromkeys([*self.committed()[:1], *self.current()]))
 
     def kept(self) -> Kept:
         return next(filter(None, map(self._kept_by, self.current())), [])
@@ -100,8 +129,8 @@ class Catalogue:
         if which == "best":
             # The ledger knows of a closing validation, but may also be ahead of the bundles.
             steps = [best_step, *(item[1] for item in ranked(self.kept())[:1])]
-            usable = [entry for entry in self.readable() if entry in committed]
-            found = [entry for step in steps for entry in usable if entry.step == step]
+            readable = self.readable()
+            found = [entry for step in steps for entry in readable if entry.step == step]
             if not found:
                 raise ResumableError(
                     f"{self.folder.parent} has no best bundle. That takes a finite monitored score, and keep_best > 0."
@@ -118,6 +147,10 @@ class Catalogue:
             )
         listed = ", ".join(entry.name for entry in reversed(committed)) or "none"
         raise ResumableError(f"{self.folder.parent} has no bundle {which!r}. Its bundles: {listed}.")
+
+
+def _with_newest(newest: Entry | None, entries: list[Entry]) -> list[Entry]:
+    return [newest, *entries] if newest and all(newest > entry for entry in entries) else entries
 
 
 def despite_pruning(runs: Sequence[Path], work: Callable[[], T]) -> T:

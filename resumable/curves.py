@@ -13,13 +13,15 @@ import google_crc32c
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
 from resumable.journal import open_journal
+from resumable.lock import Claim
 from resumable.trackers import Opening, Tracker
 
 
 class Curves(Tracker):
     """Points wait for `flush`, as many at once cost a fraction of each alone. A resume makes lost ones again."""
 
-    def __init__(self) -> None:
+    def __init__(self, claim: Claim) -> None:
+        self._claim = claim
         self._points: list[tuple[float, int, Mapping[str, float]]] = []
 
     def open(self, opening: Opening) -> None:
@@ -28,7 +30,7 @@ class Curves(Tracker):
         purge = Event(wall_time=time.time(), step=opening.step + 1, session_log=SessionLog(status=SessionLog.START))
         # TensorBoard reads a folder's files in the order of their names, which clocks of other machines could upset.
         path = opening.folder / "tensorboard" / f"events.out.tfevents.start-{opening.start:06d}"
-        self.journal = open_journal(path, _framed(version) + _framed(purge))
+        self.journal = open_journal(path, _framed(version) + _framed(purge), self._claim)
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
         self._points.append((time.time(), step, values))

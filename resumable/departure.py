@@ -2,51 +2,74 @@
 
 import contextlib
 import sys
-from pathlib import Path
+import time
 
 import torch.distributed as dist
 
 from resumable.cluster import environment, slurm
+from resumable.cluster.signals import BY_CTRL_C
 from resumable.cluster.world import World, is_agreed
-from resumable.errors import Preempted, ResumableError
+from resumable.errors import Diverged, Preempted, ResumableError
 from resumable.ledger import Ledger, report_ending
+from resumable.lock import Claim
 from resumable.probe import BY_CHECK
 from resumable.redaction import Redactor
 from resumable.watch import BY_COMMAND, WANTS_REQUEUE
 
+_LONGEST_CAUSE = 10_000  # An error may quote a whole batch, and the ledger's lines have a limit.
+_RANK_0_GOES_FIRST = 5.0
+
 
 def depart(
-    error: BaseException, run: Path, start: int, world: World, redactor: Redactor, is_recorded: bool
+    error: BaseException, claim: Claim, start: int, world: World, redactor: Redactor, is_recorded: bool
 ) -> tuple[str, str, BaseException]:
     """The run's status and its cause, and the error to raise. `is_recorded` says that this rank writes the ledger."""
     raised = _clearer(error, world)
     if isinstance(error, Preempted):
         status, cause = "preempted", error.cause
     elif isinstance(error, KeyboardInterrupt):
-        status, cause = "interrupted", "Ctrl-C"
+        status, cause = "interrupted", BY_CTRL_C
+    elif _is_pruned_trial(error):
+        status, cause = "pruned", "Optuna pruned the trial"
     else:
         status, cause = "failed", f"{type(error).__name__}: {error}" if raised is error else str(raised)
-    cause = redactor.text(cause)
+    cause = redactor.text(cause)[:_LONGEST_CAUSE]
     alone = world.size > 1 and not is_agreed(error)
     if alone or (status == "preempted" and not is_recorded and not is_agreed(error)):
         with contextlib.suppress(Exception):  # The storage may be what failed, and that error is the one to see.
+            claim.require_intact()
             # All that this rank saw of another's ending is a broken connection.
-            if status == "failed" and (report := Ledger(run).reported_ending(start)):
+            if status == "failed" and (report := Ledger(claim.run).reported_ending(start)):
                 status, cause = report["status"], report["cause"]
                 raised = Preempted(cause) if status == "preempted" else ResumableError(cause)
             else:
                 cause = f"rank {world.rank}: {cause}" if status == "failed" else cause
-                report_ending(run, start, world.rank, status, cause)
+                report_ending(claim.run, start, world.rank, status, cause)
     if alone:
         World.leave()
     return status, cause, raised
 
 
-def requeue(error: BaseException | None) -> None:
-    if isinstance(error, Preempted) and error.cause not in (BY_COMMAND, BY_CHECK, "Ctrl-C"):
-        message = slurm.requeue(asked=error.cause in WANTS_REQUEUE)
-        if message:
-            print(message, file=sys.stderr)
+def requeue(error: BaseException | None, world: World) -> None:
+    """The last thing that a run does, on every rank: ask Slurm for another turn, if `error` calls for one.
+
+    No rank exits before rank 0 has done so, as `srun -K` kills all tasks when the first exits with an error code.
+    """
+    if isinstance(error, Preempted) and error.cause not in (BY_COMMAND, BY_CHECK, BY_CTRL_C) and slurm.in_job():
+        is_alone = world.rank > 0 and not is_agreed(error)
+        if is_alone:  # Rank 0 may not have heard. If it has requeued the job by then, this does nothing.
+            time.sleep(_RANK_0_GOES_FIRST)
+        if (world.rank == 0 or is_alone) and (message := slurm.requeue(asked=error.cause in WANTS_REQUEUE)):
+            with contextlib.suppress(OSError):
+                print(message, file=sys.stderr, flush=True)
+    if isinstance(error, Preempted | Diverged) and is_agreed(error):
+        with contextlib.suppress(RuntimeError):  # A rank that has died meanwhile is no reason to end otherwise.
+            world.gather(None)
+
+
+def _is_pruned_trial(error: BaseException) -> bool:
+    """Known by name, as Optuna is no dependency."""
+    return any(kind.__name__ == "TrialPruned" for kind in type(error).__mro__)
 
 
 def _clearer(error: BaseException, world: World) -> BaseException:

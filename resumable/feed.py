@@ -11,7 +11,7 @@ from resumable.fetcher import Ticket
 from resumable.fingerprint import fingerprint
 from resumable.loader import Loader
 from resumable.plan import Plan
-from samplers.base import Batch
+from resumable.samplers import Batch
 
 
 class Share:
@@ -42,6 +42,7 @@ class Feed:
 
     def __init__(self, loader: Loader, plan: Plan, world: World, lockstep: bool, epoch: int, cur_step: int) -> None:
         self._shares = _shares(loader, plan, world, lockstep, epoch, cur_step)
+        self._loader = loader
         self._next: Share | Exception | None = None
 
     def take(self) -> Share:
@@ -54,6 +55,13 @@ class Feed:
         """Of the next micro-batch. If that cannot be loaded the error waits for its step, and the save goes ahead."""
         share = self._peek()
         return fingerprint(share.batch(0)) if isinstance(share, Share) and share.tickets else None
+
+    def is_repeatable(self) -> bool:
+        """Whether loading the next micro-batch a second time gives the same fingerprint."""
+        share = self._peek()
+        assert isinstance(share, Share)
+        with contextlib.closing(self._loader.fetch(share.tickets[:1])) as batches:
+            return fingerprint(next(batches)) == self.fingerprint()
 
     def close(self) -> None:
         self._shares.close()

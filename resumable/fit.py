@@ -51,7 +51,7 @@ def fit(
         and (monitor or options.get("early_stop") or run.follows_score)
     ):
         raise ResumableError("monitor, early stopping and ReduceLROnPlateau need a score. Pass valid=.")
-    options["settings"] = {"clip_norm": clip_norm, "norm_type": norm_type, **options.get("settings", {})}
+    options["settings"] = {"clip_norm": clip_norm, "norm_type": norm_type, **(options.get("settings") or {})}
 
     def backward(step: Step) -> None:
         for batch in step:

@@ -10,6 +10,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from resumable import ledger
 from resumable.bundle.manifest import Manifest, remove
 from resumable.catalogue import Catalogue, Entry, despite_pruning
 from resumable.errors import Busy, DamagedBundle, Fenced, ResumableError
@@ -19,6 +20,7 @@ from resumable.storage import FORMAT, check_format, copy_file, delete, locate, n
 
 _RECORD = "fork.json"
 _CAUSE = "this is where the fork begins"
+_CURVES_FILE = re.compile(r"events\.out\.tfevents\.start-(\d+)(\.\d+)?")
 
 
 def fork(
@@ -45,14 +47,19 @@ def fork(
 
 def _make(run: Path, source: Path, at: int | str) -> None:
     entry = _choose(source, at)
+    if entry.start not in Ledger(source).starts:
+        raise DamagedBundle(
+            f"The ledger of {source} lacks start {entry.start}, so a fork would have no history. Restore the file."
+        )
     record = {"format": FORMAT, "path": str(source), "at": str(at), "bundle": entry.name}
     identity = Manifest.read(Catalogue(source).path(entry)).info["identity"]
     record |= {"start": entry.start, "step": entry.step, "identity": identity}
-    with contextlib.closing(acquire(run, lambda: 0)) as lock:
+    with contextlib.closing(acquire(run, lambda: 0)) as lease:
         if not _is_made(run, source, at):
+            lease.begin_writing()
             publish(run / _RECORD, seal({**record, "whole": False}, indent=1))
             _copy(source, entry, run)
-            lock.confirm()
+            lease.confirm()
             publish(run / _RECORD, seal({**record, "whole": True}, indent=1))
 
 
@@ -107,14 +114,15 @@ def _copy(source: Path, entry: Entry, run: Path) -> None:
     # An interrupted attempt may have been at another bundle.
     for earlier in Catalogue(run).folders():
         remove(Catalogue(run).path(earlier))
-    for folder in "ledger", "tensorboard":
-        for name in names(run / folder):
-            delete(run / folder / name)
+    for name in filter(ledger.is_own_file, names(run / "ledger")):
+        delete(run / "ledger" / name)
+    for name in filter(_CURVES_FILE.fullmatch, names(run / "tensorboard")):
+        delete(run / "tensorboard" / name)
     _copy_bundles(source, entry, run)
     Ledger(source).copy(entry.start, entry.step, run, _CAUSE)
     # The fork's first start tells TensorBoard to drop the points after its step.
     for name in names(source / "tensorboard"):
-        if (start := re.search(r"\.start-(\d+)", name)) and int(start[1]) <= entry.start:
+        if (match := _CURVES_FILE.fullmatch(name)) and int(match[1]) <= entry.start:
             copy_file(source / "tensorboard" / name, run / "tensorboard" / name, may_link=False)
 
 

@@ -2,20 +2,22 @@
 
 import contextlib
 import io
+import os
 import threading
 from pathlib import Path
 from typing import IO
 
-from resumable.storage import is_remote, publish, sync
+from resumable.lock import Claim
+from resumable.storage import is_remote, publish
 
 _UPLOAD_SECONDS = 20.0
 _PIECE_BYTES = 1 << 20
 
 
-def open_journal(path: Path, head: bytes) -> "Journal":
+def open_journal(path: Path, head: bytes, claim: Claim) -> "Journal":
     """The file is whole from its first moment: it appears with `head` in it."""
     publish(path, head)
-    return _Uploaded(path, head) if is_remote(path) else Journal(path)
+    return _Uploaded(path, head, claim) if is_remote(path) else Journal(path)
 
 
 def pieces(path: Path, names: list[str]) -> list[Path]:
@@ -46,7 +48,7 @@ class Journal:
     def sync(self) -> None:
         with self._lock:
             self._write()
-        sync(self._path)
+        os.fsync(self._file.fileno())
 
     def close(self) -> None:
         self._file.close()
@@ -59,7 +61,8 @@ class Journal:
 class _Uploaded(Journal):
     """An object cannot be appended to, so the newest piece is written again as it grows, and then another begun."""
 
-    def __init__(self, path: Path, head: bytes) -> None:
+    def __init__(self, path: Path, head: bytes, claim: Claim) -> None:
+        self._claim = claim
         self._path, self._lock, self._waiting = path, threading.Lock(), bytearray(head)
         self._piece, self._uploaded = 0, len(head)
         self._uploading, self._closed = threading.Lock(), threading.Event()
@@ -74,6 +77,8 @@ class _Uploaded(Journal):
             with self._lock:
                 data = bytes(self._waiting)
             if len(data) > self._uploaded:
+                # In a folder that was deleted and used again, this name belongs to another run.
+                self._claim.require_intact()
                 publish(self._path.with_name(self._path.name + f".{self._piece:06d}" * bool(self._piece)), data)
                 self._uploaded = len(data)
             if len(data) >= _PIECE_BYTES:

@@ -19,11 +19,13 @@ from typing import Any
 import orjson
 
 from resumable.journal import Journal, open_journal, pieces, read_piece
+from resumable.lock import Claim
 from resumable.progress import Progress
 from resumable.storage import (
     FORMAT,
     SEAL_SIZE,
     check_format,
+    check_size,
     copy_file,
     names,
     publish,
@@ -68,7 +70,16 @@ def readable(values: Mapping[str, float | None]) -> dict[str, float]:
 def encode(record: Record) -> bytes:
     """A line of the ledger. In a step's, a value that is not finite becomes null."""
     # orjson is several times as quick, but refuses what settings may hold: huge integers, and undecodable file names.
-    return sealed(orjson.dumps(record, option=orjson.OPT_SERIALIZE_NUMPY)) if record["kind"] == "step" else seal(record)
+    is_step = record["kind"] == "step"
+    line = sealed(orjson.dumps(record, option=orjson.OPT_SERIALIZE_NUMPY)) if is_step else seal(record)
+    if len(line) > _LONGEST_LINE:
+        check_size(f"The record of step {record.get('step')}", len(line), _LONGEST_LINE, "Record fewer metrics.")
+    return line
+
+
+def is_own_file(name: str) -> bool:
+    """Whether a file of this name in `ledger/` is one that a run writes."""
+    return bool(_FILE.fullmatch(re.sub(r"\.(\d+|draft)$", "", name)))
 
 
 def mention(tag: str) -> bytes:
@@ -76,8 +87,17 @@ def mention(tag: str) -> bytes:
     return max(re.findall(r"[\w/. -]+", tag, re.ASCII), key=len, default="").encode()
 
 
-def open_segment(run: Path, start: int, opening: Record) -> Journal:
-    return open_journal(_path(run, start), seal({"kind": "start", "format": FORMAT, "time": time.time(), **opening}))
+def first_line(opening: Record) -> bytes:
+    """The record that begins a start's segment. One that is too long to be read back is refused."""
+    line = seal({"kind": "start", "format": FORMAT, "time": time.time(), **opening})
+    advice = "Keep large data out of config= and settings=: give its path or its hash instead."
+    check_size("The record of the run's settings", len(line), _LONGEST_LINE, advice)
+    return line
+
+
+def open_segment(claim: Claim, start: int, line: bytes) -> Journal:
+    """Begin a start's segment with its `first_line`."""
+    return open_journal(_path(claim.run, start), line, claim)
 
 
 def report_ending(run: Path, start: int, rank: int, status: str, cause: str) -> None:
@@ -180,6 +200,34 @@ class Ledger:
                     later.append(record)
         return Progress()
 
+    def saves_backwards(self) -> Iterator[Record]:
+        """The record of each bundle that was committed, newest first, also of those that have been pruned since."""
+        for start in reversed(self.starts):
+            yield from (record for record in self.backwards(start, b'"saved"') if record["kind"] == "saved")
+
+    def faults(self, saved_step: int) -> list[str]:
+        """What is damaged or missing in a ledger that should reach `saved_step`. Reads all of it."""
+        faults = []
+        for start, ending in self._files:
+            path = _path(self._run, start, ending)
+            if ending != "jsonl" and not _parse(read_bytes(path, _LONGEST_LINE), path):
+                faults.append(f"{path} does not match its checksum")
+        last_steps = dict(self.chain())
+        expected = 1
+        with warnings.catch_warnings(record=True) as damage:
+            warnings.simplefilter("always")
+            for start in self.starts:
+                if not self.opening(start):
+                    faults.append(f"{_path(self._run, start)} has no sound first line")
+                for record in self.records(start):
+                    if record["kind"] == "step" and record["step"] <= last_steps.get(start, 0):
+                        if record["step"] > expected:
+                            faults.append(f"the ledger lacks steps {expected:,} to {record['step'] - 1:,}")
+                        expected = record["step"] + 1
+        if expected <= saved_step:
+            faults.append(f"the ledger lacks steps {expected:,} to {saved_step:,}, which are saved")
+        return [str(warning.message) for warning in damage] + faults
+
     def steps(self, containing: bytes = b"") -> Iterator[Record]:
         """The records of each step that still counts and of its validation, in order."""
         for start, last_step in self.chain():
@@ -193,7 +241,7 @@ class Ledger:
         """Give another folder the history as it was when `start` had finished `step`, and a stop there."""
         *earlier, _ = self.chain(start, step)
         for number, _ in earlier:
-            for name in (name for name in self._names if name.startswith(f"start-{number:04d}.")):
+            for name in (name for name in self._names if name.startswith(f"start-{number:04d}.") and is_own_file(name)):
                 copy_file(self._run / "ledger" / name, to / "ledger" / name, may_link=True)
         reached = (r for r in self.records(start) if r["kind"] not in ("closing", "stop") and r.get("step", 0) <= step)
         stop = {"kind": "stop", "status": "interrupted", "cause": cause, "time": time.time(), "scores": {}}

@@ -15,9 +15,8 @@ from resumable.cluster import signals
 from resumable.errors import ResumableError, SampleError
 from resumable.fetcher import Failure, Fetcher, Ticket, unchanged
 from resumable.randomness import preserved
+from resumable.samplers import BatchSampler, ShardSampler, StatefulDistributedSampler, whole_number
 from resumable.shards import Reader, Shards
-from samplers import BatchSampler, ShardSampler, StatefulDistributedSampler
-from samplers.base import whole_number
 
 
 class Loader:
@@ -81,15 +80,31 @@ class Loader:
         generator = torch.Generator().manual_seed(0)
         return StatefulDataLoader(batches, batch_size=None, collate_fn=unchanged, generator=generator, **self._options)
 
+    @property
+    def workers(self) -> int:
+        """How many processes load the batches; 0 if this one does."""
+        return self._options.get("num_workers", 0)
+
     def settings(self) -> dict[str, Any]:
         if self.is_stream:
-            return {"sampler": "stream", "batch_size": self.batch_size, "workers": self._options.get("num_workers", 0)}
+            return {"sampler": "stream", "batch_size": self.batch_size, "workers": self.workers}
         return {**self.sampler.settings(), "seed": self.sampler.seed}
 
     def tell_epoch(self, epoch: int) -> None:
         self.epoch = epoch
         for dataset in _epoch_aware(self.dataset):
             dataset.set_epoch(epoch)
+
+    @contextlib.contextmanager
+    def at_epoch(self, epoch: int) -> Iterator[None]:
+        """Tell the data set another epoch for a while."""
+        before = self.epoch
+        self.tell_epoch(epoch)
+        try:
+            yield
+        finally:
+            if before is not None:
+                self.tell_epoch(before)
 
     def _fetch(self, tickets: Iterable[Ticket]) -> Iterator[Any]:
         if isinstance(self.dataset, Shards):

@@ -1,25 +1,32 @@
 """One writer for a run's folder.
 
-On a file system the kernel holds a lock, which ends with its process however that ends, and a second writer is
-refused. In an object store nobody can know whether the last writer is dead, so the newest one takes over.
+Two guards work together. The kernel's lock (`flock`) refuses a second writer outright, and ends with its process
+however that ends. But an object store has no such lock, many cluster file systems show it to one node only, and
+`rm -rf` takes it away. So each writer also leaves a numbered claim, and checks before it writes that its claim is
+still there and still the newest. Nobody can know whether a writer on another machine is dead, so the newest one wins.
 """
 
 import contextlib
 import errno
 import fcntl
 import os
+import platform
 import threading
 import time
+import uuid
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from resumable.errors import Busy, Fenced
-from resumable.storage import create, is_remote, make_folder, names, publish, read_bytes, seal, unseal
+from resumable.storage import create, delete, is_remote, make_folder, names, publish, read_bytes, seal, unseal
 
 # Readers take the lock for an instant to see whether it is free, and a killed process takes a moment to end.
 _PATIENCE = 2.0
 _HEARTBEAT_SECONDS = 10.0
 _SILENT_WHEN_DEAD = 60.0
+_LARGEST_CLAIM = 1000
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # As on Lustre without its flock option.
 _held: set[int] = set()
 
@@ -33,91 +40,197 @@ def _forget_in_child() -> None:
 os.register_at_fork(after_in_child=_forget_in_child)
 
 
-def acquire(run: Path, vet: Callable[[], int]) -> "Lock | Lease":
-    """`vet` gives the next start's number, or raises: a launch that will be refused anyway must not take over."""
-    if not is_remote(run):
-        make_folder(run)
-        try:
-            return Lock(run)
-        except OSError as error:
-            if error.errno not in _NO_LOCKS:
-                raise
-    return Lease(run, vet())
+@dataclass(frozen=True)
+class Claim:
+    """One writer's mark in a folder. Its number becomes the start's, so no two writers share a file's name."""
 
+    run: Path
+    number: int
+    token: str  # Tells it from the claim of the same number in a folder that was deleted and made again.
 
-def is_held(run: Path) -> bool:
-    if not is_remote(run):
-        with contextlib.suppress(OSError), (run / Lock.marker).open("rb") as file:
-            return not _try(file.fileno(), fcntl.LOCK_SH)
-    newest = _newest_claim(run)
-    claim = unseal(read_bytes(run / _claim_name(newest), 1000)) if newest else None
-    return time.time() - (claim or {}).get("alive", 0) < _SILENT_WHEN_DEAD
+    @property
+    def path(self) -> Path:
+        """The file that holds the claim. It is written once."""
+        return _claim_path(self.run, self.number)
 
+    def is_intact(self) -> bool:
+        """Whether the folder is still the one that was claimed, so that this start's file names are its own."""
+        return _read(self.path).get("token") == self.token
 
-class Lock:
-    marker, number, is_lost = "lock", 0, False
+    def is_newest(self) -> bool:
+        """Whether the claim is intact, and no later writer has taken over."""
+        return self.is_intact() and _newest_claim(self.run) == self.number
 
-    def __init__(self, run: Path) -> None:
-        self._descriptor = os.open(run / self.marker, os.O_RDWR | os.O_CREAT, 0o666)
-        _held.add(self._descriptor)
-        deadline = time.monotonic() + _PATIENCE
-        try:
-            while not _try(self._descriptor, fcntl.LOCK_EX):
-                if time.monotonic() > deadline:
-                    raise Busy(f"Another process is running in {run}. Wait for it, end it, or use another folder.")
-                time.sleep(0.02)
-        except BaseException:
-            self.close()
-            raise
-
-    def confirm(self) -> None:
-        """A lock cannot be taken away."""
-
-    def close(self) -> None:
-        _held.discard(self._descriptor)
-        os.close(self._descriptor)
+    def require_intact(self) -> None:
+        """Raise `Fenced` unless `is_intact`."""
+        if not self.is_intact():
+            raise Fenced(
+                f"{self.run} was deleted, moved or replaced while this process was running in it, "
+                "so this process writes nothing more there."
+            )
 
 
 class Lease:
-    """A claim, made by a conditional write, whose number becomes the start's: no two writers share a file's name."""
+    """The right to write to a folder, held by rank 0 until `close`."""
 
-    def __init__(self, run: Path, least: int) -> None:
-        self._run, self.number, self.is_lost = run, max(_newest_claim(run), least - 1), False
-        while True:
-            self.number += 1
-            self.marker = _claim_name(self.number)
-            with contextlib.suppress(FileExistsError):
-                create(run / self.marker, seal({"alive": time.time()}))
-                break
+    def __init__(self, run: Path, least: int, descriptor: int | None = None) -> None:
+        """Claim `run` with a number from `least` on. `descriptor` holds the kernel's lock, if there is one."""
+        self._descriptor = descriptor
+        self._loss: str | None = None
+        self._has_written = False
+        self.claim = _make_claim(run, least)
         self._closed = threading.Event()
         self._heart = threading.Thread(target=self._beat, name="resumable-lease", daemon=True)
         self._heart.start()
 
+    def begin_writing(self) -> None:
+        """Call before the first write. From then on, earlier writers stay fenced out for good."""
+        self.confirm()
+        self._has_written = True
+
     def confirm(self) -> None:
-        """Raise if a later start has taken over. If none has, any later start sees all that is written so far."""
-        self.is_lost = self.is_lost or _newest_claim(self._run) > self.number
-        if self.is_lost:
-            raise Fenced(f"Another process has taken over {self._run}, so this one commits nothing more.")
+        """Raise `Fenced` if the folder is no longer ours. Otherwise any later start sees all that is written so far."""
+        self.raise_if_lost()
+        try:
+            self.claim.require_intact()
+        except Fenced as error:
+            self._loss = str(error)
+            raise
+        if _newest_claim(self.claim.run) > self.claim.number:
+            self._loss = f"Another process has taken over {self.claim.run}, so this one commits nothing more."
+        self.raise_if_lost()
+
+    def raise_if_lost(self) -> None:
+        """Like `confirm`, but from what the heartbeat last saw, so that it never waits for the storage."""
+        if self._loss:
+            raise Fenced(self._loss)
 
     def close(self) -> None:
+        """Give the folder back. A launch that wrote nothing leaves no claim behind."""
         self._closed.set()
         self._heart.join()
         with contextlib.suppress(Exception):  # Silence says the same, only later.
-            publish(self._run / self.marker, seal({"alive": 0}))
+            if self.claim.is_intact():
+                if self._has_written:
+                    self._say_alive_at(0)
+                else:
+                    delete(_heartbeat_path(self.claim.path))
+                    delete(self.claim.path)
+        _unlock(self._descriptor)
 
     def _beat(self) -> None:
         while not self._closed.wait(_HEARTBEAT_SECONDS):
-            with contextlib.suppress(Exception):
+            with contextlib.suppress(Exception):  # The next save reports a fault that lasts.
                 self.confirm()
-                publish(self._run / self.marker, seal({"alive": time.time()}))
+                self._say_alive_at(time.time())
+
+    def _say_alive_at(self, moment: float) -> None:
+        publish(_heartbeat_path(self.claim.path), seal({"alive": moment}))
 
 
-def _claim_name(number: int) -> str:
-    return f"claims/{number:04d}"
+def acquire(run: Path, vet: Callable[[], int]) -> Lease:
+    """Become the folder's writer.
+
+    Args:
+        run: The folder, which is made if need be.
+        vet: Gives the next start's number, or raises: a launch that will be refused anyway must not take over.
+
+    Raises:
+        Busy: The kernel's lock shows that another process is writing there.
+    """
+    descriptor = None if is_remote(run) else _lock(run)
+    try:
+        return Lease(run, vet(), descriptor)
+    except BaseException:
+        _unlock(descriptor)
+        raise
+
+
+def is_held(run: Path) -> bool:
+    """Whether a process is writing to `run`. One that was killed on another machine counts for another minute."""
+    is_locked = _is_locked(run)
+    if is_locked:
+        return True
+    path = _claim_path(run, _newest_claim(run))
+    claim = _read(path)
+    if is_locked is False and claim.get("locked_by") == _kernel():
+        return False  # This kernel would show its lock if it were alive.
+    alive = (_read(_heartbeat_path(path)) or claim).get("alive", 0)
+    return time.time() - alive < _SILENT_WHEN_DEAD
+
+
+def _make_claim(run: Path, least: int) -> Claim:
+    token = uuid.uuid4().hex
+    record = seal({"alive": time.time(), "token": token, "locked_by": _kernel() if _is_locked(run) else None})
+    number = max(_newest_claim(run) + 1, least)
+    while True:
+        try:
+            create(_claim_path(run, number), record)
+        except FileExistsError:
+            number += 1
+        else:
+            return Claim(run, number, token)
+
+
+def _claim_path(run: Path, number: int) -> Path:
+    return run / "claims" / f"{number:04d}"
+
+
+def _heartbeat_path(claim: Path) -> Path:
+    return claim.with_name(f"{claim.name}.alive")
 
 
 def _newest_claim(run: Path) -> int:
     return max((int(name) for name in names(run / "claims") if name.isdecimal()), default=0)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        return unseal(read_bytes(path, _LARGEST_CLAIM)) or {}
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        return {}
+
+
+def _kernel() -> str:
+    """Names the running kernel, which containers with host names of their own still share."""
+    boot = Path("/proc/sys/kernel/random/boot_id")
+    return boot.read_text().strip() if boot.exists() else platform.node()
+
+
+def _lock(run: Path) -> int | None:
+    """Take the kernel's lock, and return the descriptor that holds it. None where the file system has no locks."""
+    make_folder(run)
+    descriptor = os.open(run / "lock", os.O_RDWR | os.O_CREAT, 0o666)
+    _held.add(descriptor)
+    deadline = time.monotonic() + _PATIENCE
+    try:
+        while not _try(descriptor, fcntl.LOCK_EX):
+            if time.monotonic() > deadline:
+                raise Busy(f"Another process is running in {run}. Wait for it, end it, or use another folder.")
+            time.sleep(0.02)
+    except BaseException as error:
+        _unlock(descriptor)
+        if isinstance(error, OSError) and error.errno in _NO_LOCKS:
+            return None
+        raise
+    return descriptor
+
+
+def _unlock(descriptor: int | None) -> None:
+    if descriptor in _held:
+        _held.remove(descriptor)
+        os.close(descriptor)
+
+
+def _is_locked(run: Path) -> bool | None:
+    """Whether this kernel knows of a lock on the folder. None if it cannot be asked."""
+    if is_remote(run):
+        return None
+    try:
+        with (run / "lock").open("rb") as file:
+            return not _try(file.fileno(), fcntl.LOCK_SH)
+    except OSError:
+        return None
 
 
 def _try(descriptor: int, mode: int) -> bool:

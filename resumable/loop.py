@@ -1,28 +1,34 @@
 """The steps of a run, and all that happens between two of them: record, validate, judge, save, stop."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Generator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from resumable.catalogue import Entry, Retention
 from resumable.cluster import environment
 from resumable.cluster.world import agreed, is_agreed
 from resumable.errors import Diverged, Preempted, ResumableError, SampleError
 from resumable.ledger import storable
+from resumable.loader import Loader
 from resumable.options import Options
 from resumable.parts import Parts
 from resumable.probe import BY_CHECK, Probe, is_checking
 from resumable.randomness import seed_all
 from resumable.recorder import Recorder
 from resumable.saver import Cadence, Saver
-from resumable.scoring import Judge, Standing
+from resumable.scoring import Judge, Standing, forget_scores
 from resumable.start import Start
 from resumable.step import Step
 from resumable.storage import persist
 from resumable.trackers import Tracker
 from resumable.validation import Abandoned, Lookout, Validation, validate
+from resumable.validation_data import ValidationData
 from resumable.watch import BY_CLOCK, PREEMPT, Watch, cause_in
+
+_FEW_SKIPS = 5
 
 
 class Loop:
@@ -53,6 +59,9 @@ class Loop:
         self._owes_validation = bool(validation and start.past.get("owes_validation"))
         self._saved_step = self.progress.step if start.resumed and not start.goes_back else None
         self._left = self._warned = False
+        self._save_is_due = False
+        self._last_skip: dict[str, Any] | None = None
+        self._checked_sets = set(validation.sets if validation else ())
         self._first_step = self.progress.step
         self._began = self._validating = 0.0
         self._probe = Probe(parts, start.number) if is_checking(folder) else None
@@ -66,7 +75,7 @@ class Loop:
         self._cleanup.enter_context(parts.engine.training(start.batching))
         self._saver = Saver(folder, start, parts.engine, watch, Retention(options["keep_last"], options["keep_best"]))
         self.recorder = Recorder(
-            folder, self._world, start, start.total_steps(self.progress), options["log_every"], trackers, verbose
+            watch, self._world, start, start.total_steps(self.progress), options["log_every"], trackers, verbose
         )
 
     def open(self) -> None:
@@ -74,12 +83,16 @@ class Loop:
         if self._repeats:
             assert self.outcome
             self.recorder.say(f"The run has finished at step {self.progress.step:,}, as {self.outcome[1]}.")
+            for note in self._start.edits:
+                self.recorder.say(note, important=True)
         if self._start.goes_back:
             self._save(self._start.standing)
         if self._probe and not self._owes_validation:
             self._probe.note(self.progress, self.scores)
 
     def steps(self) -> Generator[Step, None, None]:
+        for schedule in self._parts.schedules:
+            schedule.refuse_extra_step()
         if self._owes_validation:
             self._decide(None, set())
         while not self.outcome:
@@ -90,7 +103,8 @@ class Loop:
                 if self._world.size == 1:  # Other ranks would be in their step already.
                     self._rescue()
                 raise
-            self.step = Step(self._parts, share, self.progress, self._uniform, self._poll)
+            is_first = self.progress.step == self._first_step
+            self.step = Step(self._parts, share, self.progress, self._uniform, self._poll, self.is_users, is_first)
             if self.is_users:
                 self.step._seed_shared()
             try:
@@ -115,22 +129,34 @@ class Loop:
     def _between_steps(self, step: Step) -> None:
         standing, requests = self._count(step)
         if self.progress.skips_in_a_row >= self.options["max_skips"]:
-            assert step._skip
-            raise agreed(
-                Diverged(
-                    f"The run has diverged: {self.progress.skips_in_a_row} steps in a row were skipped, the last "
-                    f"because {step._skip['cause']}. The ledger names their samples. Mend the cause, such as too high "
-                    "a rate, and resume, from an earlier bundle if the weights are spoilt; or raise max_skips."
-                )
-            )
+            raise self._diverged()
         self._stopped = "stop" in requests
         if self._validation:
             self._owes_validation = step.every(self._validation.every) if self._validation.every else step.ends_epoch
         self._decide(standing, requests)
 
+    def _diverged(self) -> BaseException:
+        skipped, step = self.progress.skips_in_a_row, self.progress.step
+        cause = f", the last because {self._last_skip['cause']}" if self._last_skip else ""
+        return agreed(
+            Diverged(
+                f"The run has diverged: {skipped} steps in a row were skipped, up to step {step:,}{cause}. "
+                "The ledger names their samples. Fix the cause, such as too high a learning rate, and resume, from an "
+                "earlier bundle if the weights are corrupt; or raise max_skips."
+            )
+        )
+
+    def _has_ended_diverged(self) -> bool:
+        """A run that ends while it is skipping never reaches max_skips. A few skips may be only bad luck."""
+        skipped = self.progress.skips_in_a_row
+        return skipped >= max(_FEW_SKIPS, self.options["max_skips"] // 10) or (
+            skipped > 0 and not self.progress.updates
+        )
+
     def _count(self, step: Step) -> tuple[Standing | None, set[str]]:
         """Move the cursor past a step, and put it in the ledger."""
         record, requests = step._finish()
+        self._last_skip = record.get("skipped")
         self.step = None
         seconds = time.perf_counter() - self._began
         record["seconds"] = self.progress.seconds + seconds
@@ -161,10 +187,13 @@ class Loop:
             self._probe.kill_if_due(self.progress.step, self._saver.wait)
             requests |= {"save"} if self.progress.step == self._probe.save_step else set()
             requests |= {PREEMPT + BY_CHECK} if self.progress.step >= self._probe.last_step else set()
-        cause = cause_in(requests)
+        if cause := cause_in(requests):
+            self._watch.hear(cause)
         self.outcome = self._ending() or (("preempted", cause) if cause else None)
         complaint = self._missing_score()
-        if self.outcome or "save" in requests or self._saver.wants(standing) or (complaint and self._validation):
+        self._save_is_due |= "save" in requests
+        cannot_wait = self.outcome or self._saver.wants(standing) or (complaint and self._validation)
+        if cannot_wait or (self._save_is_due and self._saver.wait_unless_stuck()):
             self._save(standing)
         else:
             self._saver.check()
@@ -180,7 +209,9 @@ class Loop:
         assert self._validation
         began, lookout = time.perf_counter(), Lookout(self._parts, self._watch.poll)
         try:
-            values = validate(self._parts, self._validation, self.options["equal_shares"], lookout)
+            with self._as_after_last_step():
+                seen = self._start.validation_data
+                values = validate(self._parts, self._validation, self.options["equal_shares"], lookout, seen)
         except Abandoned:
             if cause_in(lookout.requests) == BY_CLOCK and self.progress.step == self._first_step:
                 raise agreed(
@@ -204,6 +235,13 @@ class Loop:
         self.recorder.scores(values, self.progress, closing=False)
         return standing
 
+    def _as_after_last_step(self) -> contextlib.AbstractContextManager[None]:
+        """The training set's epoch may reach a validation set. One that a resume makes up must see the same epoch."""
+        train = self._start.train
+        if self.progress.step != self._first_step or train.is_stream:  # A stream has always read ahead.
+            return contextlib.nullcontext()
+        return train.at_epoch(self.progress.epoch if self.progress.cur_step else self.progress.epoch - 1)
+
     def _rescue(self) -> None:
         """An error between two steps need not cost the finished ones."""
         if self.progress.step and self._saved_step != self.progress.step:
@@ -220,6 +258,15 @@ class Loop:
         if self.outcome[0] == "preempted":
             raise agreed(Preempted(self.outcome[1]))
         self._watch.signals.act_at_once()  # All is saved.
+        if self._has_ended_diverged():
+            raise self._diverged()
+        if skipped := self.progress.skips_in_a_row:
+            which = f"its last {skipped} steps were skipped" if skipped > 1 else "its last step was skipped"
+            self.outcome = self.outcome[0], f"{self.outcome[1]}, but {which}"
+            self.recorder.say(f"The run has ended, but {which}. `rs.read(path).skips` says why.", important=True)
+        if self.progress.step == self._first_step:  # In the start that took the last step, its save has read ahead.
+            with contextlib.suppress(Exception):  # As then: the data set need not have an epoch after the last.
+                self._start.train.tell_epoch(self.progress.epoch)
         if self._validation and not self.scores:
             self.add_validation(validate(self._parts, self._validation, self.options["equal_shares"]), 0.0)
         seed_all(self._world.device, self._parts.seeds.init, "after", self.progress.step)
@@ -253,6 +300,7 @@ class Loop:
             state = self._parts.state(self.progress)
             # Reading ahead comes first, as a new epoch can bring a new layout.
             info["next_batch"] = self._feed.fingerprint()
+            info["validation_data"] = dict(self._start.validation_data.records)
             info |= {"layout": self._start.plan.layout, "scores": storable(self.scores)}
             info |= {
                 "stopped_within": self._limits if self._stopped else None,
@@ -261,7 +309,29 @@ class Loop:
         prunes, optimizers_rest = not self.progress.skips_in_a_row, not self.is_users
         self._saver.save(entry, state, info, standing, self.recorder, prunes, optimizers_rest)
         self._saved_step = entry.step
+        self._save_is_due = False
         self._cadence.saved()
+
+    def check_validation_sets(self, sets: Mapping[str, Loader]) -> ValidationData | None:
+        """Before `run.validate`: compare the sets that this start has not seen yet with those behind earlier scores.
+
+        Returns what should see the sets' batches, if their scores will count. Every rank calls it.
+        """
+        if self.step is None:
+            return None
+        seen = self._start.validation_data
+        for name in [name for name in sets if name not in self._checked_sets]:
+            self._checked_sets.add(name)
+            # A loop may choose other data for each validation, and a resume must not be refused for that.
+            is_steady = self._world.on_first(functools.partial(seen.is_steady, name))
+            if is_steady and (change := self._start.check_validation_set(name, sets[name])):
+                self.recorder.note(f"As intended, {change}.")
+                if self._judge.monitor.startswith(f"{name}/"):
+                    forget_scores(self.progress)
+                    self._saver.forget_scores()
+            elif is_steady is None and self._world.rank == 0 and (change := seen.change(name, sets[name])):
+                self.recorder.note(f"Unless the loop changes it on purpose, {change}.")
+        return seen
 
     def add_validation(self, values: Mapping[str, float], seconds: float) -> None:
         """Of `run.validate`."""

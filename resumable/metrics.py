@@ -6,10 +6,12 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
+
 from resumable.cluster.world import Carrier, Rows, World, agreed
 from resumable.errors import ResumableError
 from resumable.output import Mean, Sum, scalar
-from samplers.keys import derive_key
+from resumable.samplers import derive_key
 
 # (a metric's name, which of its sums)
 Key = tuple[str, str]
@@ -20,6 +22,13 @@ FIGURES = ("loss", "data_seconds", "busy_seconds", "gpu_peak_gb")
 _RESERVED = ("loss", "lr", "grad_norm", "loss_scale", "nonfinite")
 
 
+def snapshot(what: str, value: Any) -> Any:
+    """A number as it is now, as its tensor may be written to again. On an accelerator this does not wait for it."""
+    if isinstance(value, torch.Tensor) and not value.is_cpu:
+        return value.detach().clone()
+    return value if value is None or type(value) in (int, float) else scalar(what, value)
+
+
 class Tally:
     """The terms of each metric. They are read and added late, which spares the accelerator a wait for each batch."""
 
@@ -28,9 +37,7 @@ class Tally:
 
     def add(self, name: str, value: Any, weight: Any, samples: int) -> None:
         """`weight` None makes it a sum. `samples` are counted as left out if the value is not finite."""
-        self._entries.append(
-            (name, value.detach() if getattr(value, "requires_grad", False) else value, weight, samples)
-        )
+        self._entries.append((name, snapshot(name, value), snapshot(f"The weight of {name}", weight), samples))
 
     def add_metrics(self, prefix: str, metrics: Mapping[str, Any], weight: float, samples: int) -> None:
         for name, metric in metrics.items():

@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from typing import Any, TypedDict
 
+from resumable.catalogue import Retention
 from resumable.errors import ResumableError
+from resumable.origin import Origin
+from resumable.samplers import whole_number
 from resumable.scoring import EarlyStop
-from samplers.base import whole_number
 
 
 class Options(TypedDict, total=False):
@@ -14,8 +16,8 @@ class Options(TypedDict, total=False):
     micro_batches: int | None  # In a step, over all ranks. By default, the ranks at the run's first start.
     equal_shares: bool  # For losses with collectives: every rank gets as many micro-batches, of the same sizes.
     save_every: int | str | None  # Steps, or a time.
-    keep_last: int
-    keep_best: int
+    keep_last: int  # By default 2, and at a resume what the run had.
+    keep_best: int  # By default 1, likewise.
     monitor: str | None  # By default, the loss of the (first) validation set.
     mode: str
     early_stop: EarlyStop | None
@@ -50,10 +52,21 @@ _LEAST = {
 }
 
 
-def complete(given: Options) -> Options:
+def earlier_retention(origin: Origin) -> Options:
+    """What the run has kept so far. Falling back to the defaults would delete bundles that the user has asked for."""
+    if recorded := origin.latest.get("retention") or origin.past.get("retention"):
+        return {"keep_last": recorded["last"], "keep_best": recorded["best"]}
+    usual = Retention(_DEFAULTS["keep_last"], _DEFAULTS["keep_best"])
+    guess = Retention.sparing(origin.past.get("kept", []), usual)
+    return {"keep_last": guess.last, "keep_best": guess.best}
+
+
+def complete(given: Options, earlier: Options) -> Options:
+    """Check the `given` options, and fill in the rest from the run's `earlier` ones or else the defaults."""
     if unknown := sorted(given.keys() - _DEFAULTS.keys()):
         raise ResumableError(f"There is no option {unknown[0]!r}. The loop's options: {', '.join(_DEFAULTS)}.")
-    options: Any = _DEFAULTS | given
+    options: Any = _DEFAULTS | earlier | given
+    options["settings"] = options["settings"] or {}
     for name, least in _LEAST.items():
         if options[name] is not None or _DEFAULTS.get(name) is not None:
             options[name] = whole_number(name, options[name], least)

@@ -13,7 +13,7 @@ from resumable.cluster.world import World, agreed
 from resumable.errors import DamagedBundle, ResumableError
 from resumable.forks import require_whole
 from resumable.ledger import Ledger
-from resumable.lock import Lease, Lock
+from resumable.lock import Claim
 from resumable.storage import is_remote, is_storage_fault, names, persist
 from resumable.watch import BY_CLOCK, BY_COMMAND
 
@@ -28,6 +28,8 @@ class Origin:
     bundle: Bundle | None = None
     # What the run was started or saved with. Empty for a new run.
     past: dict[str, Any] = field(default_factory=dict)
+    latest: dict[str, Any] = field(default_factory=dict)  # The latest start's record, which may have saved nothing.
+    code: dict[str, str] = field(default_factory=dict)  # Hashes of the source files that made the bundle.
     request: str | None = None  # The bundle that `resume=` names.
     goes_back: bool = False
     ending: dict[str, Any] | None = None  # The last start's stop record, if it finished the run.
@@ -36,23 +38,21 @@ class Origin:
     notes: list[str] = field(default_factory=list)
 
 
-def find_origin(
-    run: Path, resume: bool | int | str, world: World, lock: Lock | Lease | None, again: bool = False
-) -> Origin:
-    """Rank 0 brings the lock."""
-    origin, candidates = world.on_first(lambda: survey(run, resume, lock.number if lock else 0, again))
+def find_origin(run: Path, resume: bool | int | str, world: World, claim: Claim, again: bool = False) -> Origin:
+    """Every rank calls it."""
+    origin, candidates = world.on_first(lambda: survey(run, resume, claim.number, again))
     if world.size > 1:
-        marker = run / world.on_first(lambda: str(lock and lock.marker))
         first = world.on_first(lambda: str(run))
         cure = f"All ranks must name one folder on shared storage, and rank 0 names {first}."
         # Another name may be another mount of the same folder, but is more often a timestamp.
         patience = _VISIBLE_WITHIN if str(run) == first else _VISIBLE_WITHIN / 20
-        world.together(lambda: _await(marker.parent, [marker.name], cure, patience))
+        world.together(lambda: _await(claim.path.parent, [claim.path.name], cure, patience))
     faults: list[str] = []
     for entry in candidates:
         origin.bundle, fault = _open(Catalogue(run).path(entry), world)
         if origin.bundle:
             origin.past = origin.bundle.manifest.info
+            origin.code = world.on_first(lambda: _code_of(run, origin.past["start"]))
             origin.notes += [f"DAMAGED BUNDLE: {fault}. Falling back to {entry.name}." for fault in faults]
             return origin
         faults.append(fault)
@@ -78,9 +78,6 @@ def survey(run: Path, resume: bool | int | str, claim: int = 0, again: bool = Fa
         origin.stays_stopped = ending["cause"] if restarted_by() == "torchrun" else None
     origin.ending = ending if ending and ending["status"] in ("completed", "early_stopped") else None
     candidates = catalogue.current()
-    # A bundle without its manifest looks like one that was never committed. The ledger knows better.
-    if (last := _last_saved(ledger, starts)) and last not in candidates and last > max(candidates, default=Entry(0, 0)):
-        candidates.insert(0, last)
     has_begun = bool(candidates or ledger.progress().step or (catalogue.folders() and not starts))
     if resume is False and has_begun:
         raise ResumableError(f"{run} holds a run already. Pass resume=True to continue it, or choose another folder.")
@@ -96,12 +93,14 @@ def survey(run: Path, resume: bool | int | str, claim: int = 0, again: bool = Fa
                 )
             origin.goes_back, candidates = True, [chosen]
     origin.past = opening if has_begun and "environment" in opening else {}
+    origin.latest = origin.past
     return origin, candidates or ([] if starts else catalogue.folders())
 
 
-def _last_saved(ledger: Ledger, starts: list[int]) -> Entry | None:
-    records = (record for start in reversed(starts) for record in ledger.backwards(start))
-    return next((Entry(record["start"], record["step"]) for record in records if record["kind"] == "saved"), None)
+def _code_of(run: Path, start: int) -> dict[str, str]:
+    ledger = Ledger(run)
+    opening = ledger.opening(start) if start in ledger.starts else None
+    return (opening or {}).get("code", {})
 
 
 def _request_behind(catalogue: Catalogue, candidates: list[Entry]) -> str | None:

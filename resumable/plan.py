@@ -5,8 +5,7 @@ from typing import Any
 
 from resumable.errors import ResumableError
 from resumable.randomness import Seeds
-from samplers import ShardSampler
-from samplers.base import Batch, BatchSampler, split
+from resumable.samplers import Batch, BatchSampler, ShardSampler, split
 
 
 class Plan:

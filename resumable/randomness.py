@@ -1,16 +1,19 @@
 """Keyed randomness: the global generators are set from where the run is, so they have no state to save."""
 
 import contextlib
+import os
 import random
+import threading
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
 
 from resumable.errors import ResumableError
-from samplers.base import whole_number
-from samplers.keys import derive_key
+from resumable.samplers import derive_key, whole_number
+
+BY_ARGUMENT = "Run(seed=)"
 
 
 class Seeds(NamedTuple):
@@ -35,6 +38,67 @@ class Seeds(NamedTuple):
 
     def settings(self, seed: int) -> dict[str, int]:
         return {"seed": seed} | {f"seeds.{name}": own for name, own in self._asdict().items() if own != seed}
+
+
+class _Generators:
+    """Who is using the global generators, of which a process has only one set."""
+
+    threads: ClassVar[list[int]] = []  # One entry for each run that is open.
+    outer_seed: int | None = None
+    seed_left_by_run: int | None = None
+
+
+os.register_at_fork(after_in_child=_Generators.threads.clear)
+
+
+@contextlib.contextmanager
+def owning_generators() -> Iterator[None]:
+    """Surrounds a run. One in another thread would draw from the same generators, so it is refused."""
+    thread = threading.get_ident()
+    _Generators.threads.append(thread)
+    try:
+        if _Generators.threads[0] != thread:
+            raise ResumableError(
+                "Another thread of this process is inside a Run. The two would share Python's, NumPy's and torch's "
+                "random generators, and neither could be repeated. Run them one after the other (in Optuna, "
+                "n_jobs=1), or in separate processes."
+            )
+        yield
+    finally:
+        _Generators.seed_left_by_run = torch.initial_seed()
+        if thread in _Generators.threads:  # Not in a forked child.
+            _Generators.threads.remove(thread)
+
+
+def manual_seed() -> int | None:
+    """What `torch.manual_seed` was last given, if that was the script's doing.
+
+    torch starts from 64 random bits, and so do our keys, while people choose small seeds.
+    """
+    seed = torch.initial_seed()
+    return seed if seed < 2**32 else None
+
+
+def outer_seed() -> int | None:
+    """What the script has last given to `torch.manual_seed` outside a run."""
+    if torch.initial_seed() != _Generators.seed_left_by_run and not _Generators.threads:
+        _Generators.outer_seed = manual_seed()
+    return _Generators.outer_seed
+
+
+def choose_seed(given: int | None, in_config: Any, outer: int | None) -> tuple[int, str | None]:
+    """The run's seed, and where the script has put it. Without any, it is 0.
+
+    Args:
+        given: The `seed=` of the run.
+        in_config: What the config has under "seed".
+        outer: The result of `outer_seed`.
+    """
+    if given is not None:
+        return whole_number("seed", given, 0), BY_ARGUMENT
+    if type(in_config) is int and in_config >= 0:
+        return in_config, "the config's seed"
+    return (0, None) if outer is None else (outer, "torch.manual_seed")
 
 
 def seed_host(*position: int | str) -> int:

@@ -2,13 +2,14 @@
 
 import contextlib
 import json
+import threading
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from resumable.bundle.manifest import LARGEST_JSON
 from resumable.catalogue import Entry
-from resumable.cluster import environment
 from resumable.cluster.rendezvous import launcher
 from resumable.cluster.world import World
 from resumable.curves import Curves
@@ -16,12 +17,13 @@ from resumable.display import Display
 from resumable.drift import recorded_fingerprints, step_fingerprint
 from resumable.gauges import Gauges
 from resumable.journal import Journal
-from resumable.ledger import Ledger, Record, add_note, encode, open_segment, storable
+from resumable.ledger import Ledger, Record, add_note, encode, first_line, open_segment, storable
 from resumable.progress import Progress
 from resumable.randomness import preserved
 from resumable.start import Start
-from resumable.storage import persist, publish, seal
+from resumable.storage import names, persist, publish, read_bytes, seal
 from resumable.trackers import Opening, Tracker
+from resumable.watch import Watch
 
 # The ledger restates all counters this often, so that a reader finds them near its end.
 _RESTATE_EVERY = 500
@@ -34,7 +36,7 @@ Timing = tuple[float, float, list[list[float]]]
 class Recorder:
     def __init__(
         self,
-        folder: Path,
+        watch: Watch,
         world: World,
         start: Start,
         total_steps: int | None,
@@ -42,12 +44,15 @@ class Recorder:
         trackers: Sequence[Tracker],
         verbose: bool,
     ) -> None:
-        self._folder, self._world, self._start = folder, world, start
+        self._watch, self._folder = watch, watch.claim.run
+        self._world, self._start = world, start
         self._total_steps, self._log_every = total_steps, log_every
-        self._display, self._curves, self._trackers = Display(verbose), Curves(), list(trackers)
+        self._display, self._curves, self._trackers = Display(verbose), Curves(watch.claim), list(trackers)
         self._ledger: Journal | None = None
         self._recorded: dict[int, str] = {}
         self._gauges = Gauges(world)
+        self._notes: list[str] = []
+        self._noting: threading.Thread | None = None
 
     @property
     def is_open(self) -> bool:
@@ -61,15 +66,18 @@ class Recorder:
         cause = f"{'gone back to' if start.goes_back else 'resumed from'} {Entry(parent, progress.step).name}"
         opening = {"cause": cause if parent else "from the beginning", "parent": parent, "progress": vars(progress)}
         opening |= {"total_steps": self._total_steps, "notes": start.notes, "launcher": launcher(), **start.description}
-        opening |= {"layout": start.plan.layout, "code": environment.code()}
+        opening |= {"layout": start.plan.layout, "code": start.code}
+        line = first_line(opening)
+        assert self._watch.lease
+        persist(self._watch.lease.begin_writing)
         if not start.has_changes:
             self._recorded = persist(lambda: recorded_fingerprints(folder, parent, progress.step, start.description))
-        persist(lambda: publish(folder / "run.json", json.dumps(start.description, indent=2).encode() + b"\n"))
+        persist(lambda: _write_summary(folder / "run.json", start.description))
         shown = 0 if start.goes_back else max(progress.step, persist(lambda: Ledger(folder).progress().step))
         identity, settings = start.description["identity"], start.description["settings"]
         facts = Opening(folder, identity, start.number, progress.step, shown, settings)
         persist(lambda: self._curves.open(facts))
-        self._ledger = persist(lambda: open_segment(folder, start.number, opening))
+        self._ledger = persist(lambda: open_segment(self._watch.claim, start.number, line))
         self._display.begin(folder, start.description, progress, self._total_steps, start.notes)
         self._tell_others("open", facts)
 
@@ -119,14 +127,30 @@ class Recorder:
             f"NOT EXACT: step {step:,} differs from when it was first run. The code or the data has changed, or the "
             "script keeps state that no bundle holds. `resumable check` finds out which."
         )
+        self.note(text)
+
+    def note(self, text: str) -> None:
+        """Say something that `resumable status` should show too. It is written in the background."""
+        if not self._ledger:
+            return
         self.say(text, important=True)
-        with contextlib.suppress(OSError):
-            add_note(self._folder, self._start.number, text)
+        self._notes.append(text)
+        earlier, notes = self._noting, " ".join(self._notes)
+
+        def write() -> None:
+            if earlier:
+                earlier.join()
+            with contextlib.suppress(Exception):  # The next save reports a fault that lasts.
+                self._watch.claim.require_intact()
+                add_note(self._folder, self._start.number, notes)
+
+        self._noting = threading.Thread(target=write, name="resumable-note", daemon=True)
+        self._noting.start()
 
     def scores(self, scores: Mapping[str, float], progress: Progress, closing: bool) -> None:
         if self._ledger:
             record = {"kind": "closing" if closing else "scores", "step": progress.step, "values": storable(scores)}
-            self._ledger.append(seal({**record, "progress": vars(progress)}))
+            self._ledger.append(encode({**record, "progress": vars(progress)}))
             self.show("scalars", progress.step, dict(scores))
             self.flush()
             self._display.scores(progress, scores)
@@ -142,8 +166,9 @@ class Recorder:
             self._curves.journal.sync()
 
     def saved(self, entry: Entry) -> None:
-        if self._ledger and not entry.weights_only:
-            self._ledger.append(seal({"kind": "saved", "start": entry.start, "step": entry.step, "time": time.time()}))
+        if self._ledger:
+            record = {"kind": "saved", "start": entry.start, "step": entry.step, "time": time.time()}
+            self._ledger.append(seal(record | ({"weights_only": True} if entry.weights_only else {})))
 
     def close(self, status: str, cause: str, progress: Progress, scores: Mapping[str, float]) -> None:
         if self._ledger:
@@ -152,6 +177,20 @@ class Recorder:
                 self._ledger.append(seal({**record, "progress": vars(progress), "scores": storable(scores)}))
                 self.flush()
                 self._display.end(status, cause, progress)
+                if self._noting:
+                    self._noting.join()
                 # Only a finished run has no later start to make up for what is missing.
                 persist(self.sync, time.sleep if status in ("completed", "early_stopped") else lambda pause: True)
             self._tell_others("close", status)
+
+
+def _write_summary(path: Path, description: Mapping[str, Any]) -> None:
+    """For people to read. Other programs write a run.json too, and theirs stays."""
+    if path.name in names(path.parent):
+        try:
+            is_ours = json.loads(read_bytes(path, LARGEST_JSON)).keys() >= {"settings", "environment", "identity"}
+        except (AttributeError, ValueError, RecursionError):
+            is_ours = False
+        if not is_ours:
+            return
+    publish(path, json.dumps(description, indent=2).encode() + b"\n")

@@ -41,10 +41,7 @@ def replay(
     plan.resume(opening["layout"], epoch, cur_step if epoch == opening["progress"]["epoch"] else 0)
     everyones = next(plan.steps(epoch, cur_step))
     tickets = [Ticket(plan.seeds.augment, "train", epoch, cur_step, *placed) for placed in enumerate(everyones)]
-    with preserved(torch.device("cpu")), contextlib.closing(train), contextlib.ExitStack() as undo:
-        if train.epoch is not None:  # A run may be using this very loader.
-            undo.callback(train.tell_epoch, train.epoch)
-        train.tell_epoch(epoch)
+    with preserved(torch.device("cpu")), contextlib.closing(train), train.at_epoch(epoch):
         return [MicroBatch(*pair) for pair in zip(everyones, train.fetch(tickets), strict=True)]
 
 

@@ -16,22 +16,23 @@ from resumable.arrival import arrive, check_config
 from resumable.catalogue import Catalogue
 from resumable.cluster import environment
 from resumable.cluster.world import World
+from resumable.config import Config, inside_objects
 from resumable.departure import depart, requeue
 from resumable.engines import EngineOptions, LossScale, Precision, make_engine
-from resumable.errors import Preempted, ResumableError
+from resumable.errors import Fenced, Preempted, ResumableError
 from resumable.feed import Feed
 from resumable.fit import fit
 from resumable.loader import Loader, check_loader
 from resumable.loop import Loop
-from resumable.options import Options, complete
-from resumable.origin import find_origin, open_bundle
+from resumable.options import Options, complete, earlier_retention
+from resumable.origin import Origin, find_origin, open_bundle
 from resumable.parts import AnyModel, MakeOptimizer, MakeScheduler, Parts
 from resumable.probe import is_checking
 from resumable.progress import Progress
-from resumable.randomness import Seeds, seed_all
+from resumable.randomness import BY_ARGUMENT, Seeds, choose_seed, manual_seed, outer_seed, owning_generators, seed_all
 from resumable.redaction import Redactor
 from resumable.schedule import Pace
-from resumable.settings import Permission, from_config, plain, seconds
+from resumable.settings import Permission, plain, seconds
 from resumable.start import GoesBackAgain, Start
 from resumable.step import Step
 from resumable.storage import is_storage_fault, locate
@@ -39,7 +40,6 @@ from resumable.stream import StreamFeed
 from resumable.trackers import Tracker, media
 from resumable.validation import Evaluate, Loss, Sets, Validation, validate
 from resumable.watch import BY_CALL, PREEMPT, Watch
-from samplers.base import whole_number
 
 T = TypeVar("T")
 
@@ -47,6 +47,7 @@ T = TypeVar("T")
 class Run:
     """A context manager. Build the model inside it, so that the seed governs its initial weights.
 
+    Without a `seed`, the run takes the config's, or else what the script has given to `torch.manual_seed`, or else 0.
     `seeds` may give "init", "order", "augment" or "dropout" a seed of its own.
 
     `resume` is True to continue the run in `path` (or start it, if there is none), or names a bundle to go back to:
@@ -57,7 +58,7 @@ class Run:
         self,
         path: str | PathLike[str],
         *,
-        seed: int = 0,
+        seed: int | None = None,
         seeds: Any = None,
         config: Any = None,
         resume: bool | int | str | None = False,
@@ -74,18 +75,29 @@ class Run:
         trackers: Sequence[Tracker] = (),
         verbose: bool = True,
     ) -> None:
-        self.path, self.seed = locate(path, storage_options).absolute(), whole_number("seed", seed, 0)
+        self.path = locate(path, storage_options).absolute()
         self._resume = False if resume is None else resume
         self._redactor = Redactor(storage_options)
-        settings, free = from_config(config, self.path, self._redactor)
-        self.seeds = Seeds.choose(self.seed, plain({} if seeds is None else seeds))
-        self._settings = {**self.seeds.settings(self.seed), "precision": precision, **settings}
+        self._config = Config(config, self.path, self._redactor)
+        self._precision = precision
+        self._own_seeds = plain({} if seeds is None else seeds)
         # A check should find where changed data leads, and not be refused at the door.
-        self._permission = Permission(may_change, free, also=["data"] if is_checking(self.path) else [])
+        self._permission = Permission(may_change, self._redactor, also=["data"] if is_checking(self.path) else [])
+        self._permission.free = self._config.free_keys()
+        # The values under which a config's nested key is taken to be one of these options.
+        self._launch_options: dict[str, list[Any]] = {
+            "resume": [resume] if resume else [False, None],
+            "engine": [plain(engine), type(engine).__name__.lower()],
+            "time_limit": [time_limit],
+            "timeout": [timeout],
+        }
         self._deterministic, self._trackers, self._verbose = deterministic, trackers, verbose
         self._watch = Watch(self.path, None if time_limit is None else seconds("time_limit is", time_limit))
         self._world = World(device, backend, seconds("timeout is", timeout))
         self.device, self.rank, self.ranks = self._world.device, self._world.rank, self._world.size
+        found = choose_seed(seed, self._config.settings.get("config.seed"), outer_seed())
+        # Many scripts add the rank to their seed, which a run does not need.
+        self._use_seed(*(found if seed is not None else self._world.on_first(lambda: found)))
         numerics = Precision(precision, loss_scale or LossScale(), self.device)
         self._parts = Parts(self._world, make_engine(engine, self._world, numerics), self.seeds)
         self._loop: Loop | None = None
@@ -99,13 +111,15 @@ class Run:
             raise ResumableError("A Run is entered once. Make a new one, with resume=True, to go on.")
         self._entered = True
         with contextlib.ExitStack() as cleanup:
-            cleanup.callback(self._watch.signals.restore)
-            self._watch.signals.install()
+            cleanup.enter_context(owning_generators())
+            cleanup.callback(self._watch.close)
+            self._watch.open(lambda cause: requeue(Preempted(cause), self._world))
             # Once the folder is free, and while the signal that this brings is still harmless.
-            cleanup.push(lambda kind, error, trace: requeue(error) if self.rank == 0 else None)
-            check = functools.partial(check_config, self._settings, self._permission)
-            origin = arrive(self.path, self._resume, self._world, self._watch, check, self._redactor, cleanup)
+            cleanup.push(lambda kind, error, trace: requeue(error, self._world))
+            origin = arrive(self.path, self._resume, self._world, self._watch, self._check, self._redactor, cleanup)
             self._origin = origin
+            self._keep_default_seed(origin)
+            self._parts.seeds = self.seeds
             before = origin.past.get("environment", {})
             threads = before["threads"] if before.get("ranks") == self.ranks else torch.get_num_threads()
             cleanup.enter_context(environment.pinned(self._deterministic, self._parts.engine.threads or threads))
@@ -114,6 +128,31 @@ class Run:
             self._watch.signals.act_at_once()  # Until the first step has been taken, there is nothing to save.
             self._cleanup = cleanup.pop_all()
         return self
+
+    def _use_seed(self, seed: int, source: str | None) -> None:
+        self.seed, self._seed_source = seed, source
+        self.seeds = Seeds.choose(seed, self._own_seeds)
+        self._settings = {**self.seeds.settings(seed), "precision": self._precision, **self._config.settings}
+
+    def _keep_default_seed(self, origin: Origin) -> None:
+        """A run that began with the default seed keeps it, whatever seed the script mentions elsewhere."""
+        began_with_default = origin.past.get("settings", {}).get("seed") == 0 and not origin.past.get("seed_source")
+        if began_with_default and self._seed_source != BY_ARGUMENT and not self._permission.covers("seed"):
+            self._use_seed(0, None)
+
+    def _check(self, origin: Origin) -> None:
+        self._keep_default_seed(origin)
+        check_config(self._settings, self._permission, origin)
+
+    def _seed_notes(self) -> list[str]:
+        if self._origin.past or self._seed_source == BY_ARGUMENT:
+            return []
+        if (inner := manual_seed()) not in (None, self.seed):
+            return [
+                f"torch.manual_seed({inner}) inside the run does not reach the data's order, augmentation or dropout, "
+                f"which have the seed {self.seed}. To give it to them too, pass Run(seed={inner})."
+            ]
+        return [f"The run's seed is {self.seed}, from {self._seed_source}."] if self._seed_source else []
 
     fit = fit
 
@@ -152,14 +191,24 @@ class Run:
     ) -> Iterator[Step]:
         """Restore the saved state, and go through the steps that remain. Saves and stops only between steps.
 
-        `uniform` promises that every step is one backward for each batch and then one update, with nothing logged
-        after it. Gradients then travel during the backward pass, and a step needs one collective less.
+        `uniform` promises that every step is one backward for each batch and then one update. Gradients then travel
+        during the backward pass.
         """
         self._require_open("steps or fit")
         check_loader("Training", train)
-        options, engine = complete(options), self._parts.engine
+        options, engine = complete(options, earlier_retention(self._origin)), self._parts.engine
         options["equal_shares"] |= engine.needs_equal_shares
         settings = self._settings | self._redactor.value(plain(options["settings"]))
+        settings |= self._redactor.value(inside_objects("", options["settings"]))
+        sets = validation.sets if validation else {}
+        workers = [loader.workers for loader in (train, *sets.values())]
+        loop_options: dict[str, list[Any]] = {
+            "save_every": [options["save_every"]],
+            "log_every": [options["log_every"]],
+        }
+        given = {**self._launch_options, **loop_options, "workers": workers, "num_workers": workers}
+        self._permission.free = self._config.free_keys(given)
+        self._parts.notes += self._seed_notes()
         if validation:
             options["monitor"] = validation.monitored(options["monitor"])
             settings |= {f"data.{name}.samples": each.sampler.num_samples for name, each in validation.sets.items()}
@@ -167,12 +216,15 @@ class Run:
                 settings["validate_every"] = validation.every
             self._loaders.update(validation.sets.values())
         where = environment.describe(self._world, engine.name, engine.is_rank_independent, self._deterministic)
-        begin = functools.partial(Start, self._parts, train, options, settings, self._permission, where)
+        begin = functools.partial(
+            Start, self._parts, train, options, settings, self._permission, where, sets, self._seed_source
+        )
         try:
             start = begin(self._origin)
         except GoesBackAgain:
-            self._origin = find_origin(self.path, self._resume, self._world, self._watch.lock, again=True)
+            self._origin = find_origin(self.path, self._resume, self._world, self._watch.claim, again=True)
             start = begin(self._origin)
+        start.notes = [self._redactor.text(note) for note in start.notes]
         self._feed = start.feed
         self._loop = Loop(
             self.path, self._parts, start, self._watch, options, validation, uniform, self._trackers, self._verbose
@@ -193,7 +245,8 @@ class Run:
         self._loaders.update(validation.sets.values())
         # Before the steps it is not known whether the loss needs equal shares, and they are safe for any.
         equal_shares = loop.options["equal_shares"] if loop else not self._parts.engine.is_rank_independent
-        values = validate(self._parts, validation, equal_shares)
+        seen = loop.check_validation_sets(validation.sets) if loop else None
+        values = validate(self._parts, validation, equal_shares, seen=seen)
         if loop:
             loop.add_validation(values, time.perf_counter() - began)
         return values
@@ -240,8 +293,6 @@ class Run:
 
     def stop(self) -> None:
         """Finish the run when this step ends, as early stopping does."""
-        if self._loop and self._loop.step is not None:
-            self._loop.step._require_open("run.stop()")
         self._request("stop")
 
     def preempt(self) -> None:
@@ -290,12 +341,13 @@ class Run:
 
     def _depart(self, error: BaseException) -> None:
         is_recorded = bool(self._loop and self._loop.recorder.is_open)
-        status, cause, raised = depart(error, self.path, self._origin.start, self._world, self._redactor, is_recorded)
+        claim = self._watch.claim
+        status, cause, raised = depart(error, claim, self._origin.start, self._world, self._redactor, is_recorded)
         if self._loop:
             try:
                 self._loop.close(status, cause)
             except Exception as late:
-                if not is_storage_fault(late):  # The first error is the one to see.
+                if not (is_storage_fault(late) or isinstance(late, Fenced)):  # The first error is the one to see.
                     raise
         if raised is not error:
             raise raised from error

@@ -1,5 +1,6 @@
 """When to save, and saving in the background."""
 
+import contextlib
 import functools
 import threading
 import time
@@ -67,6 +68,10 @@ class Saver:
     def wants(self, standing: Standing | None) -> bool:
         return standing is not None and self._retention.admits(self._kept, standing)
 
+    def forget_scores(self) -> None:
+        """For when later scores cannot be compared with those of the kept bundles."""
+        self._kept = [[start, step, None] for start, step, _ in self._kept]
+
     @collector.paused()
     def save(
         self,
@@ -94,6 +99,8 @@ class Saver:
             pruned = [*self._litter, *(Entry(*item[:2]) for item in candidates if item not in self._kept)]
             info, self._litter = {**info, "kept": self._kept, "pruned": pruned[len(self._litter) :]}, []
 
+        claim = self._watch.claim
+
         def retrying(work: Callable[[], T]) -> T:
             def announce(pause: float) -> bool:
                 recorder.say(f"Writing {folder} failed. Trying again in {pause:g} s.", important=True)
@@ -103,27 +110,33 @@ class Saver:
 
         def write() -> Receipt:
             self._snapshot.finish()
+            # In a folder that was deleted and used again, this bundle's name may be another run's.
+            retrying(claim.require_intact)
             own = retrying(lambda: part.write(folder))
             self._files = own["files"]
             return collect(folder, own, writers, writers.index(part.rank), self._give_up)
 
         def write_and_hand_in() -> None:
-            retrying(functools.partial(hand_in, folder, part.rank, write()))
+            receipt = write()
+            retrying(claim.require_intact)
+            retrying(lambda: hand_in(folder, part.rank, receipt))
 
         def write_and_commit() -> None:
-            lock = self._watch.lock
-            assert lock
+            lease = self._watch.lease
+            assert lease
             try:
                 receipt = write()
                 retrying(recorder.sync)  # History up to this step is on the disk before anything can resume from it.
-                retrying(lock.confirm)
+                retrying(lease.confirm)
             except Exception:
-                self._remove([entry])  # Half a bundle should not hold on to a disk's last free space.
+                with contextlib.suppress(Exception):  # The first error is the one to see.
+                    claim.require_intact()
+                    self._remove([entry])  # Half a bundle should not hold on to a disk's last free space.
                 raise
             retrying(lambda: commit(folder, receipt, info))
             recorder.saved(entry)
             # Again, as a start that took over just before the commit may be loading what is about to be pruned.
-            retrying(lock.confirm)
+            retrying(lease.confirm)
             self._remove(pruned)
             try:
                 manifest.remove_unnamed_shared(folder.parent, receipt["files"])
@@ -157,9 +170,18 @@ class Saver:
         while any(self._world.each(self._is_busy)):
             pass
 
-    def _is_busy(self) -> bool:
+    def wait_unless_stuck(self) -> bool:
+        """Like `wait`, but returns False as soon as the last save is stuck on a store that does not answer."""
+        while True:
+            is_silent = self._world.on_first(lambda: self._watch.store_is_silent)
+            if not any(self._world.each(functools.partial(self._is_busy, 0.0 if is_silent else 1.0))):
+                return True
+            if is_silent:
+                return False
+
+    def _is_busy(self, patience: float = 1.0) -> bool:
         if self._pending:
-            wait([self._pending[1]], timeout=1.0)
+            wait([self._pending[1]], timeout=patience)
         self.check()
         return self._pending is not None
 

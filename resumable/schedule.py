@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import operator
 import warnings
 from collections.abc import Callable
 from typing import Any, Literal
@@ -31,6 +32,7 @@ class Schedule:
         self.pace: Pace = pace
         self._scheduler_name = "scheduler".join(name.rsplit("optimizer", 1))
         self._ticks = 0
+        self._counters: list[int] | None = None  # The scheduler's, when the run last stepped it.
         for group in optimizer.param_groups if self.follows_score else ():
             group.setdefault("initial_lr", float(group["lr"]))  # Other schedulers note it themselves.
         closure = inspect.signature(type(optimizer).step).parameters.get("closure")
@@ -52,6 +54,20 @@ class Schedule:
         if self.scheduler and occasion == self.pace and not self.follows_score:
             self.scheduler.step()
             self._ticks += 1
+            self._counters = _counters(self.scheduler)
+
+    def refuse_extra_step(self) -> None:
+        """Raise if the script has stepped a scheduler that the run steps. The first call only notes where it is."""
+        if not self.scheduler or self.pace == "user":
+            return
+        before = self._counters
+        self._counters = _counters(self.scheduler)
+        if before is not None and any(map(operator.gt, self._counters, before)):
+            raise ResumableError(
+                f"The script has called step() on its {type(self.scheduler).__name__}, which the run steps already, so "
+                "the schedule would go too fast. Remove that line. To step a scheduler yourself, give it to "
+                "run.track and not to run.prepare."
+            )
 
     def tell_epochs(self, finished: int) -> None:
         if tell := getattr(self.scheduler, "set_finished_epochs", None):
@@ -65,11 +81,14 @@ class Schedule:
 
     def score(self, value: float) -> None:
         if self.follows_score:
+            self.refuse_extra_step()
             self.scheduler.step(value)  # type: ignore[union-attr, arg-type]
+            self._counters = _counters(self.scheduler)
 
     def settings(self) -> Settings:
         """To be called before any state is loaded."""
         groups = self._groups()
+        self._first_groups = len(groups)  # Any further ones were added by the loop.
         for group in groups:
             if "lr" in group:
                 group["lr"] = group.pop("initial_lr", group["lr"])
@@ -122,26 +141,50 @@ class Schedule:
         if self.scheduler and not self.follows_score:
             same_pace = saved["scheduler"] and "schedule_by" not in scheduler_options
             self._ticks = saved["ticks"] if same_pace else elapsed[self.pace]
+        first = self._first_groups
         if self.scheduler and (options or scheduler_options) and not isinstance(self.scheduler, ReduceLROnPlateau):
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
-                for _ in range(self._ticks):
-                    self.scheduler.step()
-            return
-        if not options & {"class", "groups"} and "class" not in scheduler_options:
-            for group, before in zip(self.optimizer.param_groups, saved["groups"], strict=True):
+            self._replay(saved)
+        elif not options & {"class", "groups"} and "class" not in scheduler_options:
+            for group, before in zip(self.optimizer.param_groups[:first], saved["groups"][:first], strict=True):
                 if "lr" in options and self.follows_score and before.get("initial_lr"):  # The cuts so far stand.
                     group["lr"] *= before["lr"] / before.pop("initial_lr")
                 group.update({key: _like(group.get(key), item) for key, item in before.items() if key not in options})
             if self.scheduler:
                 kept = {key: item for key, item in saved["scheduler"].items() if key not in scheduler_options}
                 self.scheduler.load_state_dict({**self.scheduler.state_dict(), **kept})
+        # The loop gave these groups their values, and will not do so again, whatever else has changed.
+        for group, before in zip(self.optimizer.param_groups[first:], saved["groups"][first:], strict=False):
+            own = {key: item for key, item in before.items() if key in group or "class" not in options}
+            group.update({key: _like(group.get(key), item) for key, item in own.items()})
+
+    def _replay(self, saved: dict[str, Any]) -> None:
+        """Step the scheduler to where the run is, with only the groups that it was built for."""
+        assert self.scheduler
+        groups, first = self.optimizer.param_groups, self._first_groups
+        added = groups[first:]
+        del groups[first:]
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+            for _ in range(self._ticks):
+                self.scheduler.step()
+        groups += added
+        # The loop may also have given the scheduler an entry for each new group, as in `base_lrs`.
+        for key, values in vars(self.scheduler).items() if added else ():
+            before = saved["scheduler"].get(key)
+            if isinstance(values, list) and isinstance(before, list) and len(values) == first < len(before):
+                values += [value for value in before[first:] if isinstance(value, int | float)]
 
     def _groups(self) -> list[dict[str, Any]]:
         return [_storable(group, "params", "param_names") for group in self.optimizer.param_groups]
 
     def _state(self) -> dict[str, Any]:
         return _storable(self.scheduler.state_dict()) if self.scheduler else {}
+
+
+def _counters(scheduler: Any) -> list[int]:
+    """Numbers of which at least one grows with each of a scheduler's steps. Classes differ in which they keep."""
+    inner = [count for each in getattr(scheduler, "_schedulers", ()) for count in _counters(each)]
+    return [getattr(scheduler, "last_epoch", 0), getattr(scheduler, "_step_count", 0), *inner]
 
 
 def _factors(scheduler: Any, state: dict[str, Any]) -> list[float]:

@@ -7,7 +7,6 @@ import re
 from argparse import Namespace
 from collections.abc import Iterable, Mapping
 from dataclasses import fields, is_dataclass
-from pathlib import Path
 from typing import Any
 
 from resumable.errors import ResumableError, SettingsChanged
@@ -15,9 +14,8 @@ from resumable.redaction import HIDDEN, Redactor
 
 Settings = dict[str, Any]
 
-# Config keys that say how the script was launched, or that by the promise change nothing.
-_FREE_KEYS = {"resume", "may_change", "local_rank", "engine", "workers", "num_workers"}
-_FREE_KEYS |= {"save_every", "log_every", "time_limit", "timeout"}
+# Follows the key of an object or a function in the keys of what it holds: config.noise().strength
+INSIDE = "()"
 _ABSENT = "(not set)"
 
 
@@ -60,23 +58,6 @@ def flatten(prefix: str, value: Any) -> Settings:
     return {name: leaf for key, item in value.items() for name, leaf in flatten(f"{prefix}.{key}", item).items()}
 
 
-def from_config(config: Any, run: Path, redactor: Redactor) -> tuple[Settings, set[str]]:
-    """The config's settings, and those of them that are free to change."""
-    values = plain({} if config is None else config)
-    if not isinstance(values, dict):
-        raise ResumableError(f"config is a dict, such as vars(args), or a dataclass; not a {type(config).__name__}.")
-    settings = flatten("config", redactor.value(values))
-    here = os.path.realpath(str(run))
-    return settings, {
-        key
-        for key, value in settings.items()
-        if key.rpartition(".")[2] in _FREE_KEYS
-        or key == "config.config"  # The file that the other keys came from.
-        or value == HIDDEN
-        or (isinstance(value, str) and "\0" not in value and os.path.realpath(value) == here)
-    }
-
-
 def data_settings(sampler: Settings) -> Settings:
     """What the training data is goes under `data`, and how it is batched under `train`."""
     return {f"{'data' if key in ('samples', 'lengths') else 'train'}.{key}": value for key, value in sampler.items()}
@@ -85,27 +66,34 @@ def data_settings(sampler: Settings) -> Settings:
 class Permission:
     """The changes that the user has named as intended: `"lr"` covers `config.lr` and `optimizer.lr`."""
 
-    def __init__(self, names: Iterable[str] | None, free: set[str], also: list[str]) -> None:
+    def __init__(self, names: Iterable[str] | None, redactor: Redactor, also: list[str]) -> None:
         self._names = ([names] if isinstance(names, str) else list(names or ())) + also
-        self._free = free
+        self._redactor = redactor
+        self.free: set[str] = set()  # The keys that may change unasked.
 
     @property
     def incidental(self) -> list[str]:
         """The keys that do not set two runs apart. An engine or a config file may."""
-        return sorted(key for key in self._free if key.rpartition(".")[2] not in ("config", "engine"))
+        return sorted(key for key in self.free if key.rpartition(".")[2] not in ("config", "engine"))
 
     def covers(self, key: str) -> bool:
-        return any(f".{name}." in f".{key}." for name in self._names)
+        return any(f".{name}.".replace(INSIDE, "") in f".{key}.".replace(INSIDE, "") for name in self._names)
 
     def check(self, saved: Settings, present: Settings) -> dict[str, str]:
         """Describes each intended change, by key. Any other is refused."""
-        changes = {key: text for key, text in describe_changes(saved, present).items() if key not in self._free}
+        # What an object holds may be unknown to an older run, or to another version of the object's library.
+        ignored = self.free | {key for key in saved.keys() ^ present.keys() if INSIDE + "." in key}
+        # A secret is free to change, also one that an older run stored in the open.
+        hides = [key for key in saved if key.startswith("config.") or HIDDEN in str(present.get(key))]
+        saved = saved | self._redactor.value({key: saved[key] for key in hides})
+        ignored |= {key for key in hides if saved[key] == HIDDEN}
+        changes = {key: text for key, text in describe_changes(saved, present).items() if key not in ignored}
         self.require(changes)
         return changes
 
     def require(self, changes: dict[str, str]) -> None:
         if changes := {key: text for key, text in changes.items() if not self.covers(key)}:
-            names = [*self._names, *(key.removeprefix("config.") for key in changes)]
+            names = [*self._names, *(key.removeprefix("config.").replace(INSIDE, "") for key in changes)]
             raise SettingsChanged(
                 "This is not the run that was saved:\n"
                 + "".join(f"  {text}\n" for text in changes.values())

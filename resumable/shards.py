@@ -14,9 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from resumable.errors import ResumableError
+from resumable.samplers import ShardSampler, derive_key
 from resumable.storage import writing
-from samplers import ShardSampler
-from samplers.keys import derive_key
 
 Record = dict[str, Any]
 

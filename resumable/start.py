@@ -2,11 +2,12 @@
 
 import functools
 import uuid
+from collections.abc import Mapping
 from typing import Any, cast
 
 from resumable import fingerprint
 from resumable.bundle.write import Part
-from resumable.cluster.environment import differences
+from resumable.cluster.environment import code, differences, edited_files
 from resumable.cluster.world import agreed
 from resumable.engines import Batching
 from resumable.errors import ResumableError
@@ -20,9 +21,12 @@ from resumable.plan import Plan
 from resumable.pretrained import changed_base
 from resumable.progress import Progress
 from resumable.scoring import Standing, forget_scores
-from resumable.settings import Permission, Settings, data_settings, plain
+from resumable.settings import INSIDE, Permission, Settings, data_settings, plain
 from resumable.stream import StreamFeed, StreamPlan
 from resumable.tracked import Tracked
+from resumable.validation_data import ValidationData
+
+_FILES_SHOWN = 10
 
 
 class GoesBackAgain(Exception):
@@ -38,6 +42,8 @@ class Start:
         settings: Settings,
         permission: Permission,
         environment: dict[str, Any],
+        validation_sets: Mapping[str, Loader],
+        seed_source: str | None,
         origin: Origin,
     ) -> None:
         self._origin, self._world, self._permission = origin, parts.world, permission
@@ -62,12 +68,17 @@ class Start:
             tracked.note_members()
         self._changes = self._world.on_first(lambda: self._compare(before, settings, parts)) if self.past else {}
         self._check_bases(parts)
+        self.train = train
+        self.validation_data = ValidationData(self.past.get("validation_data", {}), train)
+        self._check_validation_sets(validation_sets)
         if self._changes and origin.request and not origin.goes_back:
             raise GoesBackAgain
         self.has_changes = bool(self._changes)
         self.notes += [f"As intended, {change}." for change in self._changes.values()]
         self.description: dict[str, Any] = {"settings": settings, "environment": environment}
         self.description["incidental"] = permission.incidental
+        self.description["seed_source"] = seed_source
+        self.description["retention"] = {"last": options["keep_last"], "best": options["keep_best"]}
         self.description |= {"request": origin.request, **parts.describe()}
         identity = None if self.goes_back else self.past.get("identity")
         self.description["identity"] = identity or uuid.uuid4().hex
@@ -81,8 +92,12 @@ class Start:
             self._follow_changes()
         else:
             state = parts.state(self.progress)
-            self._world.together(lambda: Part(state))  # State that cannot be stored fails now, not hours from now.
+            # State that cannot be stored fails now, not hours from now.
+            self._world.together(lambda: Part(state).check_size())
         self._explain_plan()
+        self.code = code() if self._world.rank == 0 else {}
+        self.edits = _describe_edits(edited_files(origin.code, self.code))
+        self.notes += self.edits
         self.files = origin.bundle.manifest.files if origin.bundle else {}
         place = self.progress.epoch, self.progress.cur_step
         self.feed = stream or Feed(train, cast(Plan, self.plan), self._world, parts.engine.needs_lockstep, *place)
@@ -109,7 +124,10 @@ class Start:
 
         def compare() -> bool:
             present = self.feed.fingerprint()
-            return present is None or fingerprint.same(saved, present)
+            if present is None or fingerprint.same(saved, present):
+                return True
+            # Something beside the data, such as the time that loading took, may be new in every batch.
+            return fingerprint.same_core(saved, present) and not self.feed.is_repeatable()
 
         if not self._world.on_first(compare):
             change = (
@@ -120,6 +138,15 @@ class Start:
             self._world.together(lambda: self._permission.require({"data": change}))
             self.notes.append(f"As intended, {change}.")
             self.has_changes = True
+
+    def check_validation_set(self, name: str, loader: Loader) -> str | None:
+        """Refuse a set that has been replaced, or describe the change if it is intended. Every rank calls it."""
+        change = self._world.on_first(lambda: self.validation_data.change(name, loader))
+        # A script that makes or splits its data inside the run gets other data from another seed.
+        is_explained = self._changes.keys() & {"seed", "seeds.init", f"data.{name}.samples"}
+        if change and not is_explained:
+            self._world.together(lambda: self._permission.require({f"data.{name}": change}))
+        return change
 
     def adopt_ending(self) -> bool:
         """Whether the run had finished at this very state. If so, take over its closing scores."""
@@ -136,6 +163,11 @@ class Start:
         self.scores.update(readable(ending["scores"]))
         return True
 
+    def _check_validation_sets(self, sets: Mapping[str, Loader]) -> None:
+        for name, loader in sets.items():
+            if change := self.check_validation_set(name, loader):
+                self._changes[f"data.{name}"] = change
+
     def _loop_settings(self, train: Loader, options: Options) -> Settings:
         return {
             **data_settings(train.settings()),
@@ -147,7 +179,8 @@ class Start:
 
     def _check_ranks_agree(self, settings: Settings, options: Options) -> None:
         """Ranks with other data or limits would part ways later, or train on without anyone noticing."""
-        own = {key: value for key, value in settings.items() if not key.startswith("config.")} | plain(options)
+        own = {key: value for key, value in settings.items() if not key.startswith("config.") and INSIDE not in key}
+        own |= plain(options)
         first = self._world.on_first(lambda: own)
         differing = self._world.gather([(key, own.get(key)) for key in first | own if first.get(key) != own.get(key)])
         for rank, keys in enumerate(differing):
@@ -176,7 +209,7 @@ class Start:
     def _follow_changes(self) -> None:
         progress = self.progress
         monitored_set = self.description["settings"]["monitor"].partition("/")[0]
-        if self._changes.keys() & {"monitor", "mode", f"data.{monitored_set}.samples"}:
+        if self._changes.keys() & {"monitor", "mode", f"data.{monitored_set}", f"data.{monitored_set}.samples"}:
             forget_scores(progress)
             self.kept = [[start, step, None] for start, step, _ in self.kept]
         progress.epoch, progress.cur_step = self.plan.resume(self.past["layout"], progress.epoch, progress.cur_step)
@@ -209,3 +242,13 @@ class Start:
             self.notes.append("The new batch plan starts with the next epoch. Until then, steps keep their samples.")
         if plan.left_out:
             self.notes.append(f"Equal shares leave {plan.left_out} samples out of each epoch.")
+
+
+def _describe_edits(files: list[str]) -> list[str]:
+    if not files:
+        return []
+    more = f", and {len(files) - _FILES_SHOWN} more" if len(files) > _FILES_SHOWN else ""
+    return [
+        f"The code has been edited since the run was saved: {', '.join(files[:_FILES_SHOWN])}{more}. "
+        "The run is exact only if it still does the same."
+    ]

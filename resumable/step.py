@@ -12,8 +12,9 @@ from resumable.cluster.world import Carrier, agreed
 from resumable.errors import ResumableError
 from resumable.feed import Share
 from resumable.fetcher import Ticket
+from resumable.leftovers import refuse_scaled_loss
 from resumable.loader import to_device
-from resumable.metrics import Key, Tally, Totals, results
+from resumable.metrics import Key, Tally, Totals, results, snapshot
 from resumable.output import Mean, Number, Sum, understand
 from resumable.parts import Parts
 from resumable.progress import Progress
@@ -38,6 +39,8 @@ class Step:
         progress: Progress,
         uniform: bool,
         poll: Callable[[], set[str]],
+        is_users: bool,
+        is_first: bool,
     ) -> None:
         self.number = progress.step + 1  # Counted from 1, as in the history.
         self.epoch, self.cur_step = progress.epoch, progress.cur_step
@@ -45,6 +48,8 @@ class Step:
         self.samples = [index for batch in share.everyones for index in batch]  # Of the whole step, on all ranks.
         self._parts, self._engine, self._share = parts, parts.engine, share
         self._uniform, self._poll = uniform, poll
+        self._is_users = is_users  # Unlike in `fit`, the user's code follows the last backward, and the update.
+        self._is_first = is_first  # Of this start.
         self._autocast: contextlib.AbstractContextManager[Any] | None = None
         self._ticket: Ticket | None = None
         self._passes = self._exchanges = self._place = 0
@@ -114,7 +119,9 @@ class Step:
         loss, weight, output = understand(result, batch, len(samples))
         if self.skipped:
             return
-        value = loss.detach()
+        if self._is_first:
+            refuse_scaled_loss(loss)
+        value = snapshot("The loss", loss)
         if self.is_filler:
             weight = 0.0
         else:
@@ -126,19 +133,15 @@ class Step:
         self._check_gradients()
         last = self._uniform and self._ticket is not None and self._place == len(self) - 1
         self._engine.backward(loss, weight, [schedule.optimizer for schedule in schedules], last)
-        self._stamp = None if self._uniform else self._engine.gradient_stamp()
+        self._stamp = self._engine.gradient_stamp() if self._is_users or not last else None
 
     def _check_gradients(self) -> None:
         if self._stamp is not None and self._stamp != self._engine.gradient_stamp():
             raise ResumableError(
                 "The gradients were changed after step.backward(), when they are still one rank's scaled sums. "
-                "Clip with step.update(clip_norm=...), and give every loss to step.backward()."
+                "Clip with step.update(clip_norm=...), give every loss to step.backward(), and remove zero_grad()."
             )
         self._stamp = None
-
-    def _require_open(self, call: str) -> None:
-        if self._uniform and self._exchanges:
-            raise ResumableError(f"With uniform=True, the ranks last meet in step.update(). Call {call} before that.")
 
     def update(
         self,
@@ -183,7 +186,6 @@ class Step:
 
     def log(self, name: str, value: Number | Mean | Sum) -> None:
         """Record `train/name`: the mean of the values that the ranks give in this step, unless a `Mean` or `Sum`."""
-        self._require_open("step.log()")
         is_echo = self._engine.is_rank_independent and not self._ticket and self._parts.world.rank
         if not (self.is_filler or is_echo):
             self._tally.add_metrics("train", {name: value}, 1.0, 1)
@@ -229,7 +231,7 @@ class Step:
     ) -> dict[Optimizer, float]:
         """Check, average and clip: the factor for each optimizer whose losses have weight, and none for a skip."""
         if any(self._totals.get((f"{schedule.tag}/loss", "nonfinite")) for schedule in schedules):
-            own = [index for loss, samples in self._losses if not loss.isfinite() for index in samples]
+            own = [index for loss, samples in self._losses if not math.isfinite(loss) for index in samples]
             culprits = sorted({index for theirs in self._parts.world.gather(own) for index in theirs})
             self._skip = {"cause": "the loss is not finite", "samples": culprits}
             return {}
@@ -346,7 +348,9 @@ class Step:
     def _finish(self) -> tuple[dict[str, Any], set[str]]:
         """The step's ledger record, and what any rank has asked the run to do."""
         self._leave_autocast()
-        if not (self._uniform and self._exchanges):
+        for schedule in self._parts.schedules:
+            schedule.refuse_extra_step()
+        if self._is_users or not self._exchanges:
             self._exchange("end")
             self._engine.settle()
         if not self._done and any(part == "pending" for _, part in self._totals):

@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 import time
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any, TypeVar, cast
@@ -22,6 +23,9 @@ T = TypeVar("T")
 FORMAT = 1
 # Seconds before each further attempt at failed I/O.
 RETRY_PAUSES = (0.5, 1.5, 3.0, 10.0, 15.0, 30.0)
+
+# How file systems such as CIFS and many FUSE mounts say that they have no fsync for folders.
+_CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF)
 
 _SEAL = b'{"xxh3": "%016x",'
 SEAL_SIZE = len(_SEAL % 0)
@@ -46,6 +50,26 @@ def unseal(data: bytes, decode: Callable[[bytes], Any] = json.loads) -> dict[str
         return decode(b"{" + body)
     except (ValueError, RecursionError):
         return None
+
+
+def is_sealed(data: bytes) -> bool:
+    """Whether this package wrote the data, be it damaged since or not."""
+    return data.startswith(_SEAL.partition(b"%")[0])
+
+
+def check_size(what: str, size: int, limit: int, advice: str) -> None:
+    """Refuse to write what no reader would take.
+
+    Args:
+        what: Names the thing that is about to be written.
+        size: Its size in bytes.
+        limit: The most that readers take.
+        advice: What the user can do about it.
+    """
+    if size > limit:
+        raise ResumableError(
+            f"{what} would take {size / 2**20:,.1f} MiB, and the limit is {limit / 2**20:,.0f}. {advice}"
+        )
 
 
 def check_format(version: int, path: Path) -> None:
@@ -103,11 +127,17 @@ def read_bytes(path: Path, limit: int) -> bytes:
     return path.read_bytes() if 0 < path.stat().st_size <= limit else b""
 
 
-def sync(path: Path) -> None:
-    """Put a local file's bytes, or a folder's list of names, on the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
+def sync(folder: Path) -> None:
+    """Put a local folder's list of names on the disk, as far as its file system lets anyone."""
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+    except PermissionError:  # One may be allowed to make a folder in a parent that one may not list.
+        return
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _CANNOT_SYNC:
+            raise
     finally:
         os.close(descriptor)
 
@@ -205,8 +235,14 @@ def delete(path: Path) -> None:
 
 
 def is_storage_fault(error: BaseException) -> bool:
-    """A store's client raises errors of its own when the network fails."""
-    return isinstance(error, OSError) or type(error).__module__.startswith(("botocore", "aiobotocore", "aiohttp"))
+    """Whether the storage has failed, and not the code that uses it."""
+    if isinstance(error, OSError):
+        return True
+    if isinstance(error, ResumableError) or type(error).__module__ == "builtins":
+        return False
+    # Each store's client has error classes of its own, so they are known by where they were raised.
+    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(base.__module__ == "fsspec.spec" for owner in owners for base in type(owner).__mro__)
 
 
 def persist(work: Callable[[], T], wait: Callable[[float], Any] = time.sleep) -> T:

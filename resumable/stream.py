@@ -17,7 +17,7 @@ from resumable.fetcher import Ticket, one_thread
 from resumable.fingerprint import fingerprint
 from resumable.loader import Loader
 from resumable.randomness import Seeds, seed_host
-from samplers.base import split
+from resumable.samplers import split
 
 
 class StreamPlan:
@@ -78,6 +78,10 @@ class StreamFeed:
 
     def fingerprint(self) -> dict[str, Any] | None:
         return next(map(fingerprint, self._peek()[0]), None)
+
+    def is_repeatable(self) -> bool:
+        """A stream cannot load a batch twice, so it is trusted to be."""
+        return True
 
     def start(self) -> None:
         """Every rank calls it, once the state is loaded."""

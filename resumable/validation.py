@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
@@ -19,8 +20,9 @@ from resumable.output import scalar, understand
 from resumable.parts import Parts
 from resumable.plan import cut
 from resumable.randomness import preserved, seed_all
+from resumable.samplers import whole_number
+from resumable.validation_data import ValidationData
 from resumable.watch import cause_in
-from samplers.base import whole_number
 
 Loss = Callable[[Any, Any], Any]
 Evaluate = Callable[[list[Any]], Mapping[str, Any]]
@@ -116,13 +118,18 @@ class Lookout:
 
 
 def validate(
-    parts: Parts, validation: Validation, equal_shares: bool, lookout: Lookout | None = None
+    parts: Parts,
+    validation: Validation,
+    equal_shares: bool,
+    lookout: Lookout | None = None,
+    seen: ValidationData | None = None,
 ) -> dict[str, float]:
+    """Score each set. `seen` gets their first batches, if these scores are to be compared with later ones."""
     values: dict[str, float] = {}
     lookout = lookout or Lookout(parts)
     with preserved(parts.world.device), parts.engine.evaluating(validation.model):
         for name in validation.sets:
-            values |= _validate_set(parts, validation, name, equal_shares, lookout)
+            values |= _validate_set(parts, validation, name, equal_shares, lookout, seen)
         if after := validation.after:
             seed_all(parts.world.device, parts.seeds.dropout, "after validation")
             parts.world.together(lambda: after(dict(values)))
@@ -130,7 +137,7 @@ def validate(
 
 
 def _validate_set(
-    parts: Parts, validation: Validation, name: str, equal_shares: bool, lookout: Lookout
+    parts: Parts, validation: Validation, name: str, equal_shares: bool, lookout: Lookout, seen: ValidationData | None
 ) -> dict[str, float]:
     world, tally, loader, evaluate = parts.world, Tally(), validation.sets[name], validation.evaluate
     predictions: dict[int, Any] = {}
@@ -152,7 +159,10 @@ def _validate_set(
             if number < in_common:
                 lookout()
             try:
-                score(ticket, to_device(next(batches), world.device))
+                batch = next(batches)
+                if seen and number == world.rank == 0:
+                    seen.see(name, loader, ticket, batch)
+                score(ticket, to_device(batch, world.device))
             except Exception as error:
                 if world.size > 1 and (equal_shares or parts.engine.needs_lockstep):
                     raise  # The other ranks may be inside a collective of the forward pass.
@@ -195,7 +205,11 @@ def _per_sample(predictions: Any, ticket: Ticket) -> list[Any]:
         )
     rows = predictions.cpu() if isinstance(predictions, torch.Tensor) else predictions
     # A row that is a view would take its whole batch along when it is sent.
-    return [tree_map_only(torch.Tensor, lambda tensor: tensor.to("cpu", copy=True), row) for row in rows]
+    return [tree_map_only((torch.Tensor, np.ndarray), _copy_to_host, row) for row in rows]
+
+
+def _copy_to_host(values: Any) -> Any:
+    return values.to("cpu", copy=True) if isinstance(values, torch.Tensor) else values.copy()
 
 
 def _evaluate(evaluate: Evaluate, name: str, shares: list[dict[int, Any]]) -> dict[str, float]:

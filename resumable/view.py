@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from resumable import collector
 from resumable.bundle.manifest import well_formed
-from resumable.catalogue import Catalogue
+from resumable.catalogue import Catalogue, Entry, despite_pruning
 from resumable.errors import DamagedBundle, ResumableError
 from resumable.forks import parent_of
 from resumable.ledger import Ledger, Record, mention
@@ -44,7 +44,7 @@ class RunView:
 
     @property
     def status(self) -> str:
-        """One of running, completed, early_stopped, preempted, failed and interrupted."""
+        """One of running, completed, early_stopped, pruned, preempted, failed and interrupted."""
         return "running" if is_held(self.path) else self._ending().get("status", "interrupted")
 
     @property
@@ -151,15 +151,16 @@ class RunView:
         """The steps of the "last" or "best" `count` kept bundles, oldest first. `by` is by default the monitor."""
         if which not in ("best", "last") or mode not in ("min", "max"):
             raise ResumableError(f'Bundles are the "best" or the "last", by "min" or "max"; not {which!r} by {mode!r}.')
-        steps = list(dict.fromkeys(entry.step for entry in self._catalogue.current()))
+        entries = self._catalogue.current() if which == "best" else self._catalogue.latest_in_a_row()
+        steps = list(dict.fromkeys(entry.step for entry in entries))
         if which == "best":
             if not by:
-                by, mode = (self.starts[-1]["settings"][key] for key in ("monitor", "mode"))
+                by, mode = self._monitored()
             scores, left_out = dict(self.history(by)), dict(self.history(f"{by.partition('/')[0]}/nonfinite"))
             steps = [step for step in steps if math.isfinite(scores.get(step, math.nan))]
             steps.sort(key=lambda step: (left_out.get(step, 0), scores[step] * (1 if mode == "min" else -1), step))
         if len(steps) < count:
-            what = f"bundles with a {by}" if which == "best" else "bundles"
+            what = f"bundles with a {by}" if which == "best" else "bundles in a row at its end"
             raise ResumableError(f"The run keeps {len(steps)} {what}, not {count}. Its keep_{which} decides that.")
         return [*sorted(steps[:count])]
 
@@ -173,33 +174,38 @@ class RunView:
 
         return digest(self.state(which))
 
+    def _monitored(self) -> tuple[str, str]:
+        if not (starts := self.starts):
+            raise ResumableError(f"{self.path} has no sound record of its monitored score. Name a score with --by.")
+        settings = starts[-1]["settings"]
+        return settings["monitor"], settings["mode"]
+
     def _use(self, which: int | str, work: Callable[["Bundle"], T]) -> T:
+        """Never falls back to another bundle, whose weights would pass for the ones that were asked for."""
         from resumable.bundle.read import Bundle
 
-        while True:
-            committed, faults = self._catalogue.committed(), []
-            if which == "last":
-                entries = self._catalogue.readable()
-            else:
-                entries = [self._catalogue.find(which, best := self.progress.best_step)]
-                if which == "best" and entries[0].step != best and self.status != "running":
-                    warnings.warn(f"The best step, {best}, has no bundle. Reading {entries[0].name}.", stacklevel=3)
-            for entry in entries:
-                try:
-                    with well_formed(folder := self._catalogue.path(entry)):
-                        result = work(Bundle(folder))
-                except (DamagedBundle, FileNotFoundError) as error:
-                    faults.append(str(error))
-                    if self._catalogue.committed() != committed:
-                        break  # A live run pruned it meanwhile.
-                    continue
-                if faults:
-                    warnings.warn(f"{'; '.join(faults)}. Reading {entry.name} instead.", stacklevel=3)
-                return result
-            else:
-                if not faults:
-                    raise ResumableError(f"{self.path} has no bundle yet.")
-                raise DamagedBundle(f"{self.path} has no sound bundle for {which!r}: {'; '.join(faults)}.")
+        def attempt() -> T:
+            with well_formed(folder := self._catalogue.path(self._find(which))):
+                return work(Bundle(folder))
+
+        try:
+            return despite_pruning([self.path], attempt)
+        except (DamagedBundle, FileNotFoundError) as error:
+            raise DamagedBundle(
+                f"{self.path} has no sound bundle for {which!r}: {error}. Restore the files from a copy, or ask for "
+                "another bundle by its step; `resumable verify` lists the sound ones."
+            ) from error
+
+    def _find(self, which: int | str) -> Entry:
+        if which == "last":
+            if not (entries := self._catalogue.readable()):
+                raise ResumableError(f"{self.path} has no bundle yet.")
+            return entries[0]
+        best_step = self.progress.best_step
+        entry = self._catalogue.find(which, best_step)
+        if which == "best" and entry.step != best_step and self.status != "running":
+            warnings.warn(f"The best step, {best_step}, was never saved. Reading {entry.name}.", stacklevel=6)
+        return entry
 
 
 def _points(records: Iterator[Record], tag: str) -> Iterator[tuple[int, float]]:

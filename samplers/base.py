@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
-from samplers.prefetch import delivered_counter
+from .prefetch import delivered_counter
 
 Batch = list[int]
 

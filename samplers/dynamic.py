@@ -13,9 +13,9 @@ import numpy as np
 import xxhash
 from numpy.typing import ArrayLike, NDArray
 
-from samplers.base import Batch, BatchSampler, whole_number
-from samplers.keys import Indices, derive_key, uniform
-from samplers.permutation import permuted
+from .base import Batch, BatchSampler, whole_number
+from .keys import Indices, derive_key, uniform
+from .permutation import permuted
 
 # A sample may slide past one batch of others, or past all that are within this share of its length.
 _LIKE_LENGTH = 0.99

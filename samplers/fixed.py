@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping, Sized
 from copy import copy
 from typing import Any, Self
 
-from samplers.base import Batch, BatchSampler, whole_number
-from samplers.keys import derive_key
-from samplers.permutation import permuted
+from .base import Batch, BatchSampler, whole_number
+from .keys import derive_key
+from .permutation import permuted
 
 # Indices are permuted about this many at a time, which spreads NumPy's cost per call and bounds the memory.
 _BLOCK = 4096

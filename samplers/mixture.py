@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from samplers.base import whole_number
-from samplers.keys import Indices, derive_key
-from samplers.permutation import permuted
+from .base import whole_number
+from .keys import Indices, derive_key
+from .permutation import permuted
 
 _BLOCK = 4096
 

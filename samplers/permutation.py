@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from samplers.keys import Indices, Words, derive_key, scramble
+from .keys import Indices, Words, derive_key, scramble
 
 # A Feistel network on a handful of bits favours some orders, so small ranges are sorted by noise instead.
 _SORT_UP_TO = 4096

@@ -13,11 +13,11 @@ import numpy as np
 import xxhash
 from numpy.typing import ArrayLike
 
-from samplers.base import Batch, BatchSampler, whole_number
-from samplers.dynamic import DistributedDynamicBatchSampler
-from samplers.fixed import StatefulDistributedSampler
-from samplers.keys import derive_key
-from samplers.permutation import permuted
+from .base import Batch, BatchSampler, whole_number
+from .dynamic import DistributedDynamicBatchSampler
+from .fixed import StatefulDistributedSampler
+from .keys import derive_key
+from .permutation import permuted
 
 
 class ShardSampler(BatchSampler):

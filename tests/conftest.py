@@ -22,3 +22,9 @@ torch.set_num_threads(1)
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(autouse=True)
+def _no_outer_seed():
+    """A run without a seed takes the one from torch.manual_seed, which an earlier test may have called."""
+    torch.seed()

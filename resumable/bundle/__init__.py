@@ -13,9 +13,11 @@ from resumable.storage import locate
 @collector.paused()
 def save(path: str | PathLike[str], state: Any) -> None:
     """Store tensors and plain values in the folder `path`, durably. A bundle there stays whole until replaced."""
+    from resumable.bundle.manifest import refuse_foreign_manifest
     from resumable.bundle.write import Part, commit, free_generation
 
     folder = locate(path)
+    refuse_foreign_manifest(folder)
     part = Part(state, generation=free_generation(folder))
     commit(folder, part.write(folder), info={}, generation=part.generation)
 

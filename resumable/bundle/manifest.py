@@ -11,15 +11,29 @@ from typing import Any, NotRequired, TypedDict
 import xxhash
 
 from resumable.errors import DamagedBundle, ResumableError
-from resumable.storage import FORMAT, check_format, delete, is_remote, names, publish, read_bytes, seal, unseal
+from resumable.storage import (
+    FORMAT,
+    check_format,
+    check_size,
+    delete,
+    is_remote,
+    is_sealed,
+    names,
+    publish,
+    read_bytes,
+    seal,
+    unseal,
+)
 
 MANIFEST = "manifest.json"
 IO_THREADS = 4
 LARGEST_JSON = 1 << 30
 # What reading data of the wrong build raises.
 MALFORMED = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
-# Every other file that a bundle writes: {group}.g{generation}[-r{rank}-{number}].{json or safetensors}
-OWN_FILE = re.compile(r"[\w-]+\.g(\d+)(-r\d+-\d+)?\.(safetensors|json|json\.draft)", re.ASCII)
+# Every other file that a bundle writes: state.g{generation}.json, and {group}.g{generation}-r{rank}-{number}.{ending}
+_STATE_FILE = r"state\.g\d+\.json"
+_RANK_FILE = r"[\w-]+\.g\d+-r\d+-\d+\.(safetensors|json)"
+OWN_FILE = re.compile(rf"({_STATE_FILE}|{_RANK_FILE})(\.draft)?", re.ASCII)
 
 
 class FileRecord(TypedDict):
@@ -57,7 +71,9 @@ class Manifest:
 
     def write(self) -> None:
         record = {"format": FORMAT, "info": self.info, "state": self.state_file, "files": self.files}
-        publish(self.folder / MANIFEST, seal(record, indent=1))
+        data = seal(record, indent=1)
+        check_size(f"The manifest of {self.folder}", len(data), LARGEST_JSON, "Keep large data out of config=.")
+        publish(self.folder / MANIFEST, data)
 
     @property
     def size(self) -> int:
@@ -103,6 +119,12 @@ def well_formed(path: Path) -> Iterator[None]:
 
 def is_committed(folder: Path) -> bool:
     return (folder / MANIFEST).exists()
+
+
+def refuse_foreign_manifest(folder: Path) -> None:
+    """Many programs write a manifest.json, and a bundle must not replace theirs."""
+    if is_committed(folder) and not is_sealed(read_bytes(folder / MANIFEST, LARGEST_JSON)):
+        raise ResumableError(f"{folder / MANIFEST} is not a bundle's, and would be replaced. Save to another folder.")
 
 
 def own_files(folder: Path) -> list[Path]:

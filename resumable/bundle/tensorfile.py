@@ -19,7 +19,7 @@ import xxhash
 
 from resumable.bundle.manifest import FileRecord
 from resumable.errors import DamagedBundle
-from resumable.storage import is_remote, write_past_cache, writing
+from resumable.storage import check_size, is_remote, write_past_cache, writing
 
 DTYPE_CODES = {
     torch.float64: "F64",
@@ -68,6 +68,7 @@ def write(path: Path, tensors: Mapping[str, torch.Tensor]) -> FileRecord:
         entries[key] = {"dtype": DTYPE_CODES[tensor.dtype], "shape": tensor.shape, "data_offsets": (start, end)}
     header = json.dumps(entries).encode()
     header += b" " * (-len(header) % 8)
+    check_size(f"The names of the tensors in {path.name}", len(header), _LARGEST_HEADER, "Use fewer, larger tensors.")
     header = len(header).to_bytes(8, "little") + header
     checksum = xxhash.xxh3_64()
     with writing(path) as file:

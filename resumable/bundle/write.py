@@ -14,9 +14,20 @@ import torch
 import xxhash
 
 from resumable.bundle import tensorfile, tree
-from resumable.bundle.manifest import IO_THREADS, OWN_FILE, FileRecord, Manifest, own_files
+from resumable.bundle.manifest import IO_THREADS, LARGEST_JSON, OWN_FILE, FileRecord, Manifest, own_files
 from resumable.bundle.snapshot import Snapshot
-from resumable.storage import delete, is_remote, is_storage_fault, make_folder, names, publish, seal, sync, unseal
+from resumable.storage import (
+    check_size,
+    delete,
+    is_remote,
+    is_storage_fault,
+    make_folder,
+    names,
+    publish,
+    seal,
+    sync,
+    unseal,
+)
 
 # A file is closed at this size, so that a large state is written and checked on several threads.
 _FILE_BYTES = 128 << 20
@@ -71,6 +82,10 @@ class Part:
         piece = {"file": name, "key": key} if tensor.is_cpu else {"file": name, "key": key, "from": tensor.device.type}
         self._seen[identity] = piece, tensor
         return piece
+
+    def check_size(self) -> None:
+        """Raise what the commit would raise for this part's size."""
+        _state_json(self._tree)
 
     def reuse(self, earlier: dict[str, FileRecord]) -> None:
         """Name the shared files among `earlier` in place of writing the same tensors again.
@@ -152,7 +167,7 @@ def _look_for(receipt: Path) -> dict[str, Any] | None:
 
 def commit(folder: Path, receipt: Receipt, info: dict[str, Any], generation: int = 0) -> None:
     state_file = f"state.g{generation}.json"
-    data = json.dumps(receipt["tree"]).encode()
+    data = _state_json(receipt["tree"])
     publish(folder / state_file, data)
     files = receipt["files"] | {state_file: FileRecord(size=len(data), xxh3=xxhash.xxh3_64_hexdigest(data))}
     Manifest(folder, info, state_file, files).write()
@@ -161,9 +176,17 @@ def commit(folder: Path, receipt: Receipt, info: dict[str, Any], generation: int
             delete(path)  # Receipts, and the bundle that this one replaces.
 
 
+def _state_json(encoded: Any) -> bytes:
+    data = json.dumps(encoded).encode()
+    advice = "Keep large collections in tensors or NumPy arrays, which have no limit."
+    check_size("The state's plain Python values", len(data), LARGEST_JSON, advice)
+    return data
+
+
 def free_generation(folder: Path) -> int:
     """A number that no file here carries, so that writing never touches the bundle that is still in force."""
-    return max((int(match[1]) + 1 for name in names(folder) if (match := OWN_FILE.fullmatch(name))), default=0)
+    generations = (int(re.findall(r"\.g(\d+)", name)[0]) for name in names(folder) if OWN_FILE.fullmatch(name))
+    return max(generations, default=-1) + 1
 
 
 def _receipt_path(folder: Path, rank: int) -> Path:

@@ -1,6 +1,5 @@
 """`resumable verify`"""
 
-import warnings
 from pathlib import Path
 from typing import Annotated
 
@@ -8,9 +7,11 @@ import typer
 
 from resumable.bundle.manifest import Manifest, is_committed
 from resumable.catalogue import Catalogue
-from resumable.errors import DamagedBundle
+from resumable.errors import DamagedBundle, NewerFormat, ResumableError
+from resumable.forks import require_whole
 from resumable.ledger import Ledger
 from resumable.storage import locate
+from resumable.text import printable
 from resumable.view import read
 
 
@@ -21,21 +22,29 @@ def verify(path: Annotated[str, typer.Argument(help="A run's folder, or one bund
 
 
 def _verify_run(run: Path) -> bool:
-    catalogue, ledger, sound = Catalogue(run), Ledger(run), True
-    current = catalogue.current()
-    for entry in sorted({*current, *catalogue.committed()}):
-        kept = entry in current or entry.weights_only
-        if not _report(catalogue.path(entry), "" if kept else " (set aside: the run went on from an earlier one)"):
-            sound &= not kept or entry not in {*catalogue.current(), *catalogue.committed()}  # Or pruned meanwhile.
-    if not current:
+    catalogue = Catalogue(run)
+    needed = catalogue.readable()
+    sound = True
+    for entry in sorted({*needed, *catalogue.committed()}):
+        remark = "" if entry in needed else " (set aside: the run went on from an earlier one)"
+        is_damaged = not _report(catalogue.path(entry), remark)
+        # Asked again, as a live run may have pruned it meanwhile.
+        if is_damaged and entry in catalogue.readable():
+            sound = False
+    if not needed:
         print("no bundle yet")
-    with warnings.catch_warnings(record=True) as damage:
-        warnings.simplefilter("always")
-        steps = sum(record["kind"] == "step" for record in ledger.steps())
-    faults = [str(warning.message) for warning in damage]
-    if not faults and steps < (saved := max(current).step if current else 0):
-        faults.append(f"the ledger has {steps:,} of the {saved:,} steps that are saved")
-    print("\n".join(f"DAMAGED  {fault}" for fault in faults) or f"sound    ledger, {steps:,} steps")
+    ledger = Ledger(run)
+    faults = ledger.faults(saved_step=needed[0].step if needed else 0)
+    try:
+        require_whole(run)
+    except NewerFormat:
+        raise
+    except ResumableError as error:
+        faults.append(str(error))
+    for fault in faults:
+        print(f"DAMAGED  {printable(fault)}")
+    if not faults:
+        print(f"sound    ledger, {ledger.progress().step:,} steps")
     return sound and not faults
 
 
@@ -44,7 +53,7 @@ def _report(folder: Path, remark: str = "") -> bool:
         manifest = Manifest.read(folder)
         manifest.verify()
     except DamagedBundle as error:
-        print(f"DAMAGED  {error}{remark}")
+        print(f"DAMAGED  {printable(str(error))}{remark}")
         return False
-    print(f"sound    {folder.name}, {manifest.size / 1e6:,.1f} MB{remark}")
+    print(f"sound    {printable(folder.name)}, {manifest.size / 1e6:,.1f} MB{remark}")
     return True

@@ -15,6 +15,7 @@ from typing import Any
 from resumable.errors import Preempted
 
 ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+BY_CTRL_C = "Ctrl-C"
 CAN_SHIELD_WORKERS = sys.platform == "linux"
 
 
@@ -54,7 +55,7 @@ class Signals:
             self.restore()
             signal.raise_signal(number)
             return
-        self.cause = self.cause or ("Ctrl-C" if number == signal.SIGINT else signal.Signals(number).name)
+        self.cause = self.cause or (BY_CTRL_C if number == signal.SIGINT else signal.Signals(number).name)
         if number == signal.SIGINT:
             # The kernel's own action needs no turn of the interpreter, but it would end a notebook.
             signal.signal(number, signal.default_int_handler if _is_interactive() else signal.SIG_DFL)

@@ -4,16 +4,21 @@ import os
 import re
 import subprocess
 
-from samplers.keys import derive_key
+from resumable.samplers import derive_key
 
 
 def adopt_ranks() -> None:
     """Under srun with no torchrun, set the variables that torchrun would."""
     env = os.environ
     # SLURM_NTASKS is also set in a batch script's own shell, where one process is all there is.
-    if "WORLD_SIZE" in env or int(env.get("SLURM_STEP_NUM_TASKS", "1")) < 2:
+    tasks = env.get("SLURM_STEP_NUM_TASKS", "1")
+    if int(tasks) < 2 or env.get("WORLD_SIZE", tasks) != tasks:
         return
-    env.update(RANK=env["SLURM_PROCID"], LOCAL_RANK=env["SLURM_LOCALID"], WORLD_SIZE=env["SLURM_STEP_NUM_TASKS"])
+    has_launcher = "LOCAL_WORLD_SIZE" in env or "LOCAL_SIZE" in env  # As torchrun and deepspeed set.
+    # `export RANK=$SLURM_PROCID` in a batch script gives every task 0. Any other rank was set for this task.
+    if "WORLD_SIZE" in env and (has_launcher or env.get("RANK", "0") != "0"):
+        return
+    env.update(RANK=env["SLURM_PROCID"], LOCAL_RANK=env["SLURM_LOCALID"], WORLD_SIZE=tasks)
     env.setdefault("MASTER_ADDR", first_host(env["SLURM_STEP_NODELIST"]))
     step = (env.get(f"SLURM_{name}", "") for name in ("JOB_ID", "STEP_ID", "RESTART_COUNT"))
     env.setdefault("MASTER_PORT", str(20_000 + derive_key(*step) % 12_000))  # Below the ports that Linux hands out.
@@ -30,13 +35,18 @@ def end_time() -> float | None:
     return float(end) if end.isdecimal() else None
 
 
+def in_job() -> bool:
+    """Whether this process is part of a Slurm job."""
+    return "SLURM_JOB_ID" in os.environ
+
+
 def requeue(asked: bool) -> str | None:
     """Put the job back in the queue, if it was preempted, is out of time or has `asked`. Returns what to tell the user.
 
     Slurm counts a preempted job that exits within its grace time as finished. And scancel sends the same SIGTERM as a
     preemption, so only the job's record tells them apart.
     """
-    if "SLURM_JOB_ID" not in os.environ:
+    if not in_job():
         return None
     if not (job := _describe_job()):
         return "scontrol did not answer, so the job is not requeued. Submit it again to go on."
@@ -56,7 +66,7 @@ def _job_id() -> str:
 
 
 def _describe_job() -> dict[str, str]:
-    text = _scontrol("show", "job") if "SLURM_JOB_ID" in os.environ else None
+    text = _scontrol("show", "job") if in_job() else None
     # The job's name comes first and may hold anything. Of the later fields, the first of a name is Slurm's own.
     return dict(reversed(re.findall(r"(\w+)=(\S*)", (text or "").partition("\n")[2])))
 

@@ -23,7 +23,15 @@ from resumable.engines.buffers import BufferCopy
 from resumable.engines.gradients import multiply
 from resumable.engines.meta import Given, InitialValues
 from resumable.engines.precision import Precision
-from resumable.engines.state import ModelState, buffers_in, group_names, load_optimizer, optimizer_state, parameters_of
+from resumable.engines.state import (
+    ModelState,
+    add_later_groups,
+    buffers_in,
+    group_names,
+    load_optimizer,
+    optimizer_state,
+    parameters_of,
+)
 from resumable.errors import ResumableError
 
 # Builds a model's optimizers, by the names under which their state is stored.
@@ -292,6 +300,8 @@ class Engine(ABC):
         for name, optimizer in self._optimizers.items():
             if name in stored and f"{name}.class" not in changed:
                 self._load_optimizer(optimizer, bundle, name, regrouped=f"{name}.groups" in changed)
+            elif name in stored and f"{name}.groups" not in changed:  # Another class starts afresh, on all it trained.
+                add_later_groups(optimizer, bundle.load(name, "members"), self._names())
 
     def load_weights(self, bundle: Bundle) -> None:
         """Those that were validated: the moving average, if there is one."""

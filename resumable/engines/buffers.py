@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from resumable.cluster.world import World
-from samplers.keys import derive_key
+from resumable.samplers import derive_key
 
 
 class BufferCopy:

@@ -82,10 +82,7 @@ class FSDPEngine(ShardedEngine):
             # The root is needed again as soon as its forward pass ends.
             reshard = options.shard == "full" and unit is not model
             self._units.append(fully_shard(unit, reshard_after_forward=reshard, **policies))
-            if hasattr(
-                unit, "set_reduce_scatter_unused_params"
-            ):  # From torch 2.13, ranks may use different parameters.
-                unit.set_reduce_scatter_unused_params(True)  # type: ignore[operator]
+            self._units[-1].set_reduce_scatter_unused_params(True)  # Ranks may use different parameters.
             unit.register_forward_pre_hook(functools.partial(self._see_gathered, state, path))
         state.hold(self._ranges(state), replicated=set())
         self._sharded |= {state.fragments[name]: parameter for name, parameter in state.parameters().items()}

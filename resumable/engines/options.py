@@ -8,7 +8,7 @@ from typing import Any, Literal
 from torch import nn
 
 from resumable.errors import ResumableError
-from samplers.base import whole_number
+from resumable.samplers import whole_number
 
 
 def _check(name: str, value: Any, choices: tuple[Any, ...]) -> None:

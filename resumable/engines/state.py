@@ -214,13 +214,20 @@ def optimizer_state(optimizer: Optimizer, names: dict[torch.Tensor, str]) -> dic
     }
 
 
+def add_later_groups(optimizer: Optimizer, members: list[list[str]], names: dict[torch.Tensor, str]) -> None:
+    """Give the optimizer the groups that the loop had added to it. `members` names each saved group's parameters."""
+    parameters = {name: parameter for parameter, name in names.items()}
+    for added in members[len(optimizer.param_groups) :]:
+        if known := [parameters[name] for name in added if name in parameters]:
+            optimizer.add_param_group({"params": known})
+
+
 def load_optimizer(
     optimizer: Optimizer, saved: dict[str, Any], names: dict[torch.Tensor, str], regrouped: bool
 ) -> None:
     parameters = {name: parameter for parameter, name in names.items()}
-    for added in [] if regrouped else saved["members"][len(optimizer.param_groups) :]:
-        if known := [parameters[name] for name in added if name in parameters]:
-            optimizer.add_param_group({"params": known})
+    if not regrouped:
+        add_later_groups(optimizer, saved["members"], names)
     groups = optimizer.state_dict()["param_groups"]
     by_number = _names_by_number(groups, group_names(optimizer, names))
     state = {

@@ -109,7 +109,7 @@ WITHHELD = {
 def test_the_proof_fails_when_state_is_withheld(tmp_path, monkeypatch, part):
     monkeypatch.setattr(*WITHHELD[part], lambda *_: None)
     # The check of the data would notice missing sample keys first.
-    options = {"run": {"precision": "fp16", "may_change": ["data"]}}
+    options = {"run": {"precision": "fp16", "may_change": ["data"]}, "max_skips": 1000}
     stopped, unbroken = stopped_and_unbroken(tmp_path, lambda: options)
     assert stopped["state of model"] != unbroken["state of model"]
     assert stopped["train/loss"] != unbroken["train/loss"]

@@ -335,15 +335,6 @@ def clip_by_hand(step, model):
     step.update()
 
 
-@pytest.mark.parametrize("late", [lambda run, step: run.stop(), lambda run, step: step.log("late", 1)])
-def test_a_uniform_step_takes_nothing_after_its_update(tmp_path, late):
-    with pytest.raises(rs.ResumableError, match="before that"), toy.open_run(tmp_path) as run:
-        model, _ = run.prepare(toy.Net(), toy.adamw)
-        for step in run.steps(toy.loader(), uniform=True):
-            plain_step(step, model)
-            late(run, step)
-
-
 @pytest.mark.parametrize(
     ("body", "words"),
     [

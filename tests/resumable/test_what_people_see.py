@@ -1,6 +1,7 @@
 """The command, the terminal and TensorBoard."""
 
 import contextlib
+import functools
 import json
 import os
 import pty
@@ -99,7 +100,7 @@ def test_a_terminal_gets_a_bar_that_starts_at_the_resumed_step(tmp_path, monkeyp
     monkeypatch.setenv("TERM", "xterm")
     screen, terminal = pty.openpty()
     with open(terminal, "w", encoding="utf-8") as file, contextlib.redirect_stderr(file):
-        toy.train(tmp_path, run={"verbose": True}, valid=toy.loader(toy.Sequences(11), batch_size=3), max_steps=10)
+        toy.train(tmp_path, run={"verbose": True}, max_steps=10)
         text = re.sub(r"\x1b\[[\d;?]*\w", "", os.read(screen, 1 << 16).decode())
     os.close(screen)
     assert "━" in text and "ETA" in text
@@ -136,7 +137,8 @@ def test_fork_and_diff(command, tmp_path):
     for name, lr in ("same", 0.02), ("slow", 0.001):
         code, text = command("fork", parent, tmp_path / name, "--at", 5)
         assert code == 0 and "at step 5" in text
-        toy.train(tmp_path / name, optimizer=lambda model, lr=lr: toy.adamw(model, lr), run={"may_change": ["lr"]})
+        optimizer = functools.partial(toy.adamw, lr=lr)
+        toy.train(tmp_path / name, optimizer=optimizer, run={"may_change": ["lr"]}, keep_last=2)
     assert f"fork of   {parent}, at step 5" in command("status", tmp_path / "slow")[1]
     code, text = command("diff", parent, tmp_path / "same")
     assert code == 0 and "the same bits in the 18 steps" in text and "Tensors at step 18: 0 of" in text

@@ -21,7 +21,7 @@ from resumable.engines.sharded import ShardedEngine
 from resumable.engines.state import ModelState, parameters_of
 from resumable.errors import ResumableError
 from resumable.randomness import preserved
-from samplers.keys import derive_key
+from resumable.samplers import derive_key
 
 
 class DeepSpeedEngine(ShardedEngine):
