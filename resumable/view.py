@@ -167,6 +167,14 @@ class RunView:
         """All that a bundle holds: weights, optimizers, schedules, counters and tracked state."""
         return self._use(which, lambda bundle: bundle.load())
 
+    def info(self, which: int | str = "last") -> dict[str, Any]:
+        """What a bundle's manifest says of the run, such as its "step", "settings" and "models".
+
+        Args:
+            which: "last", "best", a step, or a bundle's name.
+        """
+        return self._use(which, lambda bundle: bundle.manifest.info)
+
     def digest(self, which: int | str = "last") -> str:
         """A hash of every bit of `state`. A resumed run's equals an unbroken one's."""
         from resumable.bundle import digest
