@@ -6,11 +6,12 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import torch
+from torch import nn
 
 from resumable.errors import ResumableError
+from resumable.loss_rules import LossRules
 
 Number = torch.Tensor | float
-_IGNORED_LABEL = -100
 
 
 @dataclass(frozen=True)
@@ -46,8 +47,18 @@ class Output:
 _BARE = Output(Sum(0))  # No metrics, and no predictions.
 
 
-def understand(result: Any, batch: Any, samples: int) -> tuple[torch.Tensor, float, Output]:
-    """The mean loss, its weight and the rest, from anything that a loss function may return."""
+def understand(
+    result: Any, batch: Any, samples: int, rules: LossRules, model: nn.Module | None = None
+) -> tuple[torch.Tensor, float, Output]:
+    """The mean loss, its weight and the rest, from anything that a loss function may return.
+
+    Args:
+        result: What the loss function returned.
+        batch: What it was given.
+        samples: The number of samples in the batch, which is the default weight.
+        rules: The run's rules for the loss of a Hugging Face output.
+        model: The model behind the result, where it is known.
+    """
     if type(result) is torch.Tensor and not result.ndim:
         return result, samples, _BARE
     if isinstance(result, Output):
@@ -55,7 +66,8 @@ def understand(result: Any, batch: Any, samples: int) -> tuple[torch.Tensor, flo
     elif isinstance(result, torch.Tensor | Sum):
         output = Output(result)
     elif isinstance(getattr(result, "loss", None), torch.Tensor):
-        output = Output(result.loss, _label_count(result, batch))
+        reduction = rules.reduction(result, batch, model)
+        output = Output(Sum(result.loss) if reduction.is_sum else result.loss, reduction.weight)
     elif isinstance(result, Mapping) and isinstance(result.get("loss"), torch.Tensor):
         output = Output(result["loss"], result.get("weight"), metrics=_numbers_in(result))
     elif isinstance(result, tuple) and len(result) == 3 and isinstance(result[1], Mapping):
@@ -88,19 +100,3 @@ def _numbers_in(stats: Mapping[str, Any]) -> dict[str, Any]:
         return value.numel() == 1 if isinstance(value, torch.Tensor) else isinstance(value, int | float | Mean | Sum)
 
     return {name: value for name, value in stats.items() if name not in ("loss", "weight") and is_number(value)}
-
-
-def _label_count(result: Any, batch: Any) -> torch.Tensor | None:
-    """How many labels a Hugging Face loss is the mean of; None where that is one for each sample."""
-    labels, logits = batch.get("labels") if isinstance(batch, Mapping) else None, getattr(result, "logits", None)
-    if logits is not None and logits.ndim < 3:
-        return None
-    if labels is None:
-        raise ResumableError(
-            "This output's .loss is weighted by its labels, but the batch has no 'labels' entry. "
-            "Add one, or return rs.Output(output.loss, weight=...)."
-        )
-    if labels.is_floating_point() or (logits is not None and logits.shape[:2] != labels.shape):
-        return None
-    # A causal model predicts each label from the position before it, so the first is never predicted.
-    return ((labels[..., 1:] if "CausalLM" in type(result).__name__ else labels) != _IGNORED_LABEL).sum()

@@ -12,6 +12,7 @@ from resumable.bundle.read import Bundle
 from resumable.cluster.world import World, agreed
 from resumable.engines import Engine
 from resumable.errors import ResumableError
+from resumable.loss_rules import FIRST_RULES, LATEST_RULES, LossRules
 from resumable.metrics import Exchange
 from resumable.model import Model
 from resumable.pretrained import base_of, hugging_face_layout
@@ -57,6 +58,7 @@ class Parts:
         self.world, self.engine, self.seeds = world, engine, seeds
         self.exchange = Exchange(world)
         self.models: dict[str, nn.Module] = {}
+        self.loss_rules = LossRules(self.models)
         self.notes: list[str] = []
         self.bases: dict[str, dict[str, Any]] = {}
         self.hugging_face: dict[str, dict[str, Any]] = {}
@@ -143,13 +145,19 @@ class Parts:
 
     def describe(self) -> dict[str, Any]:
         """What the ledger's start record and each manifest say of the models."""
-        return {"models": self.engine.counts(), "bases": self.bases, "hugging_face": self.hugging_face}
+        return {
+            "models": self.engine.counts(),
+            "bases": self.bases,
+            "hugging_face": self.hugging_face,
+            "loss_rules": self.loss_rules.version,
+        }
 
     def tracked_digest(self) -> str:
         return digest([tracked.state() for tracked in self.tracked.values()])
 
     def align(self, saved: Settings, present: Settings, bundle: Bundle | None) -> None:
         """Make two sets of settings fit to compare: without differences that mean nothing, and with hidden ones."""
+        self._follow_loss_rules(bundle)  # Rank 0 describes this start before the bundle is restored.
         stored = bundle.load("run", "schedules") if bundle else {}
         for schedule in self.schedules:
             schedule.comparable(saved, present)
@@ -160,6 +168,9 @@ class Parts:
                 saved[f"{name}.tensors"], present[f"{name}.tensors"] = before, now
         if bundle and any(key.startswith("tracked.") for key in bundle.keys("ranks", "0")):
             saved["ranks"], present["ranks"] = bundle.manifest.info["environment"]["ranks"], self.world.size
+
+    def _follow_loss_rules(self, bundle: Bundle | None) -> None:
+        self.loss_rules.version = bundle.manifest.info.get("loss_rules", FIRST_RULES) if bundle else LATEST_RULES
 
     def state(self, progress: Progress) -> dict[str, Any]:
         """This rank's part of a bundle. Every rank calls it."""
@@ -176,6 +187,7 @@ class Parts:
         return state
 
     def restore(self, bundle: Bundle, changed: set[str]) -> Progress:
+        self._follow_loss_rules(bundle)
         run = bundle.load("run")
         progress = Progress(**run["progress"], seconds=bundle.manifest.info["seconds"])
         local = locate(bundle, "local", self.world.rank) or ("ranks", "0", "local")

@@ -111,7 +111,7 @@ class Step:
             samples, batch = self._ticket.samples, self._share.batch(self._place)
         else:
             samples, batch = [i for ticket in self._share.tickets if ticket.counts for i in ticket.samples], None
-        loss, weight, output = understand(result, batch, len(samples))
+        loss, weight, output = understand(result, batch, len(samples), self._parts.loss_rules)
         if self.skipped:
             return
         value = loss.detach()

@@ -140,7 +140,8 @@ def _validate_set(
     def score(ticket: Ticket, batch: Any) -> None:
         seed_all(world.device, parts.seeds.dropout, *ticket.position("forward"))
         with parts.engine.precision.autocast():
-            mean, weight, output = understand(validation.loss(validation.model, batch), batch, len(ticket.samples))
+            result = validation.loss(validation.model, batch)
+            mean, weight, output = understand(result, batch, len(ticket.samples), parts.loss_rules, validation.model)
         if ticket.counts:
             tally.add(f"{name}/loss", mean, weight, len(ticket.samples))
             tally.add_metrics(name, output.metrics, weight, len(ticket.samples))

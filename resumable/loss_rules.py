@@ -1,0 +1,108 @@
+"""What the `.loss` of a Hugging Face output is a mean or a sum of, which the output itself does not say."""
+
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from resumable.errors import ResumableError
+
+# The first rules took every loss for a mean. The latest also know the speech losses, some of which are sums.
+FIRST_RULES = 1
+LATEST_RULES = 2
+
+_IGNORED_LABEL = -100
+_CTC_OUTPUT = "CausalLMOutput"  # What every *ForCTC model returns, as do a few language models.
+_CONTRASTIVE_OUTPUTS = ("Wav2Vec2ForPreTrainingOutput", "Wav2Vec2ConformerForPreTrainingOutput")
+
+
+class Reduction(NamedTuple):
+    """How a batch's losses became one number."""
+
+    weight: torch.Tensor | None  # The number of labels or frames. None is one for each sample.
+    is_sum: bool = False
+
+
+class LossRules:
+    """Tells the reduction behind a Hugging Face loss.
+
+    A run keeps the `version` of the rules that it began under, as other weights would give it other bits.
+
+    Args:
+        models: The run's models by name, whose configs say how a CTC loss is reduced. More may be added later.
+    """
+
+    def __init__(self, models: Mapping[str, nn.Module]) -> None:
+        self.version = LATEST_RULES
+        self._models = models
+        self._has_warned = False
+
+    def reduction(self, result: Any, batch: Any, model: nn.Module | None = None) -> Reduction:
+        """Find what `result.loss` is a mean or a sum of.
+
+        Args:
+            result: The model's output.
+            batch: What the model was given.
+            model: The model, where it is known. Otherwise it is one of the run's.
+        """
+        models = self._models.values() if model is None else [model]
+        kind = type(result).__name__
+        ctc_reductions = _ctc_reductions(models) if kind == _CTC_OUTPUT else set()
+        is_contrastive = kind in _CONTRASTIVE_OUTPUTS
+        if self.version == FIRST_RULES:
+            if "sum" in ctc_reductions or is_contrastive:
+                self._warn_once()
+            return Reduction(_label_count(result, batch))
+        if len(ctc_reductions) > 1:
+            raise ResumableError(
+                f"The models' ctc_loss_reduction values are {sorted(ctc_reductions)}, so this loss may be either. "
+                "Return rs.Sum(output.loss) if it is a sum, or output.loss if it is a mean."
+            )
+        if ctc_reductions:
+            # CTC's "mean" divides each sample's loss by its number of labels, and then averages over the samples.
+            return Reduction(None, is_sum="sum" in ctc_reductions)
+        if is_contrastive:
+            return Reduction(_entry(batch, "mask_time_indices").count_nonzero(), is_sum=True)
+        return Reduction(_label_count(result, batch))
+
+    def _warn_once(self) -> None:
+        if self._has_warned:
+            return
+        self._has_warned = True
+        warnings.warn(
+            "This model's loss is a sum, but the run began under a release that weighted it as a mean, so the "
+            "gradient depends on how a step is split. The run keeps that weighting, to end on the same bits. "
+            "For the right weighting, start a new run; init= can give it this run's weights.",
+            stacklevel=2,
+        )
+
+
+def _ctc_reductions(models: Iterable[nn.Module]) -> set[str]:
+    configs = (getattr(module, "config", None) for model in models for module in model.modules())
+    reductions = (getattr(config, "ctc_loss_reduction", None) for config in configs)
+    return {reduction for reduction in reductions if isinstance(reduction, str)}
+
+
+def _label_count(result: Any, batch: Any) -> torch.Tensor | None:
+    """How many labels the loss is the mean of; None where that is one for each sample."""
+    logits = getattr(result, "logits", None)
+    if logits is not None and logits.ndim < 3:
+        return None
+    labels = _entry(batch, "labels")
+    if labels.is_floating_point() or (logits is not None and logits.shape[:2] != labels.shape):
+        return None
+    if "CausalLM" in type(result).__name__:
+        labels = labels[..., 1:]  # Each label is predicted from the position before it, so the first never is.
+    return (labels != _IGNORED_LABEL).sum()
+
+
+def _entry(batch: Any, name: str) -> torch.Tensor:
+    entry = batch.get(name) if isinstance(batch, Mapping) else None
+    if entry is None:
+        raise ResumableError(
+            f"This output's .loss is weighted by its {name}, but the batch has no {name!r} entry. "
+            "Add one, or return rs.Output(output.loss, weight=...), with rs.Sum(output.loss) if the loss is a sum."
+        )
+    return entry
