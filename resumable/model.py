@@ -3,39 +3,65 @@
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from functools import partial
-from pathlib import Path
 from typing import Any
 
-import safetensors
 import torch
 from torch import nn
 
 from resumable.engines.state import plain
 from resumable.errors import ResumableError
-from resumable.patterns import Patterns, matching
-from resumable.view import read
+from resumable.hugging_face import adapter
+from resumable.hugging_face.conversion import from_checkpoint
+from resumable.hugging_face.layout import uncompiled
+from resumable.patterns import Patterns, listed, matching
+from resumable.sources import Source, Stored, open_source
 
 # Tensors by name, each read when it is needed.
 Lazy = dict[str, Callable[[], torch.Tensor]]
 _NAMES_SHOWN = 5
+_ENTRIES_SHOWN = 20
+_PARALLEL_PREFIX = "module."  # What DataParallel and DistributedDataParallel put before each name.
 
 
 @dataclass(frozen=True)
 class Weights:
-    """From a run's folder, a safetensors file or a `.pt` state dict. Patterns are in the model's names."""
+    """Initial weights, and which of them to take. Patterns are in the model's names.
+
+    Args:
+        source: A run's folder, a safetensors file, a file of `torch.save`, or a folder that `save_pretrained` or the
+            Hugging Face Trainer has written.
+        include: Patterns of the tensors to take.
+        exclude: Patterns of the tensors to leave as they were built.
+        rename: Prefixes of the source's names, and what each becomes.
+        which: Of a run, the bundle: "last", "best", a step or a name.
+        key: Where a file or a run has several models, the entry or the name of the one to take.
+    """
 
     source: str | os.PathLike[str]
     _: KW_ONLY
     include: Patterns = "*"
     exclude: Patterns = ()
-    rename: Mapping[str, str] = field(default_factory=dict)  # A prefix of the source's names, and what it becomes.
-    which: int | str = "last"  # Of a run.
+    rename: Mapping[str, str] = field(default_factory=dict)
+    which: int | str = "last"
+    key: str | None = None
 
-    def select(self, model: nn.Module) -> tuple[Lazy, str]:
-        """The tensors to load, and a report."""
+    def __post_init__(self) -> None:
+        for name in "include", "exclude":  # They are read more than once, which a generator would not survive.
+            object.__setattr__(self, name, tuple(listed(getattr(self, name))))
+
+    def open(self) -> Source:
+        """Find the source's tensors."""
+        return open_source(self.source, self.which, self.key)
+
+    def select(self, model: nn.Module, source: Source) -> tuple[Lazy, str]:
+        """The tensors to load, and a report.
+
+        Args:
+            model: The model that they are for.
+            source: What `open` returned.
+        """
         own = {plain(key): value for key, value in model.state_dict(keep_vars=True).items()}
-        offered = {self._renamed(plain(key)): item for key, item in self._open().items()}
+        offered = self._in_names_of(uncompiled(model), own, source)
         wanted = matching(own, self.include, "The include") - matching(own | offered, self.exclude, "The exclude")
         chosen = [name for name in own if name in wanted and name in offered and isinstance(own[name], torch.Tensor)]
         if not chosen:
@@ -44,56 +70,103 @@ class Weights:
                 f"model's like {_some(list(own))}. Map one to the other with rename=."
             )
         for name in chosen:
-            if (shape := offered[name][0]) != tuple(own[name].shape):
+            if (shape := offered[name].shape) != tuple(own[name].shape):
                 raise ResumableError(
                     f"{name} has the shape {shape} in {self.source}, and {tuple(own[name].shape)} in the model. "
                     "Leave it out with exclude=."
                 )
         covered = {id(own[name]) for name in chosen}  # With the other names of tied weights.
-        kept, unused = [name for name in own if id(own[name]) not in covered], sorted(offered.keys() - set(chosen))
+        kept = [name for name in own if id(own[name]) not in covered]
+        unused = sorted(offered.keys() - set(chosen))
         report = (
             f"Loaded {len(chosen)} tensors from {self.source}. Left as built: {_some(kept)}. Not used: {_some(unused)}."
         )
-        return {name: offered[name][1] for name in chosen}, report
+        if source.not_taken:
+            report += f" Only the weights are taken, and not {_some(source.not_taken, _ENTRIES_SHOWN)}."
+        return {name: offered[name].load for name in chosen}, report
+
+    def _in_names_of(self, model: Any, own: Mapping[str, Any], source: Source) -> dict[str, Stored]:
+        offered = {self._renamed(plain(name)): item for name, item in source.tensors.items()}
+        if own.keys().isdisjoint(offered):
+            unwrapped = {name.removeprefix(_PARALLEL_PREFIX): item for name, item in offered.items()}
+            offered = offered if own.keys().isdisjoint(unwrapped) else unwrapped
+        if adapter.has_adapter(model):
+            return _in_adapter_names(model, offered) if source.is_adapter_folder else offered
+        fits = all(name in own and item.shape == getattr(own[name], "shape", None) for name, item in offered.items())
+        if source.is_model_folder and hasattr(model, "base_model_prefix") and not fits and not self.rename:
+            return self._converted(model, offered)
+        return offered
 
     def _renamed(self, name: str) -> str:
         return next((new + name.removeprefix(old) for old, new in self.rename.items() if name.startswith(old)), name)
 
-    def _open(self) -> dict[str, tuple[tuple[int, ...], Callable[[], torch.Tensor]]]:
-        path = Path(self.source).expanduser()
-        if "://" in str(self.source) or path.is_dir():
-            return read(self.source).lazy_weights(self.which)
+    def _converted(self, model: Any, offered: dict[str, Stored]) -> dict[str, Stored]:
+        """As from_pretrained would read them into this transformers model."""
+        tensors = {name: item.load() for name, item in offered.items()}
         try:
-            if path.suffix == ".safetensors":
-                file: Any = safetensors.safe_open(path, "pt")
-                names = file.keys()
-                return {key: (tuple(file.get_slice(key).get_shape()), partial(file.get_tensor, key)) for key in names}
-            state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+            converted, unused = from_checkpoint(tensors, model)
         except Exception as error:
-            raise ResumableError(f"{path} cannot be read as weights alone: {error}") from error
-        if not isinstance(state, Mapping):
-            raise ResumableError(f"{path} holds a {type(state).__name__}, and not a state dict.")
-        state = next((state[key] for key in ("state_dict", "model") if isinstance(state.get(key), Mapping)), state)
-        return {key: (tuple(item.shape), item.detach) for key, item in state.items() if isinstance(item, torch.Tensor)}
+            raise ResumableError(
+                f"The tensors in {self.source} are not all the model's, and {type(model).__name__}.from_pretrained "
+                f"cannot convert them: {error!r}. To take those whose names match, name the weights file itself."
+            ) from error
+        # Those without a place are only reported, and may have been renamed.
+        strays = {name: Stored.of(torch.empty(0)) for name in unused}
+        return strays | {plain(name): Stored.of(tensor) for name, tensor in converted.items()}
+
+
+@dataclass(frozen=True)
+class Built:
+    """A model as the script gives it, with what is to be loaded into it."""
+
+    module: nn.Module
+    left_out: set[str]  # The names of tensors that no bundle holds.
+    given: Lazy = field(default_factory=dict)
+    source: Source | None = None  # Of `init`, at the first start.
+    notes: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Model:
-    """For `fit` and `prepare`, in place of a module or of the function that builds it."""
+    """For `fit` and `prepare`, in place of a module or of the function that builds it.
+
+    Args:
+        module: The module, or a function that builds it.
+        init: Weights for the first start. A resume is refused if the source has since come to hold other weights.
+        freeze: Patterns of parameters that are not trained.
+        leave_out: Patterns of frozen modules that no bundle holds. The script, or `init`, gives them at each start.
+        average: The decay of a moving average, which is what gets validated and exported.
+        tokenizer: A Hugging Face tokenizer or processor, which the run stores for `resumable export --hugging-face`.
+    """
 
     module: nn.Module | Callable[[], nn.Module]
     _: KW_ONLY
-    init: Weights | str | os.PathLike[str] | None = None  # Read at the first start.
+    init: Weights | str | os.PathLike[str] | None = None
     freeze: Patterns = ()
-    leave_out: Patterns = ()  # Frozen modules that no bundle holds: the script, or `init`, gives them at each start.
-    average: float | None = None  # The decay of a moving average, which is what gets validated and exported.
+    leave_out: Patterns = ()
+    average: float | None = None
+    tokenizer: Any = None
 
     def __post_init__(self) -> None:
         if self.average is not None and not 0 < self.average < 1:
             raise ResumableError(f"average is a decay between 0 and 1, such as 0.999; not {self.average}.")
+        if self.tokenizer is not None and not hasattr(self.tokenizer, "save_pretrained"):
+            raise ResumableError(
+                f"tokenizer must have a save_pretrained method, but got a {type(self.tokenizer).__name__}. "
+                "Pass what AutoTokenizer.from_pretrained or AutoProcessor.from_pretrained returns."
+            )
 
-    def build(self, is_first_start: bool) -> tuple[nn.Module, Lazy, set[str], list[str]]:
-        """The module, the tensors to load into it, the names to leave out of bundles, and notes for the user."""
+    @property
+    def weights(self) -> Weights | None:
+        """`init`, also where it was given as a path."""
+        return self.init if self.init is None or isinstance(self.init, Weights) else Weights(self.init)
+
+    def build(self, is_first_start: bool) -> Built:
+        """Build and freeze the module, and find the tensors to load into it.
+
+        Args:
+            is_first_start: Whether there is no bundle, so that all weights come from the script and from `init`.
+        """
         module = self.module if isinstance(self.module, nn.Module) else self.module()
         parameters = {plain(name): p for name, p in module.named_parameters(remove_duplicate=False)}
         for name in matching(parameters, self.freeze, "The freeze"):
@@ -105,13 +178,23 @@ class Model:
             raise ResumableError(
                 f"{trained[0]} is trained, so a bundle must hold it. Freeze it, or do not leave it out."
             )
-        if self.init is None or not (is_first_start or left_out):
-            return module, {}, left_out, []
-        given, report = (self.init if isinstance(self.init, Weights) else Weights(self.init)).select(module)
-        given = {name: item for name, item in given.items() if is_first_start or name in left_out}
-        return module, given, left_out, [report] * is_first_start
+        weights = self.weights
+        if weights is None or not (is_first_start or left_out):
+            return Built(module, left_out)
+        source = weights.open()
+        given, report = weights.select(module, source)
+        if is_first_start:
+            return Built(module, left_out, given, source, [report])
+        return Built(module, left_out, {name: load for name, load in given.items() if name in left_out})
 
 
-def _some(names: list[str]) -> str:
-    more = f" and {len(names) - _NAMES_SHOWN} more" * (len(names) > _NAMES_SHOWN)
-    return ", ".join(names[:_NAMES_SHOWN]) + more or "none"
+def _in_adapter_names(model: Any, offered: dict[str, Stored]) -> dict[str, Stored]:
+    """An adapter file leaves the adapter's own name out of its tensors' names."""
+    names = {adapter.file_key(model, plain(name)): plain(name) for name in model.state_dict()}
+    names |= adapter.adapter_keys(model, adapter.active_adapters(model)[0])[0]
+    return {names.get(key, key): item for key, item in offered.items()}
+
+
+def _some(names: list[str], shown: int = _NAMES_SHOWN) -> str:
+    listing = ", ".join(names[:shown]) or "none"
+    return f"{listing} and {len(names) - shown} more" if len(names) > shown else listing

@@ -7,15 +7,19 @@ from torch import nn
 from torch.optim import AdamW, Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from resumable import init_check
 from resumable.bundle import digest
 from resumable.bundle.read import Bundle
+from resumable.bundle.tree import Frozen
 from resumable.cluster.world import World, agreed
 from resumable.engines import Engine
 from resumable.errors import ResumableError
+from resumable.hugging_face.layout import Layout, layout_of
+from resumable.hugging_face.tokenizer import TOKENIZERS, Files, stored_files, tokenizer_files
 from resumable.loss_rules import FIRST_RULES, LATEST_RULES, LossRules
 from resumable.metrics import Exchange
-from resumable.model import Model
-from resumable.pretrained import base_of, hugging_face_layout
+from resumable.model import Built, Model, Weights
+from resumable.pretrained import base_of
 from resumable.progress import Progress
 from resumable.randomness import Seeds
 from resumable.schedule import Pace, Schedule
@@ -61,7 +65,11 @@ class Parts:
         self.loss_rules = LossRules(self.models)
         self.notes: list[str] = []
         self.bases: dict[str, dict[str, Any]] = {}
-        self.hugging_face: dict[str, dict[str, Any]] = {}
+        self._layouts: dict[str, Layout] = {}
+        self._inits: dict[str, Weights | None] = {}
+        # Only rank 0, which describes and compares the run, knows these two.
+        self._init_records: dict[str, init_check.Record] = {}
+        self._tokenizers: dict[str, Files] = {}
         self.schedules: list[Schedule] = []
         self.tracked: dict[str, Tracked] = {}
 
@@ -107,12 +115,14 @@ class Parts:
             return {f"{key}{number + 1 if number else ''}": each for number, each in enumerate(several)}
 
         setup = model if isinstance(model, Model) else Model(model)
-        self.models[name], given, left_out, notes = setup.build(is_first_start)
-        self.notes += notes
-        self.bases[name] = base_of(self.models[name], given, left_out)
-        self.hugging_face[name] = hugging_face_layout(self.models[name])
-        optimizers = self.engine.prepare(name, self.models[name], make_optimizers, self.seeds.init, given)
-        self.engine.leave_out(name, left_out)
+        built = setup.build(is_first_start)
+        self.models[name] = built.module
+        self.notes += built.notes
+        self.bases[name] = base_of(built.module, built.given, built.left_out)
+        self._note_init(name, setup.weights, built, is_first_start)
+        self._note_hugging_face(name, built, setup.tokenizer)
+        optimizers = self.engine.prepare(name, built.module, make_optimizers, self.seeds.init, built.given)
+        self.engine.leave_out(name, built.left_out)
         if setup.average:
             self.engine.keep_average(name, setup.average)
         if optimizers and not self.models[name].training:
@@ -121,6 +131,23 @@ class Parts:
             tag = f"train/{full_name.removesuffix('.optimizer')}" if self.schedules else "train"
             self.schedules.append(Schedule(full_name, tag, each, scheduler, pace))
         return self.models[name], made
+
+    def _note_init(self, name: str, init: Weights | None, built: Built, is_first_start: bool) -> None:
+        self._inits[name] = init
+        if is_first_start and self.world.rank == 0:
+            self._init_records[name] = init_check.record_of(init, built.source) if init and built.source else {}
+
+    def _note_hugging_face(self, name: str, built: Built, tokenizer: Any) -> None:
+        if layout := layout_of(built.module, built.left_out):
+            self._layouts[name] = layout
+        if tokenizer is None:
+            return
+        if not layout:
+            raise ResumableError(
+                f"tokenizer= is for exporting a model of transformers or peft, but {name} is a "
+                f"{type(built.module).__name__}. Leave it out."
+            )
+        self._tokenizers[name] = self.world.together(lambda: {} if self.world.rank else tokenizer_files(tokenizer))
 
     def track(self, name: str, value: Any, per_rank: bool | None) -> Tracked | None:
         """None for a scheduler, which is saved with its optimizer."""
@@ -148,9 +175,15 @@ class Parts:
         return {
             "models": self.engine.counts(),
             "bases": self.bases,
-            "hugging_face": self.hugging_face,
+            "hugging_face": {name: self._describe_layout(name) for name in self.models},
+            "inits": dict(self._init_records),
             "loss_rules": self.loss_rules.version,
         }
+
+    def _describe_layout(self, name: str) -> dict[str, Any]:
+        if name not in self._layouts:
+            return {}
+        return self._layouts[name].describe() | {"has_tokenizer": bool(self._tokenizers.get(name))}
 
     def tracked_digest(self) -> str:
         return digest([tracked.state() for tracked in self.tracked.values()])
@@ -158,6 +191,9 @@ class Parts:
     def align(self, saved: Settings, present: Settings, bundle: Bundle | None) -> None:
         """Make two sets of settings fit to compare: without differences that mean nothing, and with hidden ones."""
         self._follow_loss_rules(bundle)  # Rank 0 describes this start before the bundle is restored.
+        if bundle:
+            self._follow_hugging_face(bundle)
+            self._align_inits(saved, present, bundle)
         stored = bundle.load("run", "schedules") if bundle else {}
         for schedule in self.schedules:
             schedule.comparable(saved, present)
@@ -168,6 +204,24 @@ class Parts:
                 saved[f"{name}.tensors"], present[f"{name}.tensors"] = before, now
         if bundle and any(key.startswith("tracked.") for key in bundle.keys("ranks", "0")):
             saved["ranks"], present["ranks"] = bundle.manifest.info["environment"]["ranks"], self.world.size
+
+    def _align_inits(self, saved: Settings, present: Settings, bundle: Bundle) -> None:
+        for name, init in self._inits.items():
+            before = bundle.manifest.info.get("inits", {}).get(name)
+            now = init_check.present_record(init, before)
+            if now is None:
+                continue
+            self._init_records[name] = now
+            if before is not None:
+                saved[f"{name}.init"] = init_check.as_setting(before)
+                present[f"{name}.init"] = init_check.as_setting(now)
+
+    def _follow_hugging_face(self, bundle: Bundle) -> None:
+        for name, layout in self._layouts.items():
+            if saved := bundle.manifest.info.get("hugging_face", {}).get(name):
+                layout.follow(saved)
+            if name not in self._tokenizers:  # A script need not hand it over again.
+                self._tokenizers[name] = stored_files(bundle, name)
 
     def _follow_loss_rules(self, bundle: Bundle | None) -> None:
         self.loss_rules.version = bundle.manifest.info.get("loss_rules", FIRST_RULES) if bundle else LATEST_RULES
@@ -184,6 +238,9 @@ class Parts:
                 "schedules": {schedule.name: schedule.state_dict() for schedule in self.schedules},
                 "precision": self.engine.precision.state_dict(),
             }
+            for name, files in self._tokenizers.items():
+                if files:
+                    state.setdefault(TOKENIZERS, {})[name] = {path: Frozen(data) for path, data in files.items()}
         return state
 
     def restore(self, bundle: Bundle, changed: set[str]) -> Progress:

@@ -1,6 +1,5 @@
-"""What a run notes about a pretrained model: which base it stands on, and how Hugging Face would store it."""
+"""What a run notes about a pretrained model: which base it stands on."""
 
-import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,7 +8,6 @@ from torch import nn
 
 from resumable import fingerprint
 from resumable.engines.state import FROZEN_BYTES, plain
-from resumable.settings import plain as plain_value
 
 _SAMPLED = 1024
 
@@ -30,25 +28,3 @@ def base_of(model: nn.Module, given: Mapping[str, Callable[[], torch.Tensor]], l
 
 def changed_base(saved: Mapping[str, Any], present: Mapping[str, Any]) -> list[str]:
     return [name for name in saved if name in present and not fingerprint.same(saved[name], present[name])]
-
-
-def hugging_face_layout(model: Any) -> dict[str, Any]:
-    """So that `resumable export` needs neither the model's code nor the library."""
-    if hasattr(model, "peft_config") and hasattr(model, "active_adapter"):
-        from peft import get_peft_model_state_dict
-
-        marks = {name: torch.empty(0) for name in model.state_dict()}
-        names = {id(mark): plain(name) for name, mark in marks.items()}
-        adapter = get_peft_model_state_dict(model, dict(marks), model.active_adapter, save_embedding_layers=False)
-        config = plain_value(model.peft_config[model.active_adapter].to_dict()) | {"inference_mode": True}
-        keys = {key: names[id(mark)] for key, mark in adapter.items() if id(mark) in names}
-        return {
-            "config_file": "adapter_config.json",
-            "config": config,
-            "file": "adapter_model.safetensors",
-            "keys": keys,
-        }
-    if hasattr(getattr(model, "config", None), "to_json_string"):
-        config = json.loads(model.config.to_json_string()) | {"architectures": [type(model).__name__]}
-        return {"config_file": "config.json", "config": plain_value(config), "file": "model.safetensors"}
-    return {}

@@ -1,5 +1,7 @@
 """Starting from other weights, freezing, the moving average, and averaging bundles."""
 
+import functools
+
 import pytest
 import safetensors.torch
 import torch
@@ -58,7 +60,7 @@ class Payload:
         (lambda folder: {"freeze": "frist"}, "freeze pattern 'frist' matches nothing"),
         (lambda folder: {"init": rs.Weights(folder / "source", include="x")}, "include pattern 'x' matches nothing"),
         (lambda folder: {"init": rs.Weights(folder / "source", exclude="x")}, "exclude pattern 'x' matches nothing"),
-        (lambda folder: {"init": folder / "source.pt"}, "none of the model's tensors.*rename="),
+        (lambda folder: {"init": folder / "prefixed.pt"}, "none of the model's tensors.*rename="),
         (lambda folder: {"init": folder / "wide.safetensors"}, r"head\.bias has the shape \(9,\).*exclude="),
         (lambda folder: {"init": folder / "pickled.pt"}, "cannot be read as weights alone"),
         (lambda folder: {"leave_out": "head"}, r"head\.bias is trained"),
@@ -67,6 +69,7 @@ class Payload:
 def test_mistakes_are_named(tmp_path, sources, setup, words):
     safetensors.torch.save_file({"head.bias": torch.ones(9)}, tmp_path / "wide.safetensors")
     torch.save({"head.bias": Payload()}, tmp_path / "pickled.pt")
+    torch.save({"net.head.bias": torch.ones(3)}, tmp_path / "prefixed.pt")
     with pytest.raises(rs.ResumableError, match=words):
         train(tmp_path / "run", setup=setup(tmp_path))
 
@@ -175,3 +178,16 @@ def test_what_speech_toolkits_return(tmp_path, form):
     toy.train(tmp_path / "theirs", loss=loss)
     toy.train(tmp_path / "ours")
     assert toy.outcome(tmp_path / "theirs") == toy.outcome(tmp_path / "ours")
+
+
+def test_bundles_of_a_model_that_changed_shape_are_not_averaged(tmp_path):
+    def with_table(size):
+        model = toy.Net()
+        model.table = nn.Parameter(torch.zeros(size))
+        return model
+
+    for steps in 1, 2:
+        job = {"max_steps": steps, "keep_last": 2, "run": {"may_change": ["shapes"]}}
+        toy.train(tmp_path, model=functools.partial(with_table, steps), **job)
+    with pytest.raises(rs.ResumableError, match=r"not all have a table of shape \(2,\)"):
+        rs.read(tmp_path).weights([1, 2])
