@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from resumable.progress import Progress
+from resumable.redaction import Redactor
+from resumable.text import printable
 
 if TYPE_CHECKING:
     import rich.progress
@@ -26,6 +28,7 @@ def duration(seconds: float) -> str:
 class Display:
     def __init__(self, verbose: bool) -> None:
         self._verbose = verbose
+        self._redactor = Redactor(None)
         self._bar: rich.progress.Progress | None = None
         self._total: int | None = None
         self._shown, self._has_idled = -math.inf, False
@@ -44,9 +47,15 @@ class Display:
             self._start_bar(progress)
 
     def say(self, text: str, important: bool = False) -> None:
-        with contextlib.suppress(
-            OSError
-        ):  # A log on a full disk, or a terminal that has hung up, must not cost a save.
+        """Show one line.
+
+        Args:
+            text: It may hold the user's names, paths and errors. Their control characters are spelled out.
+            important: Whether to show it even with verbose=False.
+        """
+        text = printable(self._redactor.text(text))
+        # A log on a full disk, or a terminal that has hung up, must not cost a save.
+        with contextlib.suppress(OSError):
             if self._bar:
                 self._bar.console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
             elif self._verbose or important:

@@ -13,6 +13,8 @@ from typing import Any
 
 from resumable.errors import ResumableError
 from resumable.probe import instructions
+from resumable.redaction import Redactor
+from resumable.text import printable
 
 __all__ = ["Verdict", "assert_resumes_exactly", "check"]
 
@@ -114,7 +116,7 @@ def _launch(command: list[str], environment: dict[str, str], log: Path) -> str:
         with log.open("wb") as file:
             job = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=file, stderr=file)
     except OSError as error:
-        raise ResumableError(f"{command[0]} cannot be started: {error}") from error
+        raise ResumableError(printable(f"{command[0]} cannot be started: {error}")) from error
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(job.wait)
         cleanup.callback(job.terminate)
@@ -122,7 +124,9 @@ def _launch(command: list[str], environment: dict[str, str], log: Path) -> str:
     own, _, _ = log.read_text(errors="replace").partition(
         "failed (exitcode:"
     )  # torchrun's report would bury the error.
-    return "\n".join(own.splitlines()[-_LINES_SHOWN:])
+    redactor = Redactor(None)
+    redactor.value(command)  # So that it knows the command's credentials, which a script may print.
+    return "\n".join(f"| {printable(redactor.text(line))}" for line in own.splitlines()[-_LINES_SHOWN:])
 
 
 def _first_difference(reference: Trace, other: Trace) -> tuple[int, str, list[str]] | None:
@@ -145,5 +149,5 @@ def _first_difference(reference: Trace, other: Trace) -> tuple[int, str, list[st
 
 def _failure(finding: str, causes: dict[str, str], step: int, where: str, parts: list[str]) -> Verdict:
     shown = ", ".join(parts[:_PARTS_SHOWN]) + f", and {len(parts) - _PARTS_SHOWN} more" * (len(parts) > _PARTS_SHOWN)
-    message = f"NOT EXACT: {finding}.\n  First at step {step}, in: {shown}.\n  Likely cause: {causes[where]}"
+    message = f"NOT EXACT: {finding}.\n  First at step {step}, in: {printable(shown)}.\n  Likely cause: {causes[where]}"
     return Verdict(False, message, step, tuple(parts), deterministic=causes is _FORGETFUL)

@@ -8,6 +8,7 @@ import typer
 
 from resumable import mailbox
 from resumable.errors import ResumableError
+from resumable.text import printable
 from resumable.view import RunView, read
 
 Folder = Annotated[str, typer.Argument(help="The run's folder or URL.")]
@@ -35,5 +36,5 @@ def _ask(view: RunView, request: str, wait: bool, is_done: Callable[[], bool]) -
             time.sleep(0.2)
         report = f"{view.path} is {view.status}. Its newest bundle: {next(reversed(view.bundles), 'none')}."
         if view.status in ("failed", "interrupted"):
-            raise ResumableError(report)
-        print(report)
+            raise ResumableError(printable(report))
+        print(printable(report))

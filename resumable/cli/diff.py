@@ -7,6 +7,8 @@ import typer
 
 from resumable import comparison
 from resumable.comparison import Difference, Pairs
+from resumable.redaction import Redactor
+from resumable.text import printable
 
 _SHOWN = 12
 _WIDEST = 60
@@ -20,7 +22,9 @@ def diff(
 ) -> None:
     """Show how two runs differ, and the first step at which they part. Exits with 1 unless their bits are the same."""
     found = comparison.diff(one, other, at)
-    print(f"A is {one}, at step {found.steps[0]:,}\nB is {other}, at step {found.steps[1]:,}")
+    found.settings = _without_secrets(found.settings)
+    print(f"A is {printable(one)}, at step {found.steps[0]:,}")
+    print(f"B is {printable(other)}, at step {found.steps[1]:,}")
     for heading, lines in _sections(found):
         shown = lines if everything else lines[:_SHOWN]
         more = [f"and {len(lines) - len(shown):,} more, which --all lists"] * (len(shown) < len(lines))
@@ -30,6 +34,13 @@ def diff(
     elif not (found.parts_at or found.tensors or found.state):
         print("\nNo difference was found, but the runs' ends could not be compared.")
     raise typer.Exit(0 if found.same_bits else 1)
+
+
+def _without_secrets(settings: Pairs) -> Pairs:
+    """An earlier release may have stored a credential. It is neither shown nor a difference."""
+    redactor = Redactor(None)
+    hidden = redactor.value({name: list(pair) for name, pair in settings.items()})
+    return {name: (ours, theirs) for name, (ours, theirs) in hidden.items() if ours != theirs}
 
 
 def _sections(found: Difference) -> Iterator[tuple[str, list[str]]]:
@@ -64,5 +75,6 @@ def _spelled(value: Any) -> str:
 
 
 def _table(rows: list[tuple[str, ...]]) -> list[str]:
+    rows = [tuple(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from resumable import forks
+from resumable.text import printable
 from resumable.view import read
 
 
@@ -17,4 +18,5 @@ def fork(
     forks.fork(parent, run, at)
     origin = read(run).parent
     assert origin
-    print(f"{run} is a fork of {parent} at step {origin['step']:,}. Resume it, and name your changes with may_change.")
+    made = printable(f"{run} is a fork of {parent} at step {origin['step']:,}.")
+    print(f"{made} Resume it, and name your changes with may_change.")

@@ -8,6 +8,8 @@ import typer
 
 from resumable.bundle.manifest import well_formed
 from resumable.display import duration
+from resumable.redaction import Redactor
+from resumable.text import printable
 from resumable.view import RunView, read
 
 _STARTS_SHOWN = 10
@@ -20,7 +22,7 @@ def status(
     """Show where a run is, its best score, its bundles, and each start and stop."""
     view = read(run)
     with well_formed(view.path / "ledger"):
-        summary = _summary(view)
+        summary = Redactor(None).value(_summary(view))  # An earlier release may have stored a credential.
         print(json.dumps(summary, indent=2) if as_json else _text(summary))
 
 
@@ -76,4 +78,4 @@ def _text(summary: dict[str, Any]) -> str:
         began = datetime.fromtimestamp(start["time"]).strftime("%Y-%m-%d %H:%M:%S")
         rows.append((f"start {start['start']}", f"{began}  {start['cause']}; {ending}"))
         rows += [("", note) for note in start["notes"]]
-    return "\n".join(f"{label:<10}{text}" for label, text in rows)
+    return "\n".join(printable(f"{label:<10}{text}") for label, text in rows)
