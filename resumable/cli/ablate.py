@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from resumable.errors import ResumableError
+from resumable.text import printable
 
 
 def ablate(
@@ -53,4 +54,4 @@ def ablate(
 
 def _say(text: str) -> None:
     with contextlib.suppress(OSError):  # The cells still need their launcher when the terminal has gone.
-        print(text, flush=True)
+        print(printable(text), flush=True)

@@ -41,18 +41,24 @@ def report(
     form: Annotated[Format | None, typer.Option("--format", help="By default text, or what --output ends in.")] = None,
     output: Annotated[Path | None, typer.Option(help="A file to write, in place of standard output.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Also draw the estimates, as .svg, .png or .pdf.")] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace files that are not earlier reports.")] = False,
 ) -> None:
     """Compare variants over seeds: means, paired differences from the baseline, their intervals and p-values."""
-    from resumable.study import analysis, formats, results
+    from resumable.study import analysis, formats, ownership, results
 
     if not (form := form or (_BY_ENDING.get(output.suffix.lower()) if output else Format.text)):
         raise ResumableError(f"Give --format, or an --output that ends in one of {', '.join(_BY_ENDING)}.")
+    if output and plot and output.resolve() == plot.resolve():
+        raise ResumableError(f"--output and --plot both name {output}. Give each a file of its own.")
+    for file in output, plot:
+        if file and not force:
+            ownership.require_replaceable(file)
     title = Path(paths[0]).absolute().name if len(paths) == 1 else "Runs"
     content = analysis.analyse(title, results.collect(paths), metric or [], at.value, confidence)
     if plot:
         from resumable.study import plots
 
-        plots.write(content, plot)
+        ownership.write_report(plot, plots.image(content, plot))
     if form == Format.html:
         from resumable.study.page import as_html
 
@@ -61,8 +67,7 @@ def report(
         writers = {"text": formats.as_text, "csv": formats.as_csv, "json": formats.as_json}
         text = writers.get(form, formats.as_markdown)(content)
     if output:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        output.write_text(text, encoding="utf-8")
+        ownership.write_report(output, text.encode())
     else:
         sys.stdout.write(text)
     if form == Format.csv or output:  # A table has no place for them, and a file may go unread.

@@ -47,7 +47,7 @@ def analyse(title: str, results: list[Result], metrics: Sequence[str], at: str, 
 
 def _monitored(results: list[Result]) -> str:
     scored = [result for result in results if result.progress.best_step or result.progress.stale_validations]
-    monitors = dict.fromkeys(result.settings["monitor"] for result in scored)
+    monitors = dict.fromkeys(result.settings["monitor"] for result in scored if result.starts)
     if len(monitors) > 1:
         raise ResumableError(f"The runs monitor {' and '.join(monitors)}. Choose one with --metric.")
     return next(iter(monitors), "train/loss")
@@ -112,7 +112,7 @@ def _cautions(metric: str, rows: list[Row]) -> Iterator[str]:
         for reason, text in (("not finite", f"diverged: its {metric} is not finite"), ("no value", f"has no {metric}")):
             if seeds := [seed for seed, why in row.left_out.items() if why == reason]:
                 yield f"Left out: {row.variant} (seed {', '.join(seeds)}), {text}."
-        if {"diverged", "not finite", "failed"} & set(row.left_out.values()) and row.values:
+        if {"diverged", "not finite", "failed", "pruned"} & set(row.left_out.values()) and row.values:
             yield f"The figures of {row.variant} are those of its surviving runs, and may flatter it."
         if row.estimate.sd == 0:
             yield f"{row.variant} has the same {metric} with every seed, which gives no interval."

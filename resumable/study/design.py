@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from resumable.errors import ResumableError
+from resumable.redaction import Redactor
 
 Values = dict[str, str]
 Variants = dict[str, Values]  # By name. The first is the baseline.
@@ -37,7 +38,8 @@ def grid(axes: Sequence[str]) -> Variants:
         name, _, text = axis.partition("=")
         if not text:
             raise ResumableError(f"--vary takes a name and its values, as in lr=0.01,0.001; not {axis!r}.")
-        _refuse_repeats(values := [value.strip() for value in text.split(",")], f"--vary {name}")
+        values = [value.strip() for value in text.split(",")]
+        _refuse_repeats(values, f"--vary {name}", name)
         choices.append([(name.strip(), value) for value in values])
     _refuse_repeats((axis[0][0] for axis in choices), "--vary")
     combinations = list(itertools.product(*choices))
@@ -77,6 +79,9 @@ def read_variants(path: Path) -> Variants:
             name: {key: text(value) for key, value in members(node, f"the variant {name!r}").items()}
             for name, node in (members(root, "the file") if root else {}).items()
         }
+    except yaml.MarkedYAMLError as error:  # Its own text quotes the line, which may hold a credential.
+        line = f" in line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ResumableError(f"{path} is not YAML: {error.problem}{line}.") from None
     except (yaml.YAMLError, UnicodeDecodeError, RecursionError) as error:
         raise ResumableError(f"{path} is not YAML in UTF-8: {error}") from None
     if not variants:
@@ -118,7 +123,7 @@ def check(command: Sequence[str], variants: Variants, fork: str | None) -> None:
             )
 
 
-def _refuse_repeats(items: Iterable[object], where: str) -> None:
+def _refuse_repeats(items: Iterable[object], where: str, name: str = "") -> None:
     for item, count in Counter(items).items():
         if count > 1:
-            raise ResumableError(f"{where} gives {item!r} more than once.")
+            raise ResumableError(f"{where} gives {Redactor(None).value(item, name)!r} more than once.")

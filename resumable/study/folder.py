@@ -5,7 +5,7 @@ import fcntl
 import re
 import shlex
 import signal
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,6 +15,7 @@ from resumable.errors import EXIT_PREEMPTED, ResumableError
 from resumable.lock import is_held
 from resumable.storage import FORMAT, check_format, publish, seal, unseal
 from resumable.study.design import Variants, fill
+from resumable.text import printable
 
 FILE = "study.json"
 
@@ -28,21 +29,34 @@ class Study:
     threads: int  # Of each cell. The count changes bits, so it belongs to the study and not to a launch.
     fork: str | None = None
     fork_at: str = "last"
+    # By variant, a folder that is not named after it, because the name has since lost a credential.
+    folders: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def read(cls, path: Path) -> Self:
         record = unseal((path / FILE).read_bytes()) or {}
         if isinstance(version := record.pop("format", None), int):
             check_format(version, path / FILE)
-        if record.keys() | {"path"} != {field.name for field in fields(cls)}:
+        if record.keys() | {"path", "folders"} != {each.name for each in fields(cls)}:
             raise ResumableError(
-                f"{path / FILE} is damaged, or was edited. Delete it, and repeat the `resumable ablate` that made it."
+                f"{path / FILE} is damaged, or was edited, or is not a study's. "
+                "Move it away, and repeat the `resumable ablate` that made the study."
             )
         return cls(path=path, **record)
 
     def write(self) -> None:
         record = {name: value for name, value in asdict(self).items() if name != "path"}
+        if not self.folders:
+            del record["folders"]
         publish(self.path / FILE, seal({"format": FORMAT, **record}, indent=2))
+
+    def folder_of(self, variant: str) -> str:
+        """The name of the folder that holds a variant's runs.
+
+        Args:
+            variant: The variant's name.
+        """
+        return self.folders.get(variant) or folder_name(variant)
 
     def extended(self, later: "Study", begun: set[str]) -> "Study":
         """With the seeds and variants of a later launch, which must not change what the variants in `begun` mean."""
@@ -56,9 +70,14 @@ class Study:
             return later
         for name in sorted(begun & later.variants.keys()):
             pairs[f"the variant {name!r}"] = self.variants[name], later.variants[name]
-        if changes := [f"  {what} was {old}\n  and is now {new}\n" for what, (old, new) in pairs.items() if old != new]:
+        changes = [
+            f"  {what} was {printable(str(old))}\n  and is now {printable(str(new))}\n"
+            for what, (old, new) in pairs.items()
+            if old != new
+        ]
+        if changes:
             raise ResumableError(
-                f"This is not the study in {self.path}:\n{''.join(changes)}"
+                f"This is not the study in {printable(str(self.path))}:\n{''.join(changes)}"
                 "Nothing was run. Undo the difference, give a changed variant a new name, or use another folder."
             )
         return replace(self, variants=self.variants | later.variants, seeds=sorted({*self.seeds, *later.seeds}))
@@ -74,8 +93,9 @@ class Cell:
 
     def __init__(self, study: Study, variant: str, seed: int) -> None:
         self.study, self.variant, self.seed = study, variant, seed
-        self.run = study.path / "runs" / folder_name(variant) / f"seed-{seed}"
-        self.log, self._record = self.run.with_suffix(".log"), self.run.with_suffix(".json")
+        self.run = study.path / "runs" / study.folder_of(variant) / f"seed-{seed}"
+        self.log = self.run.with_suffix(".log")
+        self.record_file = self.run.with_suffix(".json")
 
     def __str__(self) -> str:
         return f"{self.variant}, seed {self.seed}"
@@ -106,12 +126,12 @@ class Cell:
     def record(self) -> dict[str, Any]:
         """Where it was last launched, and under "exit" the command's exit code, once that is known."""
         try:
-            return unseal(self._record.read_bytes()) or {}
+            return unseal(self.record_file.read_bytes()) or {}
         except FileNotFoundError:
             return {}
 
     def note(self, record: dict[str, Any]) -> None:
-        publish(self._record, seal(record))
+        publish(self.record_file, seal(record))
 
     @property
     def is_done(self) -> bool:

@@ -5,12 +5,13 @@ import os
 import shutil
 import signal
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from resumable.errors import EXIT_PREEMPTED, ResumableError
 from resumable.ledger import Ledger
 from resumable.lock import acquire
-from resumable.study import design, queue
+from resumable.study import design, ownership, queue, secrets
 from resumable.study.folder import FILE, Cell, Study
 from resumable.study.local import Pool
 from resumable.view import read
@@ -25,35 +26,54 @@ def default_threads(path: Path) -> int:
     return max(1, int(inherited)) if inherited.isdecimal() else 1
 
 
-def run_here(wanted: Study, jobs: int, gpus: int | None, say: Say) -> int:
-    """Returns the exit code."""
-    _check(wanted)
-    for program in {cell.command[0] for cell in wanted.cells}:
+def run_here(typed: Study, jobs: int, gpus: int | None, say: Say) -> int:
+    """Do a study's missing work on this machine, and return the exit code.
+
+    Args:
+        typed: The study as the user has typed it, with its credentials.
+        jobs: How many cells may run at a time.
+        gpus: Of each cell. None means one, if there are any.
+        say: Shows a line.
+    """
+    _check(typed)
+    for program in {next(iter(cell.command), "") for cell in typed.cells}:
         if not shutil.which(program):
-            raise ResumableError(f"{program!r} is not a program that can be run. A study's command gets no shell.")
-    pool = Pool(jobs, wanted.threads, gpus, say)
-    with _holding(wanted) as study, _noting_signals() as signals:
+            shown = secrets.redactor_for(typed).text(program)
+            raise ResumableError(f"{shown!r} is not a program that can be run. A study's command gets no shell.")
+    pool = Pool(jobs, typed.threads, gpus, say)
+    with _holding(typed) as (study, wanted), _noting_signals() as signals:
         unfinished = [cell for cell in study.cells if not cell.is_done]
         if queued := queue.queued(unfinished):
             raise ResumableError(f"Slurm still has {len(queued)} of the cells. Pass --slurm, or scancel them first.")
         missing = [cell for cell in wanted.cells if not cell.is_done]
-        pool.run(missing, [cell for cell in unfinished if cell.is_running], signals)
+        orphans = [cell for cell in unfinished if cell.is_running]
+        pool.run(missing, orphans, signals, secrets.environment(typed))
         return _sum_up(wanted.cells, say)
 
 
-def run_on_slurm(wanted: Study, jobs: int | None, gpus: int | None, options: list[str], wait: bool, say: Say) -> int:
-    """Returns the exit code."""
-    _check(wanted)
+def run_on_slurm(typed: Study, jobs: int | None, gpus: int | None, options: list[str], wait: bool, say: Say) -> int:
+    """Submit a study's missing work to Slurm, and return the exit code.
+
+    Args:
+        typed: The study as the user has typed it, with its credentials.
+        jobs: How many cells may run at a time, or None for all.
+        gpus: Of each cell.
+        options: For sbatch, such as "partition=gpu".
+        wait: Whether to return only when the jobs have ended.
+        say: Shows a line.
+    """
+    _check(typed)
     parsed = queue.parse_options(options)
     queue.require_slurm()
-    with _holding(wanted), _noting_signals() as signals:
+    with _holding(typed) as (_, wanted), _noting_signals() as signals:
         cells = [cell for cell in wanted.cells if not cell.is_done]
         busy = {*queue.queued(cells), *(cell for cell in cells if cell.is_running)}
         if busy:
             say(f"Queued or running already: {len(busy)}.")
         # A cell may have finished while Slurm was asked.
         if missing := [cell for cell in cells if cell not in busy and not cell.is_done]:
-            say(f"Submitted {len(missing)} as job {queue.submit(missing, jobs, gpus, parsed)}.")
+            array = queue.submit(missing, jobs, gpus, parsed, secrets.environment(typed))
+            say(f"Submitted {len(missing)} as job {array}.")
         if not wait:
             return 0
         queue.wait_for(cells, signals)
@@ -66,6 +86,7 @@ def run_on_slurm(wanted: Study, jobs: int | None, gpus: int | None, options: lis
 
 def _check(wanted: Study) -> None:
     design.check(wanted.command, wanted.variants, wanted.fork)
+    secrets.require_distinct(wanted, _stored(wanted.path))
     if Ledger(wanted.path).last_start:
         raise ResumableError(f"{wanted.path} holds a run. A study needs a folder of its own.")
     if wanted.fork:
@@ -77,17 +98,23 @@ def _check(wanted: Study) -> None:
 
 
 @contextlib.contextmanager
-def _holding(wanted: Study) -> Iterator[Study]:
-    """The whole study, with what earlier launches asked for."""
+def _holding(typed: Study) -> Iterator[tuple[Study, Study]]:
+    """The whole study, with what earlier launches asked for, and this launch's part. Neither holds a credential."""
+    wanted = secrets.hidden(typed)
     with contextlib.closing(acquire(wanted.path, lambda: 1)):
         study = wanted
-        if (wanted.path / FILE).exists():
-            earlier = Study.read(wanted.path)
+        if earlier := _stored(wanted.path):
             busy = queue.queued([cell for cell in earlier.cells if not cell.run.exists()])
             begun = {cell.variant for cell in earlier.cells if cell.is_running or cell.run.exists()}
             study = earlier.extended(wanted, begun | {cell.variant for cell in busy})
+        ownership.require_room(study, earlier)
         study.write()
-        yield study
+        yield study, replace(wanted, folders=study.folders)
+
+
+def _stored(path: Path) -> Study | None:
+    """An earlier release may have stored credentials. They are neither compared nor written again."""
+    return secrets.hidden(Study.read(path), keep_folders=True) if (path / FILE).exists() else None
 
 
 @contextlib.contextmanager

@@ -36,8 +36,16 @@ class Pool:
         # A cell that an earlier launcher left running is no child of this one.
         self._running: dict[Cell, subprocess.Popen[bytes] | None] = {}
 
-    def run(self, cells: list[Cell], orphans: list[Cell], signals: list[int]) -> None:
-        """Until all have ended. After one of `signals` the running cells save, and after a second Ctrl-C they die."""
+    def run(self, cells: list[Cell], orphans: list[Cell], signals: list[int], secrets: dict[str, str]) -> None:
+        """Run cells until all have ended.
+
+        Args:
+            cells: Those to start.
+            orphans: Those that an earlier launcher has left running.
+            signals: Grows as signals come. After one the running cells save, and after a second Ctrl-C they die.
+            secrets: Environment variables that hand the study's credentials to each cell.
+        """
+        self._environment = os.environ | secrets
         self._running = dict.fromkeys(orphans)
         for cell in orphans:
             self._say(f"waiting   {cell}, which an earlier launch left running")
@@ -70,7 +78,7 @@ class Pool:
     def _start(self, cell: Cell, gpus: list[str]) -> None:
         make_folder(cell.log.parent)
         cell.note({"gpus": gpus})
-        environment = os.environ | ({"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if self._gpus else {})
+        environment = self._environment | ({"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if self._gpus else {})
         words = [sys.executable, "-m", "resumable.study.attendant", str(cell.study.path), cell.variant, str(cell.seed)]
         with cell.log.open("a+b") as log:
             with contextlib.suppress(OSError):  # Where the file system has no locks, the run's lease must do.

@@ -4,6 +4,7 @@ import jinja2
 
 from resumable.study import formats, plots
 from resumable.study.analysis import Report
+from resumable.text import printable
 
 
 def as_html(report: Report) -> str:
@@ -13,7 +14,7 @@ def as_html(report: Report) -> str:
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
     )
-    environment.filters["printable"] = formats.printable
+    environment.filters["printable"] = printable
     with plots.styled():
         sections = [
             (formats.caption(report, metric), formats.cells(rows), plots.svg(plots.estimates(report, [metric])))

@@ -56,7 +56,7 @@ def breaks(result: Result) -> list[Break]:
     return [
         Break(step, stop.get("status") == "preempted")
         for stop, step in zip(stops[:-1] if result.state == "running" else stops, steps, strict=False)
-        if stop.get("status") not in FINISHED
+        if stop.get("status") not in (*FINISHED, "pruned")
     ]
 
 
@@ -73,13 +73,21 @@ def svg(figure: Figure) -> str:
     return text.getvalue()[text.getvalue().index("<svg") :]
 
 
-def write(report: Report, path: Path) -> None:
-    if path.suffix.lower() not in (".svg", ".png", ".pdf"):
+def image(report: Report, path: Path) -> bytes:
+    """The figure of a report's estimates, as the content of a file.
+
+    Args:
+        report: What to draw.
+        path: The file that it is for, whose ending chooses the format.
+    """
+    form = path.suffix.lower().removeprefix(".")
+    if form not in ("svg", "png", "pdf"):
         raise ResumableError(f"--plot writes .svg, .png or .pdf; not {path.name}.")
+    content = io.BytesIO()
     with styled():
         figure = estimates(report, list(report.tables))
-        path.parent.mkdir(parents=True, exist_ok=True)
-        figure.savefig(path, dpi=130, metadata={"Date": None} if path.suffix.lower() == ".svg" else None)
+        figure.savefig(content, format=form, dpi=130, metadata={"Date": None} if form == "svg" else None)
+    return content.getvalue()
 
 
 def estimates(report: Report, metrics: list[str]) -> Figure:

@@ -1,16 +1,23 @@
 """Cells as a Slurm array. A preempted run requeues its own task."""
 
+import json
+import os
+import re
 import shutil
 import subprocess
+import sys
 import time
 import uuid
 from collections.abc import Sequence
+from pathlib import Path
 
 from resumable.errors import ResumableError
-from resumable.study.attendant import attend
+from resumable.storage import create
 from resumable.study.folder import Cell
 
-_RESERVED = {"array", "job_name", "nodes", "ntasks", "ntasks_per_node", "ntasks_per_gpu", "output", "error"}
+_RESERVED = {"array", "job_name", "nodes", "ntasks", "ntasks_per_node", "ntasks_per_gpu", "output", "error", "wrap"}
+# Paths and options reach sbatch as arguments, so no text of the user's is ever read by a shell or as a directive.
+_SCRIPT = b'#!/bin/bash\nsrun --unbuffered "$@"\n'
 
 
 def parse_options(options: Sequence[str]) -> dict[str, str | bool]:
@@ -28,39 +35,71 @@ def parse_options(options: Sequence[str]) -> dict[str, str | bool]:
 
 
 def require_slurm() -> None:
-    try:
-        import submitit  # noqa: F401
-    except ImportError:
-        raise ResumableError('--slurm needs submitit. Install resumable with its "slurm" extra.') from None
+    """Raise unless Slurm's commands are there."""
     if missing := [program for program in ("sbatch", "squeue", "srun") if not shutil.which(program)]:
         raise ResumableError(f"--slurm needs {missing[0]} on the PATH.")
 
 
-def submit(cells: list[Cell], jobs: int | None, gpus: int | None, options: dict[str, str | bool]) -> str:
-    """Returns the array's number."""
-    import submitit
+def submit(
+    cells: list[Cell], jobs: int | None, gpus: int | None, options: dict[str, str | bool], secrets: dict[str, str]
+) -> str:
+    """Submit cells as one array, and return its number.
 
-    study, name = cells[0].study, f"resumable-{uuid.uuid4().hex[:12]}"
+    Args:
+        cells: Of one study.
+        jobs: How many may run at a time, or None for all.
+        gpus: Of each cell.
+        options: The user's, from `parse_options`.
+        secrets: Environment variables that hand the study's credentials to each cell.
+    """
+    study = cells[0].study
+    name = f"resumable-{uuid.uuid4().hex[:12]}"
+    folder = study.path.absolute() / "slurm"
+    script = folder / f"{name}.sh"
+    listing = folder / f"{name}.json"
+    create(script, _SCRIPT)
+    create(listing, json.dumps([[cell.variant, cell.seed] for cell in cells]).encode())
     # Noted first, and by a name of our choosing: a launcher killed right after sbatch has left no job unaccounted for.
     for index, cell in enumerate(cells):
         cell.note({"task": [name, index]})
-    try:
-        executor = submitit.SlurmExecutor(study.path / "slurm")
-        executor.update_parameters(
-            job_name=name,
-            time=None,  # The partition's own limit, and not submitit's five minutes.
-            cpus_per_task=study.threads,
-            gpus_per_node=gpus or None,
-            array_parallelism=jobs or len(cells),
-            stderr_to_stdout=True,
-            # A run watches the time limit itself. submitit's warning of it, SIGUSR2, would kill a torchrun.
-            additional_parameters={"requeue": True, "signal": "CONT@1", **options},
-        )
-        path = str(study.path.absolute())
-        tasks = executor.map_array(attend, *zip(*((path, cell.variant, cell.seed) for cell in cells), strict=True))
-    except submitit.core.utils.FailedJobError as error:
-        raise ResumableError(f"Slurm refused the study: {str(error).strip()}") from None
-    return tasks[0].job_id.partition("_")[0]
+
+    defaults: dict[str, str | bool] = {"cpus_per_task": str(study.threads), "requeue": True, "open_mode": "append"}
+    if gpus:
+        defaults["gpus_per_node"] = str(gpus)
+    array = f"0-{len(cells) - 1}%{jobs or len(cells)}"
+    fixed = {"job_name": name, "array": array, "nodes": "1", "output": _log_pattern(folder, name)}
+    # Of two options the later one counts, also if the user's is an abbreviation.
+    chosen = defaults | options | _export(options, list(secrets)) | fixed
+    flags = [_flag(key, value) for key, value in chosen.items()]
+    task = [sys.executable, "-m", "resumable.study.task", str(study.path.absolute()), str(listing)]
+    answer = subprocess.run(
+        ["sbatch", *flags, str(script), *task], env=os.environ | secrets, capture_output=True, errors="replace"
+    )
+    number = re.search(r"(?m)^(?:Submitted batch job )?(\d+)", answer.stdout)
+    if answer.returncode or not number:
+        raise ResumableError(f"Slurm refused the study: {(answer.stderr or answer.stdout).strip()}")
+    return number[1]
+
+
+def _flag(key: str, value: str | bool) -> str:
+    option = "--" + key.replace("_", "-")
+    return option if value is True else f"{option}={value}"
+
+
+def _log_pattern(folder: Path, name: str) -> str:
+    """Slurm replaces %j and its like in the whole path, unless that holds a backslash: then it replaces none."""
+    if "\\" in str(folder):
+        return str(folder / f"{name}.out").replace("\\", "\\\\")
+    return str(folder / name).replace("%", "%%") + "_%a.out"
+
+
+def _export(options: dict[str, str | bool], variables: list[str]) -> dict[str, str]:
+    """An --export that lets `variables` through, where the user's would keep them back."""
+    listed = str(options.get("export") or os.environ.get("SBATCH_EXPORT") or "ALL").split(",")
+    if not variables or "ALL" in map(str.upper, listed):
+        return {}
+    kept = [entry for entry in listed if entry.upper() not in ("NONE", "NIL")]
+    return {"export": ",".join(kept + variables)}
 
 
 def queued(cells: list[Cell]) -> list[Cell]:
@@ -73,7 +112,7 @@ def queued(cells: list[Cell]) -> list[Cell]:
     listing = subprocess.run(command, capture_output=True, text=True)
     if listing.returncode:
         raise ResumableError(f"squeue failed, so it is not known which cells are queued: {listing.stderr.strip()}")
-    # submitit makes no array of a single task.
+    # A job that an earlier release submitted alone is no array, and has no index.
     rows = map(str.split, listing.stdout.splitlines())
     present = {(name, int(index) if index.isdecimal() else 0) for name, index in rows}
     return [cell for cell, task in tasks.items() if task in present]

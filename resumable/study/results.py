@@ -10,10 +10,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from resumable.errors import NewerFormat, ResumableError
+from resumable.bundle.manifest import well_formed
+from resumable.errors import DamagedBundle, NewerFormat, ResumableError
+from resumable.ledger import Ledger, readable
 from resumable.progress import Progress
+from resumable.redaction import Redactor
 from resumable.settings import Settings
 from resumable.storage import is_remote, locate
+from resumable.study import secrets
 from resumable.study.folder import FILE, Cell, Study
 from resumable.view import RunView, read
 
@@ -28,13 +32,14 @@ class Result:
     variant: str
     seed: str  # What it is paired by.
     path: Path
-    state: str  # A run's status, or "diverged", "missing" or "duplicate".
+    state: str  # A run's status, or "diverged", "damaged", "missing" or "duplicate".
     cause: str | None = None
     view: RunView | None = None
     starts: list[dict[str, Any]] = field(default_factory=list)
     progress: Progress = field(default_factory=Progress)
     # What the user has set for this variant, by the name of the placeholder, option or config key.
     asked: dict[str, str] = field(default_factory=dict)
+    parent: dict[str, Any] = field(default_factory=dict)  # Of a fork.
 
     def __str__(self) -> str:
         return f"{self.variant}, seed {self.seed}"
@@ -46,10 +51,6 @@ class Result:
     @property
     def settings(self) -> Settings:
         return self.start.get("settings", {})
-
-    @functools.cached_property
-    def parent(self) -> dict[str, Any]:
-        return (self.view and self.view.parent) or {}
 
     @functools.cached_property
     def recipe(self) -> Settings:
@@ -68,6 +69,10 @@ class Result:
         if self.state not in FINISHED or not self.view:
             return None
         if at == "last":
+            # The stop record repeats the last scores. Should their own line be damaged, older ones must not stand in.
+            scores = readable((self.start.get("stop") or {}).get("scores", {}))
+            if metric in scores:
+                return scores[metric]
             latest = self.view.latest(metric)
             return latest[1] if latest else None
         if metric != self.settings.get("monitor"):
@@ -85,12 +90,23 @@ def collect(paths: Sequence[str]) -> list[Result]:
         return _grouped([_of_run(read(folder)) for folder in folders])
     if len(folders) > 1:
         raise ResumableError(f"{studies[0]} is a study. Report on one study, or on any number of runs.")
-    study = Study.read(studies[0])
+    study = secrets.hidden(Study.read(studies[0]), keep_folders=True)
     return [_of_cell(Cell(study, variant, seed)) for variant in study.variants for seed in study.seeds]
 
 
 def _of_run(view: RunView) -> Result:
-    result = Result("", "", view.path, view.status, view.cause, view, view.starts, view.progress)
+    try:
+        with well_formed(view.path / "ledger"):
+            result = Result("", "", view.path, view.status, view.cause, view, view.starts, view.progress)
+            result.parent = view.parent or {}
+    except DamagedBundle as error:
+        return Result("", "", view.path, "damaged", str(error))
+    if result.state in FINISHED and result.start.get("start") != max(Ledger(view.path).starts, default=0):
+        return Result("", "", view.path, "damaged", "the record of its last start, with its settings, cannot be read")
+    # An earlier release may have stored credentials. They are neither shown nor set runs apart.
+    redactor = Redactor(None)
+    result.start["settings"] = redactor.value(result.settings)
+    result.cause = result.cause and redactor.text(result.cause)
     if result.state == "failed" and re.match(r"(rank \d+: )?Diverged:", result.cause or ""):
         result.state, result.cause = "diverged", f"{result.progress.skips_in_a_row} steps in a row were skipped"
     return result
@@ -107,7 +123,7 @@ def _of_cell(cell: Cell) -> Result:
     result.variant, result.seed, result.asked = cell.variant, str(cell.seed), cell.asked
     if result.state not in FINISHED and cell.is_running:
         result.state, result.cause = "running", None
-    elif (failure := cell.failure) and result.state != "diverged":
+    elif (failure := cell.failure) and result.state not in ("diverged", "pruned"):
         cause = result.cause if result.state == "failed" else failure
         result.state, result.cause = "failed", f"{cause}; see {cell.log}"
     return result

@@ -3,6 +3,7 @@
 import math
 import subprocess
 import sys
+from pathlib import Path
 
 from typer.testing import CliRunner
 
@@ -30,6 +31,11 @@ def finished(*words, **options):
 
 def invoke(*words):
     return CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
+
+
+def stored_bytes(folder):
+    """The names and contents of all that a folder holds."""
+    return b"".join(bytes(path) + (path.read_bytes() if path.is_file() else b"") for path in Path(folder).rglob("*"))
 
 
 def write_run(path, scores, seed=1, status="completed", cause="", settings=None, closing=None, breaks=(), **opening):
