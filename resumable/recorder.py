@@ -1,12 +1,14 @@
 """Rank 0 tells the ledger, the curves and the terminal what happens. On other ranks this does nothing."""
 
 import contextlib
+import functools
 import json
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from resumable.backlog import values_since
 from resumable.catalogue import Entry
 from resumable.cluster import environment
 from resumable.cluster.rendezvous import launcher
@@ -67,7 +69,8 @@ class Recorder:
         persist(lambda: publish(folder / "run.json", json.dumps(start.description, indent=2).encode() + b"\n"))
         shown = 0 if start.goes_back else max(progress.step, persist(lambda: Ledger(folder).progress().step))
         identity, settings = start.description["identity"], start.description["settings"]
-        facts = Opening(folder, identity, start.number, progress.step, shown, settings)
+        recorded = functools.partial(values_since, folder, self._log_every)
+        facts = Opening(folder, identity, start.number, progress.step, shown, settings, recorded)
         persist(lambda: self._curves.open(facts))
         self._ledger = persist(lambda: open_segment(folder, start.number, opening))
         self._display.begin(folder, start.description, progress, self._total_steps, start.notes)

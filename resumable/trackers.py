@@ -1,6 +1,6 @@
 """Where curves and media go. The ledger is the record; a tracker only shows it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,8 @@ class Opening:
     step: int  # That this start goes on from.
     shown_step: int  # The last that an earlier start has logged. Those up to it are replayed.
     settings: Mapping[str, Any]
+    # Given a step, the ledger's values from there on, by step. With them a tracker makes up for what it has lost.
+    recorded_since: Callable[[int], Mapping[int, Mapping[str, float]]] = lambda step: {}
 
 
 class Tracker:
