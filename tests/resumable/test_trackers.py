@@ -2,7 +2,11 @@
 
 import contextlib
 import json
+import os
 import random
+import signal
+import subprocess
+import sys
 import time
 
 import pytest
@@ -10,8 +14,10 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import resumable as rs
+from resumable import trackers, wandb_log
 from tests.support import toy
-from tests.support.ranks import on_ranks, rank
+from tests.support.launchers import running
+from tests.support.ranks import KILLED, attempt, die, is_alive, on_ranks, rank, wait_until
 
 
 def with_media(path, trackers, **options):
@@ -77,21 +83,134 @@ def wandb_records(file):
             pending = b""
 
 
+def wandb_rows(path):
+    records = [record for file in sorted(path.glob("wandb/offline-*/*.wandb")) for record in wandb_records(file)]
+    identities = {record.run.run_id for record in records if record.HasField("run")}
+    assert identities == {rs.read(path).starts[0]["identity"]}
+    items = (record.history.item for record in records if record.HasField("history"))
+    return [{item.key or item.nested_key[0]: json.loads(item.value_json) for item in row} for row in items]
+
+
+def assert_wandb_has_each_step_once(path):
+    """One row for each step, in order, is also all that W&B's server accepts."""
+    rows = wandb_rows(path)
+    view = rs.read(path)
+    assert [row["_step"] for row in rows] == list(range(1, view.progress.step + 1))
+    for tag in "train/loss", "valid/loss":
+        assert [(row["_step"], row[tag]) for row in rows if tag in row] == view.history(tag)
+    return rows
+
+
 @pytest.mark.slow
-def test_wandb_gets_one_run_with_each_step_once(tmp_path, monkeypatch):
+def test_wandb_gets_one_run_with_each_step_once(tmp_path):
     on_ranks(1, thrice_with_wandb, tmp_path)
-    records = [record for file in sorted(tmp_path.glob("wandb/offline-*/*.wandb")) for record in wandb_records(file)]
-    assert {record.run.run_id for record in records if record.HasField("run")} == {
-        rs.read(tmp_path).starts[0]["identity"]
-    }
-    rows = [{item.key or item.nested_key[0]: item.value_json for item in record.history.item} for record in records]
-    losses = [(int(row["_step"]), json.loads(row["train/loss"])) for row in rows if "train/loss" in row]
-    assert losses == rs.read(tmp_path).history("train/loss")
-    assert [int(row["_step"]) for row in rows if row.keys() >= {"words", "picture", "sound", "valid/loss"}] == [
-        6,
-        12,
-        18,
-    ]
+    rows = assert_wandb_has_each_step_once(tmp_path)
+    assert [row["_step"] for row in rows if row.keys() >= {"words", "picture", "sound", "valid/loss"}] == [6, 12, 18]
+
+
+def signal_wandbs_service(number):
+    listing = subprocess.check_output(["ps", "-o", "pid=,comm=", "--ppid", str(os.getpid())], text=True)
+    (service,) = [int(line.split()[0]) for line in listing.splitlines() if "wandb-core" in line]
+    os.kill(service, number)
+    return service
+
+
+def with_wandb(path, mishap=None, **options):
+    """`mishap` strikes in step 6, which ends an epoch, or in its validation. Each step shows a picture."""
+    runs = []
+
+    def loss(model, batch):
+        if model.training:
+            runs[-1].show("picture", torch.ones(2, 2))
+        if mishap and runs[-1].progress.step == (5 if model.training else 6):
+            mishap(model.training)
+        return toy.loss(model, batch)
+
+    toy.train(path, run={"trackers": [rs.WandB(mode="offline")]}, loss=loss, before=runs.append, epochs=2, **options)
+
+
+def sigterm_to_the_job(is_training):
+    if is_training and not hasattr(sigterm_to_the_job, "sent"):
+        sigterm_to_the_job.sent = signal_wandbs_service(signal.SIGTERM)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+
+def sigterm_in_validation(is_training):
+    if not is_training:
+        os.kill(os.getpid(), signal.SIGTERM)
+
+
+def sigkill_to_the_job_in_validation(is_training):
+    if not is_training:
+        signal_wandbs_service(signal.SIGKILL)
+        die()
+
+
+def error_in_validation(is_training):
+    if not is_training:
+        raise ZeroDivisionError
+
+
+@pytest.mark.slow
+def test_wandb_survives_a_sigterm_to_every_process_of_the_job(tmp_path):
+    script = f"from {__name__} import *; with_wandb(sys.argv[1], sigterm_to_the_job)"
+    with running(sys.executable, "-c", script, tmp_path, "--token", "dummy-0001", stderr=subprocess.PIPE) as job:
+        _, errors = job.communicate(timeout=100)
+    assert job.returncode == 75 and b"Traceback" not in errors and b"has failed" not in errors
+    assert [row["_step"] for row in wandb_rows(tmp_path)] == [1, 2, 3, 4, 5]
+    on_ranks(1, with_wandb, tmp_path)
+    assert all("picture" in row for row in assert_wandb_has_each_step_once(tmp_path))
+    assert not [file for file in tmp_path.rglob("*") if file.is_file() and b"dummy-0001" in file.read_bytes()]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mishap", [sigterm_in_validation, sigkill_to_the_job_in_validation, error_in_validation])
+def test_wandb_keeps_a_validation_that_is_owed(tmp_path, mishap):
+    (ending,) = attempt(1, with_wandb, tmp_path, mishap, save_every=2)
+    assert ending == KILLED or isinstance(ending, SystemExit | ZeroDivisionError)
+    assert rs.read(tmp_path).progress.step == 6
+    on_ranks(1, with_wandb, tmp_path)
+    assert "picture" in assert_wandb_has_each_step_once(tmp_path)[5]
+
+
+def with_a_service_that_dies(path, pause):
+    trackers._RECONNECT_SECONDS = pause
+    killed = []
+
+    def kill_once(is_training):
+        if not killed:
+            killed.append(signal_wandbs_service(signal.SIGKILL))
+            wait_until(lambda: not is_alive(killed[0]))
+
+    with_wandb(path, kill_once)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pause", [0, 1000], ids=["meanwhile", "at the end"])
+def test_wandbs_service_is_started_again_if_it_alone_dies(tmp_path, pause):
+    on_ranks(1, with_a_service_that_dies, tmp_path, pause)
+    assert_wandb_has_each_step_once(tmp_path)
+
+
+def log_long_rows(path):
+    import wandb
+
+    with wandb.init(dir=path, mode="offline") as run:
+        for step in range(1, 9):
+            run.log({"words": "x" * 9000 * step}, step=step)
+        run.config["ballast"] = "x" * 200_000
+
+
+@pytest.mark.slow
+def test_the_last_step_is_found_in_a_log_that_is_cut_anywhere(tmp_path):
+    on_ranks(1, log_long_rows, tmp_path)
+    (log,) = tmp_path.glob("wandb/offline-*/*.wandb")
+    content = log.read_bytes()
+    found = []
+    for size in [*range(0, len(content), 7919), len(content)]:
+        log.write_bytes(content[:size])
+        found.append(wandb_log.last_step(log) or 0)
+    assert found == sorted(found) and set(found) == set(range(9))
 
 
 def with_a_straggler(path):
