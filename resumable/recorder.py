@@ -1,6 +1,7 @@
 """Rank 0 tells the ledger, the curves and the terminal what happens. On other ranks this does nothing."""
 
 import contextlib
+import functools
 import json
 import threading
 import time
@@ -8,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from resumable.backlog import values_since
 from resumable.bundle.manifest import LARGEST_JSON
 from resumable.catalogue import Entry
 from resumable.cluster.rendezvous import launcher
@@ -75,7 +77,8 @@ class Recorder:
         persist(lambda: _write_summary(folder / "run.json", start.description))
         shown = 0 if start.goes_back else max(progress.step, persist(lambda: Ledger(folder).progress().step))
         identity, settings = start.description["identity"], start.description["settings"]
-        facts = Opening(folder, identity, start.number, progress.step, shown, settings)
+        recorded = functools.partial(values_since, folder, self._log_every)
+        facts = Opening(folder, identity, start.number, progress.step, shown, settings, recorded)
         persist(lambda: self._curves.open(facts))
         self._ledger = persist(lambda: open_segment(self._watch.claim, start.number, line))
         self._display.begin(folder, start.description, progress, self._total_steps, start.notes)
