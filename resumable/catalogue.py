@@ -81,7 +81,7 @@ class Catalogue:
     def readable(self) -> list[Entry]:
         """Newest first: the current ones, after the weights that a `break` may have left."""
         last_saved = next(self._saves(), None)
-        return _with_newest(last_saved, list(dict.fromkeys([*self.committed()[:1], *self.current()])))
+        return _with_newest(last_saved, sorted({*self.committed()[:1], *self.current()}, reverse=True))
 
     def latest_in_a_row(self) -> list[Entry]:
         """The newest bundles, as far back as none was pruned between them. An old best one is not among them."""

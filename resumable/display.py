@@ -26,9 +26,9 @@ def duration(seconds: float) -> str:
 
 
 class Display:
-    def __init__(self, verbose: bool) -> None:
+    def __init__(self, verbose: bool, redactor: Redactor) -> None:
         self._verbose = verbose
-        self._redactor = Redactor(None)
+        self._redactor = redactor
         self._bar: rich.progress.Progress | None = None
         self._total: int | None = None
         self._shown, self._has_idled = -math.inf, False

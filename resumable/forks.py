@@ -16,6 +16,7 @@ from resumable.catalogue import Catalogue, Entry, despite_pruning
 from resumable.errors import Busy, DamagedBundle, Fenced, ResumableError
 from resumable.ledger import Ledger
 from resumable.lock import acquire, is_held
+from resumable.redaction import Redactor
 from resumable.storage import FORMAT, check_format, copy_file, delete, locate, names, publish, read_bytes, seal, unseal
 
 _RECORD = "fork.json"
@@ -51,7 +52,7 @@ def _make(run: Path, source: Path, at: int | str) -> None:
         raise DamagedBundle(
             f"The ledger of {source} lacks start {entry.start}, so a fork would have no history. Restore the file."
         )
-    record = {"format": FORMAT, "path": str(source), "at": str(at), "bundle": entry.name}
+    record = {"format": FORMAT, "path": _shown(str(source)), "at": str(at), "bundle": entry.name}
     identity = Manifest.read(Catalogue(source).path(entry)).info["identity"]
     record |= {"start": entry.start, "step": entry.step, "identity": identity}
     with contextlib.closing(acquire(run, lambda: 0)) as lease:
@@ -90,9 +91,14 @@ def _is_made(run: Path, source: Path, at: int | str) -> bool:
         if is_occupied:
             raise ResumableError(f"{run} holds a run already. Fork into another folder.")
         return False
-    if record["whole"] and not (record["path"] == str(source) and str(at) in _names_of(record)):
+    if record["whole"] and not (_shown(record["path"]) == _shown(str(source)) and str(at) in _names_of(record)):
         raise ResumableError(f"{run} is a fork of {record['path']} at step {record['step']:,}. Choose another folder.")
     return record["whole"]
+
+
+def _shown(path: str) -> str:
+    """A URL's user part may be a credential."""
+    return Redactor(None).text(path) if "://" in path else path
 
 
 def _names_of(record: Mapping[str, Any]) -> tuple[str, ...]:
@@ -139,6 +145,9 @@ def _copy_bundles(source: Path, entry: Entry, run: Path) -> None:
         for name in original.files:
             if copy.path(name) not in copied:  # Bundles share frozen weights.
                 copied.add(copy.path(name))
-                copy_file(original.path(name), copy.path(name), may_link=True)
+                try:
+                    copy_file(original.path(name), copy.path(name), may_link=True)
+                except FileNotFoundError:
+                    raise DamagedBundle(f"{original.path(name)} is missing") from None
         copy.verify()
         copy.write()

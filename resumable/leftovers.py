@@ -1,4 +1,4 @@
-"""Finding a GradScaler that is left over from a script's old loop."""
+"""Finding lines that are left over from a script's old loop: a GradScaler, and clipping by hand."""
 
 import gc
 from typing import Any
@@ -31,4 +31,31 @@ def _is_a_scalers(factor: Any) -> bool:
     if not isinstance(factor, torch.Tensor) or factor.ndim or factor.dtype != torch.float32 or factor.requires_grad:
         return False
     scalers = (each for each in gc.get_objects() if issubclass(type(each), torch.amp.GradScaler))
-    return any(scaler._scale is not None and scaler._scale.item() == factor.item() != 1 for scaler in scalers)
+    scales = (getattr(scaler, "_scale", None) for scaler in scalers)
+    return any(scale is not None and scale.item() == factor.item() != 1 for scale in scales)
+
+
+class Decoy:
+    """A stand-in for the gradients, for engines on which a write to the real ones would not show.
+
+    Some engines take the gradients off the parameters, so that clipping them by hand would do nothing, and FSDP's do
+    not count the writes to them.
+
+    Args:
+        parameters: Their gradients are set aside until `remove`.
+    """
+
+    def __init__(self, parameters: list[torch.nn.Parameter]) -> None:
+        self._real = [(parameter, parameter.grad) for parameter in parameters if parameter.requires_grad]
+        for parameter, _ in self._real:
+            parameter.grad = None
+        smallest = min((parameter for parameter, _ in self._real), key=torch.numel)
+        self._decoy = torch.zeros(smallest.shape, dtype=smallest.dtype, device=smallest.device)
+        self._version = self._decoy._version
+        smallest.grad = self._decoy
+
+    def remove(self) -> bool:
+        """Put the real gradients back. Returns whether anything has written to the stand-in."""
+        for parameter, gradient in self._real:
+            parameter.grad = gradient
+        return self._decoy._version != self._version

@@ -106,12 +106,13 @@ class Lease:
             raise Fenced(self._loss)
 
     def close(self) -> None:
-        """Give the folder back. A launch that wrote nothing leaves no claim behind."""
+        """Give the folder back. On a file system, a launch that wrote nothing leaves no claim behind."""
         self._closed.set()
         self._heart.join()
         with contextlib.suppress(Exception):  # Silence says the same, only later.
             if self.claim.is_intact():
-                if self._has_written:
+                # In an object store, only its closed claim shows that a killed writer before it is gone too.
+                if self._has_written or is_remote(self.claim.run):
                     self._say_alive_at(0)
                 else:
                     delete(_heartbeat_path(self.claim.path))
@@ -151,9 +152,18 @@ def is_held(run: Path) -> bool:
     is_locked = _is_locked(run)
     if is_locked:
         return True
+    return _seems_alive(run, trusts_kernel=is_locked is not None)
+
+
+def is_held_elsewhere(run: Path) -> bool:
+    """Whether a writer whose lock this kernel cannot see has been heard from within the last minute."""
+    return _seems_alive(run, trusts_kernel=True)
+
+
+def _seems_alive(run: Path, trusts_kernel: bool) -> bool:
     path = _claim_path(run, _newest_claim(run))
     claim = _read(path)
-    if is_locked is False and claim.get("locked_by") == _kernel():
+    if trusts_kernel and claim.get("locked_by") == _kernel():
         return False  # This kernel would show its lock if it were alive.
     alive = (_read(_heartbeat_path(path)) or claim).get("alive", 0)
     return time.time() - alive < _SILENT_WHEN_DEAD

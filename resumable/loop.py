@@ -10,6 +10,7 @@ from typing import Any
 from resumable.catalogue import Entry, Retention
 from resumable.cluster import environment
 from resumable.cluster.world import agreed, is_agreed
+from resumable.display import Display
 from resumable.errors import Diverged, Preempted, ResumableError, SampleError
 from resumable.ledger import storable
 from resumable.loader import Loader
@@ -42,7 +43,7 @@ class Loop:
         validation: Validation | None,
         uniform: bool,
         trackers: Sequence[Tracker],
-        verbose: bool,
+        display: Display,
     ) -> None:
         self._parts, self._world, self._start, self._watch = parts, parts.world, start, watch
         self.options, self._validation, self._uniform = options, validation, uniform
@@ -75,7 +76,7 @@ class Loop:
         self._cleanup.enter_context(parts.engine.training(start.batching))
         self._saver = Saver(folder, start, parts.engine, watch, Retention(options["keep_last"], options["keep_best"]))
         self.recorder = Recorder(
-            watch, self._world, start, start.total_steps(self.progress), options["log_every"], trackers, verbose
+            watch, self._world, start, start.total_steps(self.progress), options["log_every"], trackers, display
         )
 
     def open(self) -> None:

@@ -44,12 +44,12 @@ class Recorder:
         total_steps: int | None,
         log_every: int,
         trackers: Sequence[Tracker],
-        verbose: bool,
+        display: Display,
     ) -> None:
         self._watch, self._folder = watch, watch.claim.run
         self._world, self._start = world, start
         self._total_steps, self._log_every = total_steps, log_every
-        self._display, self._curves, self._trackers = Display(verbose), Curves(watch.claim), list(trackers)
+        self._display, self._curves, self._trackers = display, Curves(watch.claim), list(trackers)
         self._ledger: Journal | None = None
         self._recorded: dict[int, str] = {}
         self._gauges = Gauges(world)

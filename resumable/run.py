@@ -18,6 +18,7 @@ from resumable.cluster import environment
 from resumable.cluster.world import World
 from resumable.config import Config, inside_objects
 from resumable.departure import depart, requeue
+from resumable.display import Display
 from resumable.engines import EngineOptions, LossScale, Precision, make_engine
 from resumable.errors import Fenced, Preempted, ResumableError
 from resumable.feed import Feed
@@ -91,7 +92,8 @@ class Run:
             "time_limit": [time_limit],
             "timeout": [timeout],
         }
-        self._deterministic, self._trackers, self._verbose = deterministic, trackers, verbose
+        self._deterministic, self._trackers = deterministic, trackers
+        self._display = Display(verbose, self._redactor)
         self._watch = Watch(self.path, None if time_limit is None else seconds("time_limit is", time_limit))
         self._world = World(device, backend, seconds("timeout is", timeout))
         self.device, self.rank, self.ranks = self._world.device, self._world.rank, self._world.size
@@ -123,6 +125,7 @@ class Run:
             before = origin.past.get("environment", {})
             threads = before["threads"] if before.get("ranks") == self.ranks else torch.get_num_threads()
             cleanup.enter_context(environment.pinned(self._deterministic, self._parts.engine.threads or threads))
+            cleanup.callback(self._parts.engine.close)
             seed_all(self.device, self.seeds.init, "init")
             cleanup.push(self._leave)
             self._watch.signals.act_at_once()  # Until the first step has been taken, there is nothing to save.
@@ -227,7 +230,7 @@ class Run:
         start.notes = [self._redactor.text(note) for note in start.notes]
         self._feed = start.feed
         self._loop = Loop(
-            self.path, self._parts, start, self._watch, options, validation, uniform, self._trackers, self._verbose
+            self.path, self._parts, start, self._watch, options, validation, uniform, self._trackers, self._display
         )
         self._loop.open()
         return self._loop.steps()

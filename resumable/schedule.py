@@ -155,7 +155,8 @@ class Schedule:
         # The loop gave these groups their values, and will not do so again, whatever else has changed.
         for group, before in zip(self.optimizer.param_groups[first:], saved["groups"][first:], strict=False):
             own = {key: item for key, item in before.items() if key in group or "class" not in options}
-            group.update({key: _like(group.get(key), item) for key, item in own.items()})
+            for key, item in own.items():
+                group[key] = _like(group.pop(key, None), item)  # In the saved order, which a digest sees.
 
     def _replay(self, saved: dict[str, Any]) -> None:
         """Step the scheduler to where the run is, with only the groups that it was built for."""

@@ -12,8 +12,9 @@ from resumable.cluster.world import Carrier, agreed
 from resumable.errors import ResumableError
 from resumable.feed import Share
 from resumable.fetcher import Ticket
-from resumable.leftovers import refuse_scaled_loss
+from resumable.leftovers import Decoy, refuse_scaled_loss
 from resumable.loader import to_device
+from resumable.loss_rules import FIRST_RULES
 from resumable.metrics import Key, Tally, Totals, results, snapshot
 from resumable.output import Mean, Number, Sum, understand
 from resumable.parts import Parts
@@ -58,6 +59,7 @@ class Step:
         self._by_rank: list[list[float]] = []
         self._tally = Tally()
         self._stamp: int | None = None
+        self._decoy: Decoy | None = None
         self._totals: Totals = {}
         self._values: dict[str, float] = {}
         self._losses: list[tuple[Any, list[int]]] = []
@@ -133,10 +135,18 @@ class Step:
         self._check_gradients()
         last = self._uniform and self._ticket is not None and self._place == len(self) - 1
         self._engine.backward(loss, weight, [schedule.optimizer for schedule in schedules], last)
-        self._stamp = self._engine.gradient_stamp() if self._is_users or not last else None
+        # A leftover line is there in every step, so the decoy is spared all but the first.
+        if self._is_users and self.number == 1 and not self._engine.shows_gradients:
+            self._decoy = self._engine.decoy()
+        elif self._is_users or not last:
+            self._stamp = self._engine.gradient_stamp()
+
+    def _remove_decoy(self) -> bool:
+        decoy, self._decoy = self._decoy, None
+        return decoy is not None and decoy.remove()
 
     def _check_gradients(self) -> None:
-        if self._stamp is not None and self._stamp != self._engine.gradient_stamp():
+        if self._remove_decoy() or (self._stamp is not None and self._stamp != self._engine.gradient_stamp()):
             raise ResumableError(
                 "The gradients were changed after step.backward(), when they are still one rank's scaled sums. "
                 "Clip with step.update(clip_norm=...), give every loss to step.backward(), and remove zero_grad()."
@@ -214,17 +224,30 @@ class Step:
         else:
             self._exchange("update")
 
+        factors: dict[Optimizer, float] = {}
+        ready: list[Optimizer] = []
+
         def decide(sums: dict[Optimizer, float]) -> dict[Optimizer, float]:
             if self._uniform:
                 self._add(finish_exchange())
-            return self._decide(schedules, clip_norm if self._norm_type == 2 else None, sums)
+            factors.update(self._decide(schedules, clip_norm if self._norm_type == 2 else None, sums))
+            return factors
 
         def clip_and_apply(optimizer: Optimizer) -> None:
-            if clip_norm and self._norm_type != 2:
-                self._engine.clip(optimizer, clip_norm, self._norm_type)
-            apply(optimizer)
+            """A norm other than the 2-norm is taken once all the gradients are in place."""
+            assert clip_norm
+            ready.append(optimizer)
+            if len(ready) < len(factors):
+                return
+            # A run that began under the first rules clips each optimizer alone, and must keep its bits.
+            is_alone = self._parts.loss_rules.version == FIRST_RULES
+            for clipped in [[each] for each in ready] if is_alone else [ready]:
+                self._engine.clip(clipped, clip_norm, self._norm_type)
+            for each in ready:
+                apply(each)
 
-        self._engine.update([schedule.optimizer for schedule in schedules], decide, clip_and_apply)
+        optimizers = [schedule.optimizer for schedule in schedules]
+        self._engine.update(optimizers, decide, clip_and_apply if clip_norm and self._norm_type != 2 else apply)
 
     def _decide(
         self, schedules: list[Schedule], clip_norm: float | None, sums: dict[Optimizer, float]
@@ -341,6 +364,7 @@ class Step:
     def _abandon(self) -> None:
         """The loop was left in this step. Take it back, unless it has had all its updates."""
         self._leave_autocast()
+        self._remove_decoy()
         if not self._is_complete and not self._abandoned:
             self._engine.roll_back()
         self._abandoned = True
@@ -348,6 +372,7 @@ class Step:
     def _finish(self) -> tuple[dict[str, Any], set[str]]:
         """The step's ledger record, and what any rank has asked the run to do."""
         self._leave_autocast()
+        self._remove_decoy()
         for schedule in self._parts.schedules:
             schedule.refuse_extra_step()
         if self._is_users or not self._exchanges:

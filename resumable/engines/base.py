@@ -33,6 +33,7 @@ from resumable.engines.state import (
     parameters_of,
 )
 from resumable.errors import ResumableError
+from resumable.leftovers import Decoy
 
 # Builds a model's optimizers, by the names under which their state is stored.
 MakeOptimizers = Callable[[nn.Module], dict[str, Optimizer]]
@@ -53,6 +54,8 @@ class Engine(ABC):
     # Forward and backward passes hold collectives, so a rank that lacks a micro-batch must go through the motions.
     needs_lockstep = False
     needs_equal_shares = False
+    # Whether `gradient_stamp` sees every write to the gradients.
+    shows_gradients = True
     # Nothing that the run computes may depend on the number of ranks.
     is_rank_independent = False
     threads: int | None = None
@@ -165,6 +168,13 @@ class Engine(ABC):
     def enter_batch(self, slot: int | None) -> None:  # noqa: B027
         """Before each of this rank's micro-batches, with its place in the step; and with None after the last."""
 
+    def close(self) -> None:  # noqa: B027
+        """When the run ends: undo whatever the engine has changed in the process."""
+
+    def decoy(self) -> Decoy:
+        """Put a stand-in in the gradients' place."""
+        return Decoy(self._parameters)
+
     def gradient_stamp(self) -> int:
         """Changes when anything writes to a gradient."""
         return sum(grad._version + 1 for parameter in self._parameters if (grad := parameter.grad) is not None)
@@ -191,9 +201,10 @@ class Engine(ABC):
     def clear(self, optimizer: Optimizer) -> None:
         """Forget this optimizer's gradient."""
 
-    def clip(self, optimizer: Optimizer, limit: float, order: float) -> None:
+    def clip(self, optimizers: Sequence[Optimizer], limit: float, order: float) -> None:
         """By a norm other than the 2-norm, once `update` has put the gradient in place."""
-        grads = [grad for p in parameters_of(optimizer) if (grad := p.grad) is not None and grad.numel()]
+        parameters = [parameter for optimizer in optimizers for parameter in parameters_of(optimizer)]
+        grads = [grad for p in parameters if (grad := p.grad) is not None and grad.numel()]
         own = torch.nn.utils.get_total_norm([grad.to_dense().double() for grad in grads], order).item()
         norm = torch.tensor(self._of_all_shares(own), dtype=torch.float64).norm(order).item()
         multiply(grads, min(1.0, limit / (norm + 1e-6)))

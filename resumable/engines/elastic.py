@@ -30,6 +30,7 @@ T = TypeVar("T")
 class ElasticEngine(DDPEngine):
     name = "elastic"
     is_rank_independent = True
+    shows_gradients = False
 
     def __init__(self, world: World, precision: Precision, options: Elastic) -> None:
         super().__init__(world, precision, DDP())

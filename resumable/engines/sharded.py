@@ -28,6 +28,7 @@ from resumable.errors import ResumableError
 
 class ShardedEngine(Engine):
     needs_lockstep = True
+    shows_gradients = False
 
     def __init__(self, world: World, precision: Precision) -> None:
         super().__init__(world, precision)

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from resumable.errors import EXIT_PREEMPTED, ResumableError
+from resumable.errors import EXIT_PREEMPTED, Busy, ResumableError
 from resumable.ledger import Ledger
-from resumable.lock import acquire
+from resumable.lock import acquire, is_held_elsewhere
 from resumable.study import design, ownership, queue, secrets
 from resumable.study.folder import FILE, Cell, Study
 from resumable.study.local import Pool
@@ -101,7 +101,7 @@ def _check(wanted: Study) -> None:
 def _holding(typed: Study) -> Iterator[tuple[Study, Study]]:
     """The whole study, with what earlier launches asked for, and this launch's part. Neither holds a credential."""
     wanted = secrets.hidden(typed)
-    with contextlib.closing(acquire(wanted.path, lambda: 1)):
+    with contextlib.closing(acquire(wanted.path, lambda: _vet(wanted.path))):
         study = wanted
         if earlier := _stored(wanted.path):
             busy = queue.queued([cell for cell in earlier.cells if not cell.run.exists()])
@@ -110,6 +110,13 @@ def _holding(typed: Study) -> Iterator[tuple[Study, Study]]:
         ownership.require_room(study, earlier)
         study.write()
         yield study, replace(wanted, folders=study.folders)
+
+
+def _vet(path: Path) -> int:
+    """A study's launcher is never taken over, as the two would start the same cells."""
+    if is_held_elsewhere(path):
+        raise Busy(f"Another machine is running the study in {path}. If that launch was killed, try again in a minute.")
+    return 1
 
 
 def _stored(path: Path) -> Study | None:

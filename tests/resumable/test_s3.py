@@ -1,8 +1,10 @@
 """Runs in a real S3 server."""
 
+import asyncio
 import itertools
 import json
 import os
+import signal
 import sys
 import threading
 import uuid
@@ -15,12 +17,12 @@ from botocore.exceptions import EndpointConnectionError
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import resumable as rs
-from resumable import journal, lock, storage
+from resumable import journal, lock, mailbox, storage, watch
 from resumable.bundle import write
 from resumable.storage import locate
 from tests.support import servers, toy
 from tests.support.launchers import running
-from tests.support.ranks import KILLED, attempt, die, on_ranks
+from tests.support.ranks import EXITED_75, KILLED, attempt, die, on_ranks
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("s3")]
 
@@ -154,7 +156,7 @@ def test_writers_that_claim_at_once_get_different_numbers(url, options, monkeypa
     leases = [lock.Lease(locate(url, options), 1) for _ in range(3)]
     for lease in leases:
         lease.close()
-    assert [lease.number for lease in leases] == [1, 2, 3]
+    assert [lease.claim.number for lease in leases] == [1, 2, 3]
 
 
 def test_a_launch_that_is_refused_does_not_take_over(url, options, unbroken):
@@ -229,3 +231,65 @@ def test_forks_into_a_bucket_and_out_of_it(tmp_path, url, options, unbroken):
     toy.train(tmp_path / "child")
     assert toy.outcome(tmp_path / "child") == unbroken
     assert rs.diff(url, tmp_path / "child", storage_options=options).parts_at is None
+
+
+def test_an_old_job_writes_nothing_into_a_prefix_that_was_emptied_and_used_again(url, options):
+    store, new = s3fs.S3FileSystem(**options, skip_instance_cache=True, use_listings_cache=False), {}
+
+    def relaunch(run):
+        if run.progress.step == 3 and not new:
+            store.rm(url, recursive=True)
+            on_ranks(1, train, url, options, {"seed": 2}, max_steps=6)
+            new.update(store.cat(store.find(url)))
+
+    with pytest.raises(rs.Fenced):
+        train(url, options, before=relaunch, max_steps=6)
+    assert store.cat(store.find(url)) == new
+
+
+def silence_at(step, is_silent):
+    """Makes every request hang from this step on, for as long as the event is set."""
+    call = AioBaseClient._make_api_call
+
+    async def hanging(self, *args, **kwargs):
+        while is_silent.is_set():
+            await asyncio.sleep(0.05)
+        return await call(self, *args, **kwargs)
+
+    AioBaseClient._make_api_call = hanging
+    mailbox._REMOTE_SECONDS, mailbox._SILENT_AFTER = 0.05, 0.2
+    return lambda run: run.progress.step == step and is_silent.set()
+
+
+def through_a_silence(url, options):
+    """The store answers again only when step 15 has been reached, with a save due after every step."""
+    is_silent = threading.Event()
+    begin = silence_at(2, is_silent)
+    before = lambda run: is_silent.clear() if run.progress.step == 15 else begin(run)  # noqa: E731
+    train(url, options, before=before, save_every=1, valid=None)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_silent_store_holds_up_no_step(tmp_path, url, options, ranks):
+    on_ranks(ranks, through_a_silence, url, options, timeout=60)
+    on_ranks(ranks, toy.train, tmp_path, valid=None)
+    assert toy.outcome(locate(url, options)) == toy.outcome(tmp_path)
+
+
+def signalled_in_a_silence(url, options):
+    begin, watch._PATIENCE_WITH_STORE = silence_at(8, threading.Event()), 2.0
+
+    def before(run):
+        begin(run)
+        if run.progress.step == 9 and run.rank == run.ranks - 1:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    train(url, options, before=before, save_every=3)
+
+
+def test_a_silent_store_holds_up_no_signal(tmp_path, url, options):
+    assert attempt(2, signalled_in_a_silence, url, options, timeout=60) == [EXITED_75] * 2
+    on_ranks(2, train, url, options)
+    on_ranks(2, toy.train, tmp_path)
+    assert rs.read(url, options).starts[-1]["progress"]["step"] in (3, 6)
+    assert toy.outcome(locate(url, options)) == toy.outcome(tmp_path)

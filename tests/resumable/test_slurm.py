@@ -58,10 +58,11 @@ def assert_requeued_and_exact(slurm, folder, cause):
     ("options", "launcher"),
     [
         ([], [sys.executable]),
-        (["--partition=graceless"], [sys.executable]),
+        (["--partition=graceless", "--export=ALL,WORLD_SIZE=2"], [sys.executable]),
+        ([], ["--kill-on-bad-exit", "env", "SLOW_SCONTROL=1", sys.executable]),
         (["--ntasks-per-node=1", "--cpus-per-task=2", "--array=3"], [*TORCHRUN, "--standalone", "--nproc-per-node=2"]),
     ],
-    ids=["srun", "no grace time", "torchrun in an array"],
+    ids=["srun", "no grace time, and WORLD_SIZE exported", "srun -K", "torchrun in an array"],
 )
 def test_a_preempted_job_is_requeued_and_loses_no_step(slurm, tmp_path, options, launcher):
     submit(slurm, tmp_path, *options, launcher=launcher)

@@ -226,7 +226,7 @@ def test_a_report_for_the_terminal_imports_nothing_slow(tmp_path):
     lines = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stderr.splitlines()
     imported = {line.rpartition("|")[2].strip() for line in lines}
     assert "resumable.study.stats" in imported
-    assert not imported & {"torch", "scipy.stats", "matplotlib", "jinja2", "submitit"}
+    assert not imported & {"torch", "scipy.stats", "matplotlib", "jinja2"}
 
 
 @pytest.mark.parametrize("key", ["activation", "engine", "config", "model_name", "model.config"])

@@ -19,6 +19,7 @@ import torch
 import resumable as rs
 
 KILLED = "killed"
+EXITED_75 = "exited with 75 at once"
 _PORTS = itertools.count(2500 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]))
 _CONTEXT = multiprocessing.get_context("forkserver")
 _PRELOADED = ["torch._dynamo", "torch._inductor.config", "torch.distributed.fsdp", "pytest", "resumable.run"]
@@ -59,9 +60,11 @@ def attempt(ranks, function, *args, timeout=120, meanwhile=lambda pids: None, **
         finally:
             for process in processes:
                 process.kill()
-        assert {process.exitcode for process in processes} <= {0, -signal.SIGKILL, -signal.SIGTERM}, "a rank crashed"
+        assert {process.exitcode for process in processes} <= {0, 75, -signal.SIGKILL, -signal.SIGTERM}, (
+            "a rank crashed"
+        )
         return [
-            KILLED if process.exitcode else pickle.loads(output.read_bytes())
+            {75: EXITED_75}.get(process.exitcode, KILLED) if process.exitcode else pickle.loads(output.read_bytes())
             for process, output in zip(processes, outputs, strict=True)
         ]
 

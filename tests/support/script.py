@@ -1,11 +1,13 @@
 """The toy job as a script, for launchers. Steps are slow while the file `--slow-while` exists."""
 
 import argparse
+import os
 import time
 from pathlib import Path
 
 import torch
 
+from resumable.cluster import slurm
 from tests.support import toy
 from tests.support.ranks import die
 
@@ -30,6 +32,10 @@ def before(run):
             marker.touch()
             die()
 
+
+if os.environ.get("SLOW_SCONTROL"):  # As on a busy cluster, where the other ranks would be gone long before.
+    requeue = slurm.requeue
+    slurm.requeue = lambda asked: time.sleep(5) or requeue(asked)
 
 torch.set_num_threads(1)
 options = {"train": toy.loader(num_workers=1, persistent_workers=True), "epochs": args.epochs, "save_every": 5}

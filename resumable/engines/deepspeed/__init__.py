@@ -34,6 +34,12 @@ class DeepSpeedEngine(ShardedEngine):
         self._zero: Zero | None = None
         self._has_gradients = False
         self._arrivals: list[str] = []
+        self._linear = torch.nn.functional.linear
+        self.shows_gradients = self._config.stage < 2
+
+    def close(self) -> None:
+        # Stage 3 puts in a function of its own for good, with which a later run in this process would round otherwise.
+        torch.nn.functional.linear = self._linear
 
     def _place(
         self, state: ModelState, initial: InitialValues, make_optimizers: MakeOptimizers

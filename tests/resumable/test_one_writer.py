@@ -1,0 +1,182 @@
+"""A run has one writer, also where the kernel's lock does not reach."""
+
+import contextlib
+import fcntl
+import shutil
+import threading
+import time
+
+import pytest
+import torch
+
+import resumable as rs
+from resumable import lock, mailbox
+from resumable.cli.control import stop
+from tests.study.support import invoke
+from tests.support import toy
+from tests.support.ranks import KILLED, attempt, die, on_ranks, rank
+
+OTHER = {"seed": 2}
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def once_at(step, action):
+    done = []
+
+    def before(run):
+        if run.progress.step == step and not done:
+            done.append(True)
+            action()
+
+    return before
+
+
+@pytest.mark.parametrize("ending", ["a save", "an error", "a preemption"])
+def test_an_old_job_writes_nothing_into_a_folder_that_was_deleted_and_used_again(tmp_path, ending):
+    path, new = tmp_path / "run", {}
+
+    def relaunch():
+        shutil.rmtree(path)
+        toy.train(path, run=OTHER, max_steps=6)
+        mailbox.send(path, "save")
+        new.update(contents(path))
+        time.sleep(0.6)  # The old job looks for requests meanwhile.
+        if ending == "an error":
+            raise ZeroDivisionError
+
+    with pytest.raises(ZeroDivisionError if ending == "an error" else rs.Fenced):
+        toy.train(path, max_steps=6, before=once_at(3, relaunch), stop_at=6 if ending == "a preemption" else None)
+    assert contents(path) == new
+
+
+def test_an_old_job_that_has_not_begun_its_steps_is_fenced_too(tmp_path):
+    path = tmp_path / "run"
+    with pytest.raises(rs.Fenced, match="deleted, moved or replaced"), toy.open_run(path) as run:
+        shutil.rmtree(path)
+        toy.train(path, run=OTHER, max_steps=2)
+        new = contents(path)
+        run.steps(toy.loader())
+    assert contents(path) == new
+
+
+def every_rank_writes(path):
+    with toy.open_run(path) as run:
+        run.track("own", torch.full((2,), run.rank))
+        for step in run.steps(toy.loader(), max_steps=4):
+            if step.number == 2 and rank() == 0:
+                shutil.rmtree(path)
+                path.mkdir()
+
+
+@pytest.mark.slow
+def test_no_rank_writes_its_part_into_a_replaced_folder(tmp_path):
+    assert [type(error) for error in attempt(2, every_rank_writes, tmp_path / "run")] == [rs.Fenced] * 2
+    assert not list((tmp_path / "run").iterdir())
+
+
+@pytest.fixture(params=["flock does nothing", "another node", "the lock file is deleted"])
+def hide_lock(request, monkeypatch, tmp_path):
+    """Returns what makes a live run's lock invisible to whoever looks next."""
+    if request.param == "flock does nothing":
+        monkeypatch.setattr(fcntl, "flock", lambda *_: None)
+
+    def hide():
+        if request.param == "another node":
+            monkeypatch.setattr(fcntl, "flock", lambda *_: None)
+            monkeypatch.setattr(lock, "_kernel", lambda: "another")
+        elif request.param == "the lock file is deleted":
+            (tmp_path / "run" / "lock").unlink()
+
+    return hide
+
+
+def test_where_the_lock_cannot_be_seen_the_newest_start_wins(tmp_path, hide_lock):
+    path = tmp_path / "run"
+
+    def take_over():
+        hide_lock()
+        assert rs.read(path).status == "running"
+        toy.train(path)
+
+    with pytest.raises(rs.Fenced, match="taken over"):
+        toy.train(path, before=once_at(3, take_over), save_every=2)
+    toy.train(tmp_path / "unbroken")
+    assert toy.outcome(path) == toy.outcome(tmp_path / "unbroken")
+
+
+def test_where_the_lock_cannot_be_seen_a_refused_launch_harms_nothing_and_stop_works(tmp_path, hide_lock):
+    path = tmp_path / "run"
+
+    def meddle():
+        hide_lock()
+        stop(str(path), wait=False)
+        time.sleep(0.6)
+        for mistake in {"run": {"resume": False}}, {"run": OTHER}, {"clip_norm": 9}:
+            with pytest.raises(rs.ResumableError):
+                toy.train(path, **mistake)
+
+    with pytest.raises(SystemExit):
+        toy.train(path, before=once_at(3, meddle))
+    assert (rs.read(path).status, rs.read(path).bundles) == ("preempted", ["step-00000004-start-1"])
+
+
+def killed_at_3(path):
+    toy.train(path, save_every=1, before=once_at(3, die))
+
+
+@pytest.mark.slow
+def test_a_run_that_was_killed_on_another_node_restarts_at_once(tmp_path, monkeypatch):
+    assert attempt(1, killed_at_3, tmp_path) == [KILLED]
+    assert rs.read(tmp_path).status == "interrupted"
+    monkeypatch.setattr(lock, "_kernel", lambda: "another")
+    assert rs.read(tmp_path).status == "running"  # Until its heartbeat is missed.
+    with monkeypatch.context() as later:
+        later.setattr(lock, "_SILENT_WHEN_DEAD", 0)
+        assert rs.read(tmp_path).status == "interrupted"
+    on_ranks(1, toy.train, tmp_path)
+    assert rs.read(tmp_path).status == "completed"
+
+
+def test_the_heartbeat_ends_a_fenced_run_before_its_next_save(tmp_path, monkeypatch):
+    monkeypatch.setattr(lock, "_HEARTBEAT_SECONDS", 0.05)
+
+    def delete():
+        shutil.rmtree(tmp_path / "run")
+        time.sleep(0.5)
+
+    with pytest.raises(rs.Fenced), toy.open_run(tmp_path / "run") as run:
+        for step in run.steps(toy.loader(), save_every=None):
+            assert step.number == 1
+            delete()
+
+
+def test_a_study_that_another_node_is_running_is_not_taken_over(tmp_path, monkeypatch):
+    monkeypatch.setattr(fcntl, "flock", lambda *_: None)
+    with (
+        contextlib.closing(lock.acquire(tmp_path, lambda: 1)),
+        pytest.raises(rs.ResumableError, match="Another machine"),
+    ):
+        invoke("ablate", tmp_path, "--seeds=1", "--", "true", "{out}", "{seed}")
+
+
+def test_a_run_in_a_second_thread_is_refused_and_leaves_the_first_alone(tmp_path):
+    refusals = []
+
+    def second():
+        try:
+            toy.train(tmp_path / "second")
+        except rs.ResumableError as error:
+            refusals.append(str(error))
+
+    def in_a_thread():
+        thread = threading.Thread(target=second)
+        thread.start()
+        thread.join()
+
+    toy.train(tmp_path / "first", before=once_at(2, in_a_thread))
+    assert len(refusals) == 1 and "n_jobs=1" in refusals[0]
+    in_a_thread()  # One after the other is fine.
+    assert toy.outcome(tmp_path / "first") == toy.outcome(tmp_path / "second")

@@ -1,0 +1,112 @@
+"""Jobs that run on released code and on today's. They use only what the released docs show."""
+
+import contextlib
+import functools
+import types
+
+import torch
+from torch import nn
+
+import resumable as rs
+from tests.support import toy
+
+STOP = 5
+
+
+def engines():
+    small_blocks = {"zero_optimization": {"stage3_param_persistence_threshold": 10, "sub_group_size": 20}}
+    return {
+        "ddp": "ddp",
+        "elastic": "elastic",
+        "fsdp": rs.FSDP(units=nn.Linear),
+        "zero1": rs.DeepSpeed(stage=1),
+        "zero2": "deepspeed",
+        "zero3": rs.DeepSpeed(stage=3, config=small_blocks),
+    }
+
+
+def fit_on(engine, precision, path, stop_at):
+    """With a skipped step, validation, and an epoch's end on both sides of the stop."""
+    data = toy.loader(toy.Sequences(poisoned={4}), "dynamic" if precision == "bf16" else "fixed")
+    run = {"engine": engines()[engine], "precision": precision}
+    toy.train(path, run=run, train=data, micro_batches=4, max_steps=9, stop_at=stop_at)
+
+
+def own_loop(path, stop_at, uniform):
+    """Two optimizers clipped by the largest element, tracked state, a logged value and validation by hand."""
+
+    def optimizers(model):
+        rest = [parameter for name, parameter in model.named_parameters() if not name.startswith("head")]
+        return [torch.optim.SGD(model.head.parameters(), 0.1, momentum=0.9), torch.optim.Adam(rest, 0.01)]
+
+    with toy.open_run(path) as run:
+        model, _ = run.prepare(toy.Net(), optimizers, lambda each: torch.optim.lr_scheduler.StepLR(each, 2, 0.5))
+        total = run.track("total", torch.zeros(()))
+        for step in run.steps(toy.loader(), max_steps=9, micro_batches=3, uniform=uniform):
+            step.log("total", total.item())
+            if step.number == stop_at:
+                run.preempt()
+            for batch in step:
+                step.backward(toy.loss(model, batch))
+            step.update(clip_norm=1.0)
+            total += torch.rand(())
+            if step.every(2) and not uniform:
+                run.validate(model, toy.loss, toy.loader(toy.Sequences(11, augment=False)))
+
+
+def jobs(precision):
+    """Stage 3 comes last, as in the first release it left the process changed."""
+    loops = {"own loop": False, "uniform loop": True}
+    return {
+        **{name: functools.partial(own_loop, uniform=uniform) for name, uniform in loops.items()},
+        **{engine: functools.partial(fit_on, engine, precision) for engine in engines()},
+    }
+
+
+def whole_and_begun(folder, precision):
+    for name, job in jobs(precision).items():
+        job(folder / "released" / name, None)
+        with contextlib.suppress(SystemExit):
+            job(folder / "upgraded" / name, STOP)
+    return list(jobs(precision))
+
+
+def whole_and_continued(folder, precision):
+    """Here stage 3 also comes before other engines, whose bits it must not change."""
+    for kind in "today", "upgraded":
+        for name, job in jobs(precision).items():
+            job(folder / kind / name, None)
+
+
+class Noise:
+    def __init__(self, strength):
+        self.strength = strength
+
+
+def with_unrecorded_settings(path, stop_at):
+    """All that the first release did not record, or did otherwise: none of it may stop or change such a run."""
+    torch.manual_seed(3)
+    config = {"seed": 7, "token": "dummy-secret-0001", "repo": "https://dummy-0002@localhost/a", "noise": Noise(0.1)}
+    with contextlib.suppress(SystemExit), rs.Run(path, resume=True, verbose=False, config=config) as run:
+
+        def loss(model, batch):
+            if model.training and run.progress.step + 1 == stop_at:
+                run.preempt()
+            return (model(batch.x) - batch.shift + 10 * (not model.training)).square().mean()
+
+        def collate(rows):
+            return types.SimpleNamespace(x=torch.stack(rows), shift=0.5)
+
+        data = rs.Loader(list(torch.randn(8, 2)), batch_size=4, collate_fn=collate)
+        run.fit(
+            nn.Linear(2, 1),
+            loss,
+            optimizer=lambda model: [torch.optim.SGD([parameter], 0.1) for parameter in model.parameters()],
+            train=data,
+            valid=data,
+            clip_norm=0.1,
+            norm_type=1,
+            max_steps=9,
+            save_every=1,
+            **({"keep_last": 4} if stop_at else {}),
+        )
