@@ -40,7 +40,9 @@ def arrive(
         except Exception as error:
             if not is_storage_fault(error):
                 raise
-            raise ResumableError(redactor.text(f"{run} cannot be a run's folder: {error}")) from None
+            raise ResumableError(
+                redactor.text(f"{run} cannot be a run's folder: {error}"), kind="unusable_folder"
+            ) from None
         return lease.claim.number, lease.claim.token
 
     watch.claim = Claim(run, *world.on_first(lock))

@@ -19,7 +19,8 @@ def mean_weights(bundles: list[Mapping[str, tuple[Any, Callable[[], Any]]]]) -> 
                 if name not in earlier or earlier[name][0] != shape:
                     raise ResumableError(
                         f"The bundles cannot be averaged, as not all have a {name} of shape {shape}. "
-                        "The model has changed between them: choose fewer."
+                        "The model has changed between them: choose fewer.",
+                        kind="averaging_mismatch",
                     )
                 total += earlier[name][1]()
             means[name] = (total / len(bundles)).to(newest.dtype)

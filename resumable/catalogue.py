@@ -133,7 +133,8 @@ class Catalogue:
             found = [entry for step in steps for entry in readable if entry.step == step]
             if not found:
                 raise ResumableError(
-                    f"{self.folder.parent} has no best bundle. That takes a finite monitored score, and keep_best > 0."
+                    f"{self.folder.parent} has no best bundle. That takes a finite monitored score, and keep_best > 0.",
+                    kind="no_best_checkpoint",
                 )
             return found[0]
         chain = dict(Ledger(self.folder.parent).chain())
@@ -143,10 +144,13 @@ class Catalogue:
                 return entry
         if aside := [entry.name for entry in committed if str(which) == str(entry.step)]:
             raise ResumableError(
-                f"{self.folder.parent} has gone back on its step {which}. To use that bundle, name it: {aside[0]}."
+                f"{self.folder.parent} has gone back on its step {which}. To use that bundle, name it: {aside[0]}.",
+                kind="checkpoint_set_aside",
             )
         listed = ", ".join(entry.name for entry in reversed(committed)) or "none"
-        raise ResumableError(f"{self.folder.parent} has no bundle {which!r}. Its bundles: {listed}.")
+        raise ResumableError(
+            f"{self.folder.parent} has no bundle {which!r}. Its bundles: {listed}.", kind="no_such_checkpoint"
+        )
 
 
 def _with_newest(newest: Entry | None, entries: list[Entry]) -> list[Entry]:
@@ -162,4 +166,7 @@ def despite_pruning(runs: Sequence[Path], work: Callable[[], T]) -> T:
         except (DamagedBundle, FileNotFoundError):
             if before == [Catalogue(run).committed() for run in runs]:
                 raise
-    raise ResumableError("The run replaces its bundles faster than they can be read. Stop it first, or keep more.")
+    raise ResumableError(
+        "The run replaces its bundles faster than they can be read. Stop it first, or keep more.",
+        kind="pruned_while_reading",
+    )

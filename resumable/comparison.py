@@ -98,7 +98,10 @@ def _parting(one: RunView, other: RunView) -> tuple[int | None, Pairs]:
     """Only what both have recorded counts, as one may validate more often."""
     for (step, ours), (their_step, theirs) in zip(_by_step(one), _by_step(other), strict=False):
         if step != their_step:
-            raise ResumableError(f"A ledger lacks step {min(step, their_step):,}. `resumable verify` shows the damage.")
+            raise ResumableError(
+                f"A ledger lacks step {min(step, their_step):,}. `resumable verify` shows the damage.",
+                kind="ledger_gap",
+            )
         if ours != theirs and (tags := [tag for tag in ours if tag in theirs and ours[tag] != theirs[tag]]):
             ours, theirs = readable(ours), readable(theirs)
             return step, {tag: (ours[tag], theirs[tag]) for tag in tags}

@@ -47,7 +47,8 @@ class Config:
         values = plain({} if config is None else config)
         if not isinstance(values, dict):
             raise ResumableError(
-                f"config is a dict, such as vars(args), or a dataclass; not a {type(config).__name__}."
+                f"config is a dict, such as vars(args), or a dataclass; not a {type(config).__name__}.",
+                kind="bad_config",
             )
         self.settings = flatten("config", redactor.value(values))
         self.settings |= redactor.value(inside_objects("config", config))

@@ -41,7 +41,7 @@ def depart(
             # All that this rank saw of another's ending is a broken connection.
             if status == "failed" and (report := Ledger(claim.run).reported_ending(start)):
                 status, cause = report["status"], report["cause"]
-                raised = Preempted(cause) if status == "preempted" else ResumableError(cause)
+                raised = Preempted(cause) if status == "preempted" else ResumableError(cause, kind="other_rank_failed")
             else:
                 cause = f"rank {world.rank}: {cause}" if status == "failed" else cause
                 report_ending(claim.run, start, world.rank, status, cause)
@@ -74,12 +74,13 @@ def _is_pruned_trial(error: BaseException) -> bool:
 
 def _clearer(error: BaseException, world: World) -> BaseException:
     if advice := environment.advice(error):
-        return ResumableError(advice)
+        return ResumableError(advice, kind="not_deterministic")
     if isinstance(error, dist.DistError) or (type(error) is RuntimeError and "gloo/transport" in str(error)):
         hung = "timed out" in str(error).lower() or "timeout" in str(error).lower()
         what = f"has not answered within timeout={world.timeout:g}s" if hung else "has died, or cannot be reached"
         return ResumableError(
             f"Another rank {what}. Start the job again to resume from its last bundle. "
-            "Otherwise, all ranks must make the same calls: of run.validate(), and of a sharded model's layers."
+            "Otherwise, all ranks must make the same calls: of run.validate(), and of a sharded model's layers.",
+            kind="rank_lost",
         )
     return error

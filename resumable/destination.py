@@ -26,10 +26,14 @@ def check_targets(paths: Iterable[Path], force: bool) -> None:
     for path in paths:
         _require_outside_runs(path)
         if path.is_dir():
-            raise ResumableError(f"{path} is a folder, which not even --force replaces. Name a file.")
+            raise ResumableError(
+                f"{path} is a folder, which not even --force replaces. Name a file.", kind="target_is_folder"
+            )
         for parent in path.parents:
             if os.path.lexists(parent) and not parent.is_dir():
-                raise ResumableError(f"{parent} is a file, so it cannot hold {path.name}. Name another folder.")
+                raise ResumableError(
+                    f"{parent} is a file, so it cannot hold {path.name}. Name another folder.", kind="parent_is_file"
+                )
         if os.path.lexists(path):
             existing.append(path)
     if existing and not force:
@@ -64,8 +68,10 @@ def write_files(folder: Path, contents: Mapping[str, "bytes | Mapping[str, torch
 def _exists(paths: list[Path]) -> ResumableError:
     listed = ", ".join(map(str, paths))
     if len(paths) == 1:
-        return ResumableError(f"{listed} exists. Name another place, or pass --force to replace it.")
-    return ResumableError(f"{listed} exist. Name another place, or pass --force to replace them.")
+        return ResumableError(
+            f"{listed} exists. Name another place, or pass --force to replace it.", kind="file_exists"
+        )
+    return ResumableError(f"{listed} exist. Name another place, or pass --force to replace them.", kind="file_exists")
 
 
 def _require_outside_runs(path: Path) -> None:
@@ -73,7 +79,10 @@ def _require_outside_runs(path: Path) -> None:
     real = Path(os.path.realpath(path.parent), path.name)
     for place in [real, *real.parents]:
         if place.name in _OWNED_BY_A_RUN and _is_run(place.parent):
-            raise ResumableError(f"{path} would be among the files of the run in {place.parent}. Name another place.")
+            raise ResumableError(
+                f"{path} would be among the files of the run in {place.parent}. Name another place.",
+                kind="target_inside_run",
+            )
 
 
 def _is_run(folder: Path) -> bool:

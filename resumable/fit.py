@@ -50,7 +50,9 @@ def fit(
         and not monitor.startswith("train/")
         and (monitor or options.get("early_stop") or run.follows_score)
     ):
-        raise ResumableError("monitor, early stopping and ReduceLROnPlateau need a score. Pass valid=.")
+        raise ResumableError(
+            "monitor, early stopping and ReduceLROnPlateau need a score. Pass valid=.", kind="needs_score"
+        )
     options["settings"] = {"clip_norm": clip_norm, "norm_type": norm_type, **(options.get("settings") or {})}
 
     def backward(step: Step) -> None:

@@ -71,7 +71,9 @@ def parent_of(run: Path) -> dict[str, Any] | None:
 
 def require_whole(run: Path) -> None:
     if (record := _record(run)) and not record["whole"]:
-        raise ResumableError(f"Forking {record['path']} into {run} was interrupted. Fork it again.")
+        raise ResumableError(
+            f"Forking {record['path']} into {run} was interrupted. Fork it again.", kind="fork_interrupted"
+        )
 
 
 def _record(run: Path) -> dict[str, Any] | None:
@@ -89,10 +91,12 @@ def _is_made(run: Path, source: Path, at: int | str) -> bool:
     is_occupied = Ledger(run).last_start or Catalogue(run).folders()  # First, as a fork begins with its record.
     if not (record := _record(run)):
         if is_occupied:
-            raise ResumableError(f"{run} holds a run already. Fork into another folder.")
+            raise ResumableError(f"{run} holds a run already. Fork into another folder.", kind="run_exists")
         return False
     if record["whole"] and not (_shown(record["path"]) == _shown(str(source)) and str(at) in _names_of(record)):
-        raise ResumableError(f"{run} is a fork of {record['path']} at step {record['step']:,}. Choose another folder.")
+        raise ResumableError(
+            f"{run} is a fork of {record['path']} at step {record['step']:,}. Choose another folder.", kind="other_fork"
+        )
     return record["whole"]
 
 
@@ -109,10 +113,12 @@ def _choose(source: Path, at: int | str) -> Entry:
     require_whole(source)
     catalogue = Catalogue(source)
     if not (current := catalogue.current()):
-        raise ResumableError(f"There is no run with a bundle in {source}.")
+        raise ResumableError(f"There is no run with a bundle in {source}.", kind="no_checkpoint")
     entry = current[0] if at == "last" else catalogue.find(at, Ledger(source).progress().best_step)
     if entry.weights_only:
-        raise ResumableError(f"{entry.name} holds only the weights that a `break` left. Choose another bundle.")
+        raise ResumableError(
+            f"{entry.name} holds only the weights that a `break` left. Choose another bundle.", kind="weights_only"
+        )
     return entry
 
 

@@ -23,7 +23,8 @@ def refuse_scaled_loss(loss: torch.Tensor) -> None:
             assert factor is not None
             raise ResumableError(
                 f"The loss has been multiplied by a GradScaler's {factor.item():g}, and the gradient would stay that "
-                'much too large. Remove the scaler and give the plain loss: Run(precision="fp16") does the scaling.'
+                'much too large. Remove the scaler and give the plain loss: Run(precision="fp16") does the scaling.',
+                kind="scaled_loss",
             )
 
 

@@ -41,7 +41,9 @@ class Loader:
         else:
             self.sampler = _sampler_for(dataset, sampler, batch_size)
         if taken := sorted(options.keys() & {"shuffle", "drop_last", "batch_sampler", "generator", "in_order"}):
-            raise ResumableError(f"Loader takes no {taken[0]}=: the sampler alone decides the order.")
+            raise ResumableError(
+                f"Loader takes no {taken[0]}=: the sampler alone decides the order.", kind="order_option"
+            )
         if not options.get("num_workers"):
             # The number of workers is free to change, also to none.
             for option in ("persistent_workers", "prefetch_factor", "multiprocessing_context", "timeout"):
@@ -76,7 +78,9 @@ class Loader:
         try:
             from torchdata.stateful_dataloader import StatefulDataLoader
         except ImportError as error:
-            raise ResumableError('An IterableDataset needs torchdata. Install the "streams" extra.') from error
+            raise ResumableError(
+                'An IterableDataset needs torchdata. Install the "streams" extra.', kind="missing_package"
+            ) from error
         generator = torch.Generator().manual_seed(0)
         return StatefulDataLoader(batches, batch_size=None, collate_fn=unchanged, generator=generator, **self._options)
 
@@ -156,7 +160,8 @@ class Loader:
 def check_loader(use: str, loader: Any) -> None:
     if not isinstance(loader, Loader):
         raise ResumableError(
-            f"{use} data must be an rs.Loader, not a {type(loader).__name__}: rs.Loader(dataset, batch_size=32)."
+            f"{use} data must be an rs.Loader, not a {type(loader).__name__}: rs.Loader(dataset, batch_size=32).",
+            kind="not_a_loader",
         )
 
 
@@ -170,12 +175,17 @@ def _sampler_for(dataset: Any, sampler: BatchSampler | None, batch_size: int | N
     if not isinstance(sampler, BatchSampler) or batch_size is not None:
         raise ResumableError(
             "Give Loader either batch_size= or a sampler: "
-            "StatefulDistributedSampler or DistributedDynamicBatchSampler, from `samplers`."
+            "StatefulDistributedSampler or DistributedDynamicBatchSampler, from `samplers`.",
+            kind="needs_sampler",
         )
     if isinstance(dataset, Shards) and not isinstance(sampler, ShardSampler):
-        raise ResumableError("Shards are read in order, so they need their own sampler: shards.sampler(...).")
+        raise ResumableError(
+            "Shards are read in order, so they need their own sampler: shards.sampler(...).", kind="shards_need_sampler"
+        )
     if hasattr(dataset, "__len__") and len(dataset) != sampler.num_samples:
-        raise ResumableError(f"The data set has {len(dataset)} samples, but its sampler has {sampler.num_samples}.")
+        raise ResumableError(
+            f"The data set has {len(dataset)} samples, but its sampler has {sampler.num_samples}.", kind="sampler_size"
+        )
     return sampler
 
 
@@ -183,10 +193,13 @@ def _check_stream(dataset: Any, sampler: BatchSampler | None, batch_size: int | 
     if not (hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")):
         raise ResumableError(
             "This IterableDataset has no position to resume from. "
-            "Give it state_dict and load_state_dict, or use rs.Shards."
+            "Give it state_dict and load_state_dict, or use rs.Shards.",
+            kind="stream_without_state",
         )
     if sampler is not None:
-        raise ResumableError("An IterableDataset decides its own order. Give Loader only batch_size=.")
+        raise ResumableError(
+            "An IterableDataset decides its own order. Give Loader only batch_size=.", kind="stream_with_sampler"
+        )
     whole_number("batch_size", batch_size, 1)
 
 

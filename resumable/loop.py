@@ -116,7 +116,7 @@ class Loop:
                 self.step._abandon()
                 raise
             if self._left:
-                raise ResumableError("The run has ended. Take its steps inside `with rs.Run(...)`.")
+                raise ResumableError("The run has ended. Take its steps inside `with rs.Run(...)`.", kind="run_ended")
             self._between_steps(self.step)
         self._finish()
 
@@ -200,7 +200,7 @@ class Loop:
             self._saver.check()
         if complaint and self._validation:
             self._saver.wait()
-            raise agreed(ResumableError(complaint))
+            raise agreed(ResumableError(complaint, kind="unknown_score"))
         if complaint and not self._warned:  # A later validation of the user's may give the score.
             self._warned = True
             self.recorder.say(complaint, important=True)
@@ -216,7 +216,9 @@ class Loop:
         except Abandoned:
             if cause_in(lookout.requests) == BY_CLOCK and self.progress.step == self._first_step:
                 raise agreed(
-                    ResumableError("One validation takes longer than the time limit. Raise the limit.")
+                    ResumableError(
+                        "One validation takes longer than the time limit. Raise the limit.", kind="validation_too_long"
+                    )
                 ) from None
             return None
         except Exception as error:

@@ -58,7 +58,8 @@ class LossRules:
         if len(ctc_reductions) > 1:
             raise ResumableError(
                 f"The models' ctc_loss_reduction values are {sorted(ctc_reductions)}, so this loss may be either. "
-                "Return rs.Sum(output.loss) if it is a sum, or output.loss if it is a mean."
+                "Return rs.Sum(output.loss) if it is a sum, or output.loss if it is a mean.",
+                kind="ambiguous_reduction",
             )
         if ctc_reductions:
             # CTC's "mean" divides each sample's loss by its number of labels, and then averages over the samples.
@@ -103,6 +104,7 @@ def _entry(batch: Any, name: str) -> torch.Tensor:
     if entry is None:
         raise ResumableError(
             f"This output's .loss is weighted by its {name}, but the batch has no {name!r} entry. "
-            "Add one, or return rs.Output(output.loss, weight=...), with rs.Sum(output.loss) if the loss is a sum."
+            "Add one, or return rs.Output(output.loss, weight=...), with rs.Sum(output.loss) if the loss is a sum.",
+            kind="missing_labels",
         )
     return entry

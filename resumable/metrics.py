@@ -42,7 +42,10 @@ class Tally:
     def add_metrics(self, prefix: str, metrics: Mapping[str, Any], weight: float, samples: int) -> None:
         for name, metric in metrics.items():
             if name in _RESERVED:
-                raise ResumableError(f"The metric name {name!r} is taken: the run records {prefix}/{name} itself.")
+                raise ResumableError(
+                    f"The metric name {name!r} is taken: the run records {prefix}/{name} itself.",
+                    kind="reserved_metric",
+                )
             if isinstance(metric, Mean | Sum):
                 self.add(f"{prefix}/{name}", metric.value, metric.weight if isinstance(metric, Mean) else None, samples)
             else:
@@ -121,7 +124,8 @@ class Exchange:
             raise agreed(
                 ResumableError(
                     f"The ranks have parted ways: {where}. Every rank must make the same calls: do not `break`, "
-                    "`continue` or validate on what one rank sees. run.stop() and run.save() work from any one rank."
+                    "`continue` or validate on what one rank sees. run.stop() and run.save() work from any one rank.",
+                    kind="ranks_out_of_sync",
                 )
             )
         self.figures = rows[:, 2 : 2 + len(FIGURES)].tolist()

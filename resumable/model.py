@@ -67,13 +67,15 @@ class Weights:
         if not chosen:
             raise ResumableError(
                 f"{self.source} has none of the model's tensors. Its names are like {_some(list(offered))}, and the "
-                f"model's like {_some(list(own))}. Map one to the other with rename=."
+                f"model's like {_some(list(own))}. Map one to the other with rename=.",
+                kind="init_no_match",
             )
         for name in chosen:
             if (shape := offered[name].shape) != tuple(own[name].shape):
                 raise ResumableError(
                     f"{name} has the shape {shape} in {self.source}, and {tuple(own[name].shape)} in the model. "
-                    "Leave it out with exclude=."
+                    "Leave it out with exclude=.",
+                    kind="init_shape",
                 )
         covered = {id(own[name]) for name in chosen}  # With the other names of tied weights.
         kept = [name for name in own if id(own[name]) not in covered]
@@ -108,7 +110,8 @@ class Weights:
         except Exception as error:
             raise ResumableError(
                 f"The tensors in {self.source} are not all the model's, and {type(model).__name__}.from_pretrained "
-                f"cannot convert them: {error!r}. To take those whose names match, name the weights file itself."
+                f"cannot convert them: {error!r}. To take those whose names match, name the weights file itself.",
+                kind="init_foreign_tensors",
             ) from error
         # Those without a place are only reported, and may have been renamed.
         strays = {name: Stored.of(torch.empty(0)) for name in unused}
@@ -149,11 +152,14 @@ class Model:
 
     def __post_init__(self) -> None:
         if self.average is not None and not 0 < self.average < 1:
-            raise ResumableError(f"average is a decay between 0 and 1, such as 0.999; not {self.average}.")
+            raise ResumableError(
+                f"average is a decay between 0 and 1, such as 0.999; not {self.average}.", kind="bad_average"
+            )
         if self.tokenizer is not None and not hasattr(self.tokenizer, "save_pretrained"):
             raise ResumableError(
                 f"tokenizer must have a save_pretrained method, but got a {type(self.tokenizer).__name__}. "
-                "Pass what AutoTokenizer.from_pretrained or AutoProcessor.from_pretrained returns."
+                "Pass what AutoTokenizer.from_pretrained or AutoProcessor.from_pretrained returns.",
+                kind="bad_tokenizer",
             )
 
     @property
@@ -176,7 +182,8 @@ class Model:
         )
         if trained := sorted(name for name in left_out if name in parameters and parameters[name].requires_grad):
             raise ResumableError(
-                f"{trained[0]} is trained, so a bundle must hold it. Freeze it, or do not leave it out."
+                f"{trained[0]} is trained, so a bundle must hold it. Freeze it, or do not leave it out.",
+                kind="trained_left_out",
             )
         weights = self.weights
         if weights is None or not (is_first_start or left_out):

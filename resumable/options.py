@@ -64,16 +64,20 @@ def earlier_retention(origin: Origin) -> Options:
 def complete(given: Options, earlier: Options) -> Options:
     """Check the `given` options, and fill in the rest from the run's `earlier` ones or else the defaults."""
     if unknown := sorted(given.keys() - _DEFAULTS.keys()):
-        raise ResumableError(f"There is no option {unknown[0]!r}. The loop's options: {', '.join(_DEFAULTS)}.")
+        raise ResumableError(
+            f"There is no option {unknown[0]!r}. The loop's options: {', '.join(_DEFAULTS)}.", kind="unknown_option"
+        )
     options: Any = _DEFAULTS | earlier | given
     options["settings"] = options["settings"] or {}
     for name, least in _LEAST.items():
         if options[name] is not None or _DEFAULTS.get(name) is not None:
             options[name] = whole_number(name, options[name], least)
     if not isinstance(options["early_stop"], EarlyStop | None):
-        raise ResumableError(f"early_stop is an rs.EarlyStop(patience=...), not {options['early_stop']!r}.")
+        raise ResumableError(
+            f"early_stop is an rs.EarlyStop(patience=...), not {options['early_stop']!r}.", kind="bad_early_stop"
+        )
     if options["mode"] not in ("min", "max"):
-        raise ResumableError(f"mode is 'min' or 'max', not {options['mode']!r}.")
+        raise ResumableError(f"mode is 'min' or 'max', not {options['mode']!r}.", kind="bad_mode")
     if not (options["epochs"] or options["max_steps"] or options["early_stop"]):
         options["epochs"] = 1
     return options

@@ -80,7 +80,9 @@ def survey(run: Path, resume: bool | int | str, claim: int = 0, again: bool = Fa
     candidates = catalogue.current()
     has_begun = bool(candidates or ledger.progress().step or (catalogue.folders() and not starts))
     if resume is False and has_begun:
-        raise ResumableError(f"{run} holds a run already. Pass resume=True to continue it, or choose another folder.")
+        raise ResumableError(
+            f"{run} holds a run already. Pass resume=True to continue it, or choose another folder.", kind="run_exists"
+        )
     if not isinstance(resume, bool):
         origin.request = str(resume)
         if _request_behind(catalogue, candidates) == origin.request and not again:
@@ -89,7 +91,8 @@ def survey(run: Path, resume: bool | int | str, claim: int = 0, again: bool = Fa
             chosen = catalogue.find(resume, ledger.progress().best_step)
             if chosen.weights_only:
                 raise ResumableError(
-                    f"{chosen.name} holds only the weights that a `break` left. Choose another bundle."
+                    f"{chosen.name} holds only the weights that a `break` left. Choose another bundle.",
+                    kind="weights_only",
                 )
             origin.goes_back, candidates = True, [chosen]
     origin.past = opening if has_begun and "environment" in opening else {}
@@ -148,5 +151,5 @@ def _await(folder: Path, files: list[str], cure: str, patience: float = _VISIBLE
     # Listing a folder also makes an NFS client forget that a file was missing.
     while missing := set(files).difference(names(folder)):
         if time.monotonic() > deadline:
-            raise ResumableError(f"This rank cannot see {folder / min(missing)}. {cure}")
+            raise ResumableError(f"This rank cannot see {folder / min(missing)}. {cure}", kind="folder_not_shared")
         time.sleep(0.1)

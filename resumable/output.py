@@ -75,15 +75,20 @@ def understand(
     else:
         raise ResumableError(
             f"The loss function returned a {type(result).__name__}. Return a loss tensor, "
-            "rs.Output(loss, weight=..., metrics=...), (loss, stats, weight), or something that has a loss by name."
+            "rs.Output(loss, weight=..., metrics=...), (loss, stats, weight), or something that has a loss by name.",
+            kind="bad_loss_result",
         )
     weight = samples if output.weight is None else scalar("The weight", output.weight)
     if not 0 <= weight < math.inf:
-        raise ResumableError(f"The weight is {weight}. It counts samples, tokens or frames: it is finite and from 0.")
+        raise ResumableError(
+            f"The weight is {weight}. It counts samples, tokens or frames: it is finite and from 0.", kind="bad_weight"
+        )
     loss = output.loss.value if isinstance(output.loss, Sum) else output.loss
     if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
         found = f"has shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else f"is a {type(loss).__name__}"
-        raise ResumableError(f"The loss {found}. It must be a tensor of one number: the mean, or rs.Sum(total).")
+        raise ResumableError(
+            f"The loss {found}. It must be a tensor of one number: the mean, or rs.Sum(total).", kind="loss_not_scalar"
+        )
     return loss / (weight or 1) if isinstance(output.loss, Sum) else loss, weight, output
 
 
@@ -92,7 +97,7 @@ def scalar(what: str, value: Any) -> float:
         return float(value.item() if isinstance(value, torch.Tensor) else value)
     except (TypeError, ValueError, RuntimeError):
         found = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, torch.Tensor) else repr(value)
-        raise ResumableError(f"{what} must be one number, not {found}.") from None
+        raise ResumableError(f"{what} must be one number, not {found}.", kind="not_one_number") from None
 
 
 def _numbers_in(stats: Mapping[str, Any]) -> dict[str, Any]:

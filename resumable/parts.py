@@ -53,7 +53,9 @@ def default_optimizer(model: nn.Module) -> Optimizer:
 
 def _either(what: str, given: Any, configured: Any) -> Any:
     if configured and given not in (None, default_optimizer):
-        raise ResumableError(f"Both the script and the engine's config name the {what}. Leave it out of one.")
+        raise ResumableError(
+            f"Both the script and the engine's config name the {what}. Leave it out of one.", kind="named_twice"
+        )
     return configured or given
 
 
@@ -84,20 +86,25 @@ class Parts:
     ) -> tuple[nn.Module, Any]:
         name = name or (f"model{len(self.models) + 1}" if self.models else "model")
         if name in self.models or name in _RESERVED or not name.isidentifier():
-            raise ResumableError(f"A model cannot be named {name!r}. Choose an identifier that is not taken.")
+            raise ResumableError(
+                f"A model cannot be named {name!r}. Choose an identifier that is not taken.", kind="bad_model_name"
+            )
         for what, function, example in (
             ("optimizer", optimizer, "model: AdamW(model.parameters())"),
             ("scheduler", scheduler, "optimizer: StepLR(optimizer, 10)"),
         ):
             if function is not None and not callable(function):
-                raise ResumableError(f"Give a function that builds the {what}, such as `lambda {example}`.")
+                raise ResumableError(
+                    f"Give a function that builds the {what}, such as `lambda {example}`.", kind="needs_factory"
+                )
         if not self.models:
             optimizer = _either("optimizer", optimizer, self.engine.make_optimizer)
             scheduler = _either("scheduler", scheduler, self.engine.make_scheduler)
             for what, function in ("optimizer", optimizer), ("scheduler", scheduler):
                 if what in self.engine.configured and function in (None, default_optimizer):
                     raise ResumableError(
-                        f'The engine\'s config leaves the {what} to the script ("auto"). Pass {what}=.'
+                        f'The engine\'s config leaves the {what} to the script ("auto"). Pass {what}=.',
+                        kind="left_to_script",
                     )
         key = f"{name}.optimizer" if self.schedules else "optimizer"
         made: Any = None
@@ -110,7 +117,8 @@ class Parts:
             several = made if isinstance(made, list | tuple) else [made]
             if not all(isinstance(each, Optimizer) for each in several):
                 raise ResumableError(
-                    f"The optimizer function returned {made!r}. It must return one or more optimizers."
+                    f"The optimizer function returned {made!r}. It must return one or more optimizers.",
+                    kind="bad_optimizer",
                 )
             return {f"{key}{number + 1 if number else ''}": each for number, each in enumerate(several)}
 
@@ -145,14 +153,15 @@ class Parts:
         if not layout:
             raise ResumableError(
                 f"tokenizer= is for exporting a model of transformers or peft, but {name} is a "
-                f"{type(built.module).__name__}. Leave it out."
+                f"{type(built.module).__name__}. Leave it out.",
+                kind="bad_tokenizer",
             )
         self._tokenizers[name] = self.world.together(lambda: {} if self.world.rank else tokenizer_files(tokenizer))
 
     def track(self, name: str, value: Any, per_rank: bool | None) -> Tracked | None:
         """None for a scheduler, which is saved with its optimizer."""
         if name in self.tracked:
-            raise ResumableError(f"{name!r} is tracked already. Give each thing its own name.")
+            raise ResumableError(f"{name!r} is tracked already. Give each thing its own name.", kind="tracked_twice")
         for schedule in self.schedules:
             if isinstance(value, LRScheduler) and value.optimizer is schedule.optimizer and not schedule.scheduler:
                 schedule.scheduler, schedule.pace = value, "user"
@@ -231,7 +240,11 @@ class Parts:
         own = self.world.together(lambda: {k: v for each in self.tracked.values() for k, v in each.entries().items()})
         state = {**self.engine.state(), **arrange({**own, "local": (self.engine.local_state(), None)}, self.world)}
         if self.engine.is_rank_independent and (apart := state.get("ranks", {}).get(str(self.world.rank))):
-            raise agreed(ResumableError(f"The elastic engine needs the same {next(iter(apart))} on every rank."))
+            raise agreed(
+                ResumableError(
+                    f"The elastic engine needs the same {next(iter(apart))} on every rank.", kind="depends_on_ranks"
+                )
+            )
         if self.world.rank == 0:
             state["run"] = {
                 "progress": {name: value for name, value in vars(progress).items() if name != "seconds"},

@@ -19,7 +19,8 @@ def matching(names: Iterable[str], patterns: Patterns, use: str) -> set[str]:
     for pattern in listed(patterns):
         if not (found := [name for name in known if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")]):
             raise ResumableError(
-                f"{use} pattern {pattern!r} matches nothing. The names are like {', '.join(known[:4])}."
+                f"{use} pattern {pattern!r} matches nothing. The names are like {', '.join(known[:4])}.",
+                kind="pattern_matches_nothing",
             )
         chosen.update(found)
     return chosen

@@ -19,10 +19,14 @@ class Plan:
     def __init__(self, sampler: BatchSampler, seeds: Seeds, micro_batches: int, equal_shares: int = 1) -> None:
         if micro_batches % equal_shares:
             raise ResumableError(
-                f"equal_shares needs micro_batches ({micro_batches}) to be a multiple of the ranks ({equal_shares})."
+                f"equal_shares needs micro_batches ({micro_batches}) to be a multiple of the ranks ({equal_shares}).",
+                kind="unequal_micro_batches",
             )
         if equal_shares > 1 and isinstance(sampler, ShardSampler):
-            raise ResumableError("Shards cannot give equal shares, as each micro-batch reads a stream of its own.")
+            raise ResumableError(
+                "Shards cannot give equal shares, as each micro-batch reads a stream of its own.",
+                kind="shards_equal_shares",
+            )
         self.seeds, self.micro_batches = seeds, micro_batches
         self._sampler, self._shares, self._fill = sampler, equal_shares, equal_shares > 1
         self._order_seed = seeds.order if sampler.seed is None else sampler.seed
@@ -32,7 +36,8 @@ class Plan:
         if not self.length:
             raise ResumableError(
                 f"{sampler.num_samples} samples do not fill one step of {micro_batches} micro-batches. "
-                "Make the batches smaller, or turn off drop_last."
+                "Make the batches smaller, or turn off drop_last.",
+                kind="too_few_samples",
             )
 
     def _use(self, layout: dict[str, Any]) -> None:

@@ -29,7 +29,10 @@ def is_checking(run: Path) -> bool:
     if VARIABLE not in os.environ:
         return False
     if is_remote(run) or not run.resolve().is_relative_to(json.loads(os.environ[VARIABLE])["folder"]):
-        raise ResumableError(f"The check uses scratch folders, but the script's run is in {run}. Pass it {{out}}.")
+        raise ResumableError(
+            f"The check uses scratch folders, but the script's run is in {run}. Pass it {{out}}.",
+            kind="check_ignores_out",
+        )
     return True
 
 

@@ -28,7 +28,9 @@ class Seeds(NamedTuple):
     def choose(cls, seed: int, given: Any) -> "Seeds":
         """`given` names those that differ from the run's."""
         if not isinstance(given, dict) or given.keys() - set(cls._fields):
-            raise ResumableError(f"seeds is a dict with any of {', '.join(cls._fields)}; not {given!r}.")
+            raise ResumableError(
+                f"seeds is a dict with any of {', '.join(cls._fields)}; not {given!r}.", kind="bad_seeds"
+            )
         named = {name: whole_number(f"seeds.{name}", own, 0) for name, own in given.items() if own is not None}
         return cls(*(named.get(name, seed) for name in cls._fields))
 
@@ -61,7 +63,8 @@ def owning_generators() -> Iterator[None]:
             raise ResumableError(
                 "Another thread of this process is inside a Run. The two would share Python's, NumPy's and torch's "
                 "random generators, and neither could be repeated. Run them one after the other (in Optuna, "
-                "n_jobs=1), or in separate processes."
+                "n_jobs=1), or in separate processes.",
+                kind="run_in_other_thread",
             )
         yield
     finally:

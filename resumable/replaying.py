@@ -31,11 +31,15 @@ def replay(
     """
     check_loader("Training", train)
     if train.is_stream:
-        raise ResumableError("An IterableDataset cannot be replayed, as it has no way to seek a step.")
+        raise ResumableError(
+            "An IterableDataset cannot be replayed, as it has no way to seek a step.", kind="stream_not_replayable"
+        )
     opening, epoch, cur_step = _place(Ledger(read(path, storage_options).path), step)
     settings, present = opening["settings"], data_settings(train.settings())
     if changes := describe_changes({key: settings[key] for key in present if key in settings}, present):
-        raise ResumableError(f"This is not the loader of step {step:,}: {'; '.join(changes.values())}.")
+        raise ResumableError(
+            f"This is not the loader of step {step:,}: {'; '.join(changes.values())}.", kind="other_loader"
+        )
     shares = 1 if settings["ranks"] == "any" else settings["ranks"]
     plan = Plan(train.sampler, Seeds.from_settings(settings), settings["micro_batches"], shares)
     plan.resume(opening["layout"], epoch, cur_step if epoch == opening["progress"]["epoch"] else 0)
@@ -49,10 +53,12 @@ def _place(ledger: Ledger, step: int) -> tuple[Record, int, int]:
     """The opening of the start that took a step, the epoch, and the steps of that epoch before it."""
     finished = ledger.progress().step
     if not isinstance(step, int) or not 1 <= step <= finished + 1 or not ledger.starts:
-        raise ResumableError(f"The run has steps 1 to {finished:,}, and not {step!r}.")
+        raise ResumableError(f"The run has steps 1 to {finished:,}, and not {step!r}.", kind="no_such_step")
     start = next(start for start, last_step in ledger.chain() if step <= last_step)
     if not (opening := ledger.opening(start)):
-        raise ResumableError(f"The ledger's record of start {start} is damaged, so its settings are not known.")
+        raise ResumableError(
+            f"The ledger's record of start {start} is damaged, so its settings are not known.", kind="damaged_start"
+        )
     began = opening["progress"]
     ends = [r["step"] for r in ledger.records(start, b'"ends_epoch"') if "ends_epoch" in r and r["step"] < step]
     return opening, began["epoch"] + len(ends), step - 1 - (ends[-1] if ends else began["step"] - began["cur_step"])

@@ -110,7 +110,9 @@ class Run:
 
     def __enter__(self) -> Self:
         if self._entered:
-            raise ResumableError("A Run is entered once. Make a new one, with resume=True, to go on.")
+            raise ResumableError(
+                "A Run is entered once. Make a new one, with resume=True, to go on.", kind="entered_twice"
+            )
         self._entered = True
         with contextlib.ExitStack() as cleanup:
             cleanup.enter_context(owning_generators())
@@ -258,7 +260,9 @@ class Run:
         """After the steps, put a bundle's weights into the prepared models, on any engine. Every rank calls it."""
         self._require_open()
         if not (self._loop and self._loop.outcome):
-            raise ResumableError("run.load_weights() belongs after the steps. To train on from a bundle, use resume=.")
+            raise ResumableError(
+                "run.load_weights() belongs after the steps. To train on from a bundle, use resume=.", kind="too_early"
+            )
         entry = self._world.on_first(lambda: Catalogue(self.path).find(which, self.progress.best_step))
         bundle = open_bundle(Catalogue(self.path).path(entry), self._world)
         self._world.together(lambda: self._parts.engine.load_weights(bundle))
@@ -285,7 +289,7 @@ class Run:
     def show(self, tag: str, value: Any, rate: int | None = None) -> None:
         """Send rank 0's number, text, image, or with a `rate` sound, to the trackers. The history does not keep it."""
         if not self._loop:
-            raise ResumableError("run.show() belongs to a step. Call it once the steps have begun.")
+            raise ResumableError("run.show() belongs to a step. Call it once the steps have begun.", kind="too_early")
         step = self.progress.step + (self._loop.step is not None)
         kind, arguments = media(tag, value, rate)
         self._loop.recorder.show(kind, step, *arguments)
@@ -304,16 +308,19 @@ class Run:
 
     def _request(self, what: str, request: str | None = None) -> None:
         if not self._loop:
-            raise ResumableError(f"run.{what}() acts at the end of a step. Call it once the steps have begun.")
+            raise ResumableError(
+                f"run.{what}() acts at the end of a step. Call it once the steps have begun.", kind="too_early"
+            )
         self._loop.requests.add(request or what)
 
     def _require_open(self, before_steps: str | None = None) -> None:
         if not self._cleanup:
-            raise ResumableError("Use the run inside `with rs.Run(...) as run:`.")
+            raise ResumableError("Use the run inside `with rs.Run(...) as run:`.", kind="outside_run")
         if before_steps and self._loop:
             raise ResumableError(
                 f"The steps have begun, so it is too late for {before_steps}. "
-                "A run has one loop: give a second stage its own Run and folder."
+                "A run has one loop: give a second stage its own Run and folder.",
+                kind="too_late",
             )
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:

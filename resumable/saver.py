@@ -191,7 +191,8 @@ class Saver:
             if (error := result.exception()) and is_storage_fault(error):
                 raise ResumableError(
                     f"Saving {self._catalogue.path(entry)} failed: {error}. Earlier bundles are intact: "
-                    "mend the storage and resume."
+                    "mend the storage and resume.",
+                    kind="save_failed",
                 ) from error
             result.result()
 

@@ -24,7 +24,7 @@ class Schedule:
 
     def __init__(self, name: str, tag: str, optimizer: Optimizer, make: Callable[..., Any] | None, pace: Pace) -> None:
         if pace not in ("update", "epoch"):
-            raise ResumableError(f"schedule_by is 'update' or 'epoch', not {pace!r}.")
+            raise ResumableError(f"schedule_by is 'update' or 'epoch', not {pace!r}.", kind="bad_schedule_by")
         self.name, self.tag, self.optimizer = name, tag, optimizer
         wanted = inspect.signature(make).parameters.get("total_steps") if make else None
         self.unbuilt = make if wanted and wanted.default is inspect.Parameter.empty else None  # Until the steps begin.
@@ -44,7 +44,10 @@ class Schedule:
 
     def check_mode(self, mode: str) -> None:
         if self.follows_score and (own := self._state()["mode"]) != mode:
-            raise ResumableError(f"The run's mode is {mode!r}, and ReduceLROnPlateau's is {own!r}. Give both the same.")
+            raise ResumableError(
+                f"The run's mode is {mode!r}, and ReduceLROnPlateau's is {own!r}. Give both the same.",
+                kind="plateau_mode",
+            )
 
     def rates(self) -> dict[str, float]:
         rates = [float(group["lr"]) for group in self.optimizer.param_groups if group.get("lr") is not None]
@@ -66,7 +69,8 @@ class Schedule:
             raise ResumableError(
                 f"The script has called step() on its {type(self.scheduler).__name__}, which the run steps already, so "
                 "the schedule would go too fast. Remove that line. To step a scheduler yourself, give it to "
-                "run.track and not to run.prepare."
+                "run.track and not to run.prepare.",
+                kind="extra_scheduler_step",
             )
 
     def tell_epochs(self, finished: int) -> None:
@@ -76,7 +80,10 @@ class Schedule:
     def learn_length(self, steps: int | None, epochs: int | None) -> None:
         if self.unbuilt:
             if not (total := epochs if self.pace == "epoch" else steps):
-                raise ResumableError("The scheduler takes total_steps, but the run's length is unknown. Set max_steps.")
+                raise ResumableError(
+                    "The scheduler takes total_steps, but the run's length is unknown. Set max_steps.",
+                    kind="unknown_length",
+                )
             self.scheduler, self.unbuilt = self.unbuilt(self.optimizer, total_steps=total), None
 
     def score(self, value: float) -> None:

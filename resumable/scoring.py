@@ -23,7 +23,10 @@ class EarlyStop:
 
     def __post_init__(self) -> None:
         if self.patience < 0 or not self.min_delta >= 0 or self.unit not in ("validations", "steps"):
-            raise ResumableError(f"{self}: patience and min_delta are from 0, and unit is 'validations' or 'steps'.")
+            raise ResumableError(
+                f"{self}: patience and min_delta are from 0, and unit is 'validations' or 'steps'.",
+                kind="bad_early_stop",
+            )
 
     def has_run_out(self, progress: Progress) -> bool:
         waited = progress.stale_steps if self.unit == "steps" else progress.stale_validations

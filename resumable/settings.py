@@ -48,7 +48,7 @@ def seconds(what: str, time: Any) -> float:
     """Of a time such as "90s", "15min" or "2h". `what` begins the message for anything else."""
     match = re.fullmatch(r"(\d*\.?\d+) *(s|sec|m|min|h|d)", str(time).strip())
     if not match or not float(match[1]):
-        raise ResumableError(f'{what} a time such as "90s", "15min" or "2h"; not {time!r}.')
+        raise ResumableError(f'{what} a time such as "90s", "15min" or "2h"; not {time!r}.', kind="bad_time")
     return float(match[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[match[2][0]]
 
 

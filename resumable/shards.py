@@ -43,7 +43,7 @@ class Shards:
     ) -> None:
         files = sorted(map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths))
         if not files:
-            raise ResumableError("Shards got no paths.")
+            raise ResumableError("Shards got no paths.", kind="no_shards")
         self.decode, self._has_lengths = decode, length is not None
         self._index = Path(index or files[0].parent / ".resumable-index")
         self._shards = [shard for path in files for shard in _shards_of(path, slice_bytes)]
@@ -63,7 +63,7 @@ class Shards:
     def read(self, shard: int) -> list[Record]:
         records = list(_records(self._shards[shard]))
         if len(records) != self.counts[shard]:
-            raise ResumableError(f"{self._shards[shard].path} has changed since it was indexed.")
+            raise ResumableError(f"{self._shards[shard].path} has changed since it was indexed.", kind="shard_changed")
         return records
 
     def _indexed(self, shard: _Shard, length: Callable[[Record], int] | None) -> Path:
@@ -84,7 +84,8 @@ class Shards:
                 draft.replace(entry)
             except OSError as error:
                 raise ResumableError(
-                    f"The shards' index cannot be written: {error}. Name a folder with index=."
+                    f"The shards' index cannot be written: {error}. Name a folder with index=.",
+                    kind="index_not_writable",
                 ) from error
         return entry
 
@@ -110,7 +111,7 @@ class Reader:
 
 def _shards_of(path: Path, slice_bytes: int) -> list[_Shard]:
     if not path.is_file():
-        raise ResumableError(f"There is no shard {path}.")
+        raise ResumableError(f"There is no shard {path}.", kind="no_such_shard")
     if {".tar", ".tgz"} & set(path.suffixes):
         return [_Shard(path, None)]
     return [_Shard(path, range(start, start + slice_bytes)) for start in range(0, path.stat().st_size, slice_bytes)]
@@ -120,7 +121,7 @@ def _records(shard: _Shard) -> Iterator[Record]:
     try:
         yield from _members(shard.path) if shard.span is None else _lines(shard.path, shard.span)
     except (tarfile.TarError, EOFError) as error:
-        raise ResumableError(f"{shard.path} is not a whole tar file: {error}") from error
+        raise ResumableError(f"{shard.path} is not a whole tar file: {error}", kind="damaged_shard") from error
 
 
 def _members(path: Path) -> Iterator[Record]:
@@ -147,5 +148,5 @@ def _lines(path: Path, span: range) -> Iterator[Record]:
                     yield json.loads(text)
             except ValueError as error:
                 raise ResumableError(
-                    f"The line at byte {position:,} of {path} is not JSON in UTF-8: {error}"
+                    f"The line at byte {position:,} of {path} is not JSON in UTF-8: {error}", kind="bad_json_line"
                 ) from error

@@ -100,7 +100,9 @@ def _open_folder(folder: Path) -> Source:
     if chosen is None:
         checkpoints = [name for name in present if name.startswith("checkpoint-")]
         fix = f"one of its checkpoints: {', '.join(checkpoints)}" if checkpoints else "the file with the weights"
-        raise ResumableError(f"{folder} holds neither a run nor what save_pretrained writes. Name {fix}.")
+        raise ResumableError(
+            f"{folder} holds neither a run nor what save_pretrained writes. Name {fix}.", kind="init_unknown_folder"
+        )
     files = _shards(folder / chosen) if chosen.endswith(".index.json") else [chosen]
     tensors = {name: item for file in files for name, item in _open_file(folder / file, None).tensors.items()}
     not_taken = [name for name in present if name != chosen and name not in files]
@@ -113,24 +115,30 @@ def _shards(index: Path) -> list[str]:
     try:
         files = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        raise ResumableError(f"{index} cannot be read as an index of shards: {error!r}") from error
+        raise ResumableError(
+            f"{index} cannot be read as an index of shards: {error!r}", kind="init_bad_index"
+        ) from error
     if missing := [file for file in files if file not in names(index.parent)]:
-        raise ResumableError(f"{index} names the shard {missing[0]!r}, which is not in its folder.")
+        raise ResumableError(
+            f"{index} names the shard {missing[0]!r}, which is not in its folder.", kind="init_missing_shard"
+        )
     return files
 
 
 def _open_file(path: Path, key: str | None) -> Source:
     if not path.exists():
-        raise ResumableError(f"There is no file or folder {path} to take initial weights from.")
+        raise ResumableError(f"There is no file or folder {path} to take initial weights from.", kind="init_missing")
     try:
         if path.suffix == ".safetensors":
             return _open_safetensors(path)
         content = load_torch_file(path)
     except Exception as error:
-        raise ResumableError(f"{path} cannot be read as weights alone: {error}") from error
+        raise ResumableError(f"{path} cannot be read as weights alone: {error}", kind="init_unreadable") from error
     if not isinstance(content, Mapping):
         found = "a pickled object, such as a whole model" if isinstance(content, Ignored) else type(content).__name__
-        raise ResumableError(f"{path} holds {found}, and not a state dict. Save model.state_dict() instead.")
+        raise ResumableError(
+            f"{path} holds {found}, and not a state dict. Save model.state_dict() instead.", kind="init_not_state_dict"
+        )
     return _unwrap(path, content, key)
 
 
@@ -143,7 +151,9 @@ def _open_safetensors(path: Path) -> Source:
 def _unwrap(path: Path, content: Mapping[Any, Any], key: str | None) -> Source:
     """Go down to the state dict, through as many wrappers as there are."""
     if key is not None and not isinstance(content.get(key), Mapping):
-        raise ResumableError(f"{path} has no state dict under key={key!r}. Its entries: {list(content)[:20]}.")
+        raise ResumableError(
+            f"{path} has no state dict under key={key!r}. Its entries: {list(content)[:20]}.", kind="init_no_such_key"
+        )
     not_taken: list[str] = []
     passed = {id(content)}  # A pickled dict can hold itself.
     wrapper = _wrapper_key(path, content) if key is None else key
@@ -154,7 +164,10 @@ def _unwrap(path: Path, content: Mapping[Any, Any], key: str | None) -> Source:
         wrapper = _wrapper_key(path, content)
     tensors = _tensors_in(content)
     if not tensors:
-        raise ResumableError(f"{path} cannot be read as weights alone: there is no tensor in {list(content)[:20]}.")
+        raise ResumableError(
+            f"{path} cannot be read as weights alone: there is no tensor in {list(content)[:20]}.",
+            kind="init_unreadable",
+        )
     not_taken += [str(name) for name in content if name not in tensors]
     return Source({name: Stored.of(tensor) for name, tensor in tensors.items()}, not_taken)
 
@@ -169,7 +182,8 @@ def _wrapper_key(path: Path, content: Mapping[Any, Any]) -> Any:
     candidates = [key for key in inner if len(_tensors_in(inner[key])) >= least and "_extra_state" not in str(key)]
     if len(candidates) > 1:
         raise ResumableError(
-            f"{path} holds several state dicts: {candidates}. Choose one: rs.Weights(..., key={candidates[0]!r})."
+            f"{path} holds several state dicts: {candidates}. Choose one: rs.Weights(..., key={candidates[0]!r}).",
+            kind="init_ambiguous",
         )
     return candidates[0] if candidates else None
 

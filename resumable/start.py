@@ -188,7 +188,8 @@ class Start:
                 raise agreed(
                     ResumableError(
                         f"{key} is {first.get(key)!r} on rank 0 and {value!r} on rank {rank}. Give every rank the same "
-                        "seed, settings and whole data set: the run shares out the work and the randomness."
+                        "seed, settings and whole data set: the run shares out the work and the randomness.",
+                        kind="ranks_differ",
                     )
                 )
 
@@ -216,7 +217,12 @@ class Start:
 
     def _stream(self, train: Loader, micro_batches: int, parts: Parts, options: Options) -> StreamFeed:
         if parts.engine.is_rank_independent or options["equal_shares"]:
-            raise agreed(ResumableError("Each rank reads an IterableDataset alone: no elastic engine or equal shares."))
+            raise agreed(
+                ResumableError(
+                    "Each rank reads an IterableDataset alone: no elastic engine or equal shares.",
+                    kind="stream_unshared",
+                )
+            )
         stream = StreamFeed(train, micro_batches, parts.seeds, self._world, parts.engine.needs_lockstep)
         parts.tracked["train stream"] = Tracked("train stream", stream, per_rank=True)
         return stream

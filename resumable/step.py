@@ -112,7 +112,8 @@ class Step:
         for schedule in schedules:
             if self._pending.setdefault(schedule, schedules) != schedules:
                 raise ResumableError(
-                    f"Name the optimizer in every step.backward() that is for {schedule.name}, or in none."
+                    f"Name the optimizer in every step.backward() that is for {schedule.name}, or in none.",
+                    kind="optimizer_named_inconsistently",
                 )
         if self._ticket:
             samples, batch = self._ticket.samples, self._share.batch(self._place)
@@ -149,7 +150,8 @@ class Step:
         if self._remove_decoy() or (self._stamp is not None and self._stamp != self._engine.gradient_stamp()):
             raise ResumableError(
                 "The gradients were changed after step.backward(), when they are still one rank's scaled sums. "
-                "Clip with step.update(clip_norm=...), give every loss to step.backward(), and remove zero_grad()."
+                "Clip with step.update(clip_norm=...), give every loss to step.backward(), and remove zero_grad().",
+                kind="gradients_changed",
             )
         self._stamp = None
 
@@ -166,15 +168,20 @@ class Step:
         `closure` repeats the step's backward calls, for an optimizer such as LBFGS that asks for them.
         """
         if self._iterating:
-            raise ResumableError("step.update() belongs after `for batch in step:`, not inside it.")
+            raise ResumableError(
+                "step.update() belongs after `for batch in step:`, not inside it.", kind="update_inside_batches"
+            )
         if self._validated:
             raise ResumableError(
-                "Validate after step.update(): a score belongs to the weights that the step ends with."
+                "Validate after step.update(): a score belongs to the weights that the step ends with.",
+                kind="validated_before_update",
             )
         if not norm_type >= 1:
-            raise ResumableError(f"norm_type is from 1 up to math.inf, not {norm_type}.")
+            raise ResumableError(f"norm_type is from 1 up to math.inf, not {norm_type}.", kind="bad_norm_type")
         if clip_norm is not None and not clip_norm > 0:
-            raise ResumableError(f"clip_norm must be above 0, not {clip_norm}. None turns clipping off.")
+            raise ResumableError(
+                f"clip_norm must be above 0, not {clip_norm}. None turns clipping off.", kind="bad_clip_norm"
+            )
         if self._ticket:
             self._leave_batches()
         self._check_gradients()
@@ -276,7 +283,8 @@ class Step:
             raise agreed(
                 ResumableError(
                     f"{type(schedule.optimizer).__name__} evaluates the loss again. It must be the run's only "
-                    "optimizer, and step.update(closure=...) must get a function that repeats the backward calls."
+                    "optimizer, and step.update(closure=...) must get a function that repeats the backward calls.",
+                    kind="needs_closure",
                 )
             )
         tag, passes = f"{schedule.tag}/loss", self._passes
@@ -326,9 +334,13 @@ class Step:
     def _choose(self, optimizer: Optimizer | None) -> list[Schedule]:
         named = [s for s in self._parts.schedules if optimizer is None or s.optimizer is optimizer]
         if not named:
-            raise ResumableError("The run does not know this optimizer. Build optimizers through run.prepare.")
+            raise ResumableError(
+                "The run does not know this optimizer. Build optimizers through run.prepare.", kind="unknown_optimizer"
+            )
         if not (chosen := [schedule for schedule in named if schedule not in self._done]):
-            raise ResumableError(f"{named[0].name} has had its update in this step. Each has one at most.")
+            raise ResumableError(
+                f"{named[0].name} has had its update in this step. Each has one at most.", kind="second_update"
+            )
         return chosen
 
     def _leave_batches(self) -> None:
@@ -338,7 +350,8 @@ class Step:
         if self._tracked_before and self._tracked_before != self._parts.tracked_digest():
             raise ResumableError(
                 "The elastic engine cannot make this independent of the ranks: tracked state is changed inside "
-                "`for batch in step`, where each rank sees other batches. Make it a buffer, or change it outside."
+                "`for batch in step`, where each rank sees other batches. Make it a buffer, or change it outside.",
+                kind="depends_on_ranks",
             )
         self._seed_shared()
 

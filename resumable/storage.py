@@ -68,7 +68,8 @@ def check_size(what: str, size: int, limit: int, advice: str) -> None:
     """
     if size > limit:
         raise ResumableError(
-            f"{what} would take {size / 2**20:,.1f} MiB, and the limit is {limit / 2**20:,.0f}. {advice}"
+            f"{what} would take {size / 2**20:,.1f} MiB, and the limit is {limit / 2**20:,.0f}. {advice}",
+            kind="too_large",
         )
 
 
@@ -83,14 +84,18 @@ def locate(path: str | os.PathLike[str], options: Mapping[str, Any] | None = Non
         return cast(Path, path)
     text = os.fspath(path).removeprefix("file://")
     if re.match(r"(s3|gs|gcs|az|abfs):/[^/]", text):
-        raise ResumableError(f"{text} looks like a URL that has lost a slash to pathlib.Path. Pass it as a string.")
+        raise ResumableError(
+            f"{text} looks like a URL that has lost a slash to pathlib.Path. Pass it as a string.",
+            kind="url_through_pathlib",
+        )
     if "://" not in text:
         return Path(text).expanduser()
     url = urlsplit(text)
     if url.password or "?" in text or "#" in text:
         raise ResumableError(
             f"A {url.scheme}:// URL must be plain, with no password, '?' or '#'. "
-            "Give credentials in the environment, or as storage_options."
+            "Give credentials in the environment, or as storage_options.",
+            kind="url_with_secret",
         )
     from upath import UPath  # On use, as local runs do not need fsspec.
 
@@ -99,7 +104,7 @@ def locate(path: str | os.PathLike[str], options: Mapping[str, Any] | None = Non
         remote = UPath(text.rstrip("/"), **{**(options or {}), "use_listings_cache": False})
         remote.fs  # noqa: B018 (imports the store's package)
     except (ImportError, ValueError) as error:
-        raise ResumableError(f"{text} cannot be opened: {error}") from error
+        raise ResumableError(f"{text} cannot be opened: {error}", kind="store_unavailable") from error
     return cast(Path, remote)
 
 

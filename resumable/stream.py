@@ -42,7 +42,10 @@ class StreamFeed:
     def __init__(self, loader: Loader, micro_batches: int, seeds: Seeds, world: World, lockstep: bool) -> None:
         if micro_batches % world.size:
             raise agreed(
-                ResumableError(f"An IterableDataset needs micro_batches to be a multiple of {world.size} ranks.")
+                ResumableError(
+                    f"An IterableDataset needs micro_batches to be a multiple of {world.size} ranks.",
+                    kind="unequal_micro_batches",
+                )
             )
         self._loader, self._each, self._seeds = loader, micro_batches // world.size, seeds
         self._world, self._lockstep = world, lockstep
@@ -106,7 +109,8 @@ class StreamFeed:
             raise agreed(
                 ResumableError(
                     f"The IterableDataset gives nothing in epoch {self._place['epoch'] + 1}. "
-                    "It must start again when it has reached its end."
+                    "It must start again when it has reached its end.",
+                    kind="empty_stream",
                 )
             )
         return self._ahead

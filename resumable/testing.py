@@ -61,15 +61,16 @@ def check(command: Command, *, steps: int = 20, say: Callable[[str], None] = lam
     words = shlex.split(command) if isinstance(command, str) else [os.fspath(word) for word in command]
     if not any("{out}" in word for word in words):
         raise ResumableError(
-            "The command needs {out} where the run's folder goes: python train.py --out {out} --resume"
+            "The command needs {out} where the run's folder goes: python train.py --out {out} --resume",
+            kind="needs_placeholder",
         )
     if steps < 2:
-        raise ResumableError(f"A check needs at least 2 steps, not {steps}.")
+        raise ResumableError(f"A check needs at least 2 steps, not {steps}.", kind="too_few_steps")
     say(f"Running up to {steps} steps, unbroken...")
     reference = _traced(words, steps, [])
     last = max(record["step"] for record in reference)
     if last < 2:
-        raise ResumableError(f"A check needs at least 2 steps, and the script took {last}.")
+        raise ResumableError(f"A check needs at least 2 steps, and the script took {last}.", kind="too_few_steps")
     say("Again, unbroken...")
     if difference := _first_difference(reference, _traced(words, steps, [])):
         return _failure("two unbroken runs differ, so the script is not deterministic", _UNSTEADY, *difference)
@@ -105,7 +106,9 @@ def _traced(words: list[str], steps: int, saves: list[int]) -> Trace:
             )
             if newest["start"] == starts or not (was_killed or (folder / "finished").exists()):
                 hint = " Does it pass resume=True to rs.Run?" if starts else ""
-                raise ResumableError(f"The script ended before the check did.{hint} Its last lines:\n{log}")
+                raise ResumableError(
+                    f"The script ended before the check did.{hint} Its last lines:\n{log}", kind="script_ended"
+                )
             if not was_killed:
                 break
         return trace
@@ -116,7 +119,7 @@ def _launch(command: list[str], environment: dict[str, str], log: Path) -> str:
         with log.open("wb") as file:
             job = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=file, stderr=file)
     except OSError as error:
-        raise ResumableError(printable(f"{command[0]} cannot be started: {error}")) from error
+        raise ResumableError(printable(f"{command[0]} cannot be started: {error}"), kind="not_a_program") from error
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(job.wait)
         cleanup.callback(job.terminate)

@@ -26,7 +26,10 @@ class Tracked:
         """With `per_rank` None, the ranks' copies are compared at each save, and stored apart only if they differ."""
         self.name, self.value, self.per_rank = name, value, per_rank
         if isinstance(self.value, torch.optim.Optimizer):
-            raise ResumableError(f"{self.name!r} is an optimizer. Build it through run.prepare, which saves it too.")
+            raise ResumableError(
+                f"{self.name!r} is an optimizer. Build it through run.prepare, which saves it too.",
+                kind="tracked_optimizer",
+            )
         stateful = hasattr(self.value, "state_dict") and hasattr(self.value, "load_state_dict")
         if not stateful and not isinstance(self.value, (*_FILLABLE, *_GENERATORS)):
             raise UnstorableState(

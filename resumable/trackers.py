@@ -65,7 +65,8 @@ def media(tag: str, value: Any, rate: int | None) -> tuple[str, tuple[Any, ...]]
         return "image", (tag, pixels.expand(3, *pixels.shape[-2:]))
     raise ResumableError(
         f"{tag} has the shape {tuple(tensor.shape)}. An image is height x width, or has 1 or 3 channels first; "
-        "a sound needs rate=."
+        "a sound needs rate=.",
+        kind="bad_media",
     )
 
 
@@ -84,7 +85,9 @@ class WandB(Tracker):
             import wandb
             from wandb.sdk.mailbox import HandleAbandonedError, MailboxClosedError
         except ImportError as error:
-            raise ResumableError('wandb is not installed. Install resumable with its "wandb" extra.') from error
+            raise ResumableError(
+                'wandb is not installed. Install resumable with its "wandb" extra.', kind="missing_package"
+            ) from error
         self._wandb: Any = wandb
         self._service_errors = (ConnectionError, HandleAbandonedError, MailboxClosedError)
         self._options = options

@@ -48,13 +48,19 @@ class Validation:
         if self.every is not None:
             whole_number("validate_every", self.every, 1)
         if not self.sets:
-            raise ResumableError("A validation needs at least one set.")
+            raise ResumableError("A validation needs at least one set.", kind="no_validation_set")
         for name, loader in self.sets.items():
             check_loader("Validation", loader)
             if loader.is_stream:
-                raise ResumableError("A validation set cannot be an IterableDataset: its samples must be counted once.")
+                raise ResumableError(
+                    "A validation set cannot be an IterableDataset: its samples must be counted once.",
+                    kind="stream_as_validation",
+                )
             if not isinstance(name, str) or name in ("", "train") or "/" in name:
-                raise ResumableError(f"A validation set cannot be named {name!r}. Use a word without '/', not 'train'.")
+                raise ResumableError(
+                    f"A validation set cannot be named {name!r}. Use a word without '/', not 'train'.",
+                    kind="bad_set_name",
+                )
 
     @property
     def sets(self) -> Mapping[str, Loader]:
@@ -63,7 +69,9 @@ class Validation:
     def monitored(self, monitor: str | None) -> str:
         first = f"{next(iter(self.sets))}/loss"
         if monitor and monitor.partition("/")[0] not in ("train", *self.sets):
-            raise ResumableError(f"monitor is {monitor!r}. It names a set and one of its scores, such as {first!r}.")
+            raise ResumableError(
+                f"monitor is {monitor!r}. It names a set and one of its scores, such as {first!r}.", kind="bad_monitor"
+            )
         return monitor or first
 
 
@@ -202,7 +210,8 @@ def _per_sample(predictions: Any, ticket: Ticket) -> list[Any]:
         found = "none" if predictions is None else len(predictions)
         raise ResumableError(
             f"`evaluate` needs rs.Output(..., predictions=...) with one entry for each sample. "
-            f"A batch of {len(ticket.samples)} samples gave {found}."
+            f"A batch of {len(ticket.samples)} samples gave {found}.",
+            kind="bad_predictions",
         )
     rows = predictions.cpu() if isinstance(predictions, torch.Tensor) else predictions
     # A row that is a view would take its whole batch along when it is sent.
@@ -217,5 +226,7 @@ def _evaluate(evaluate: Evaluate, name: str, shares: list[dict[int, Any]]) -> di
     everyones = {index: prediction for share in shares for index, prediction in share.items()}
     scores = evaluate([everyones[index] for index in sorted(everyones)])
     if not isinstance(scores, Mapping):
-        raise ResumableError(f'`evaluate` returned {scores!r}. It must return a dict, such as {{"wer": 0.1}}.')
+        raise ResumableError(
+            f'`evaluate` returned {scores!r}. It must return a dict, such as {{"wer": 0.1}}.', kind="bad_scores"
+        )
     return {f"{name}/{key}": scalar(key, value) for key, value in scores.items()}

@@ -36,7 +36,9 @@ class RunView:
     def __init__(self, path: Path) -> None:
         self.path, self._catalogue = path, Catalogue(path)
         if not (self._ledger.last_start or self._catalogue.folders() or is_held(path)):
-            raise ResumableError(f"There is no run in {path}." if path.is_dir() else f"There is no folder {path}.")
+            raise ResumableError(
+                f"There is no run in {path}." if path.is_dir() else f"There is no folder {path}.", kind="no_run"
+            )
 
     @property
     def _ledger(self) -> Ledger:
@@ -150,7 +152,10 @@ class RunView:
     def choose(self, count: int, which: str = "best", by: str | None = None, mode: str = "min") -> list[Which]:
         """The steps of the "last" or "best" `count` kept bundles, oldest first. `by` is by default the monitor."""
         if which not in ("best", "last") or mode not in ("min", "max"):
-            raise ResumableError(f'Bundles are the "best" or the "last", by "min" or "max"; not {which!r} by {mode!r}.')
+            raise ResumableError(
+                f'Bundles are the "best" or the "last", by "min" or "max"; not {which!r} by {mode!r}.',
+                kind="bad_choice",
+            )
         entries = self._catalogue.current() if which == "best" else self._catalogue.latest_in_a_row()
         steps = list(dict.fromkeys(entry.step for entry in entries))
         if which == "best":
@@ -161,7 +166,10 @@ class RunView:
             steps.sort(key=lambda step: (left_out.get(step, 0), scores[step] * (1 if mode == "min" else -1), step))
         if len(steps) < count:
             what = f"bundles with a {by}" if which == "best" else "bundles in a row at its end"
-            raise ResumableError(f"The run keeps {len(steps)} {what}, not {count}. Its keep_{which} decides that.")
+            raise ResumableError(
+                f"The run keeps {len(steps)} {what}, not {count}. Its keep_{which} decides that.",
+                kind="too_few_checkpoints",
+            )
         return [*sorted(steps[:count])]
 
     def state(self, which: int | str = "last") -> dict[str, Any]:
@@ -184,7 +192,9 @@ class RunView:
 
     def _monitored(self) -> tuple[str, str]:
         if not (starts := self.starts):
-            raise ResumableError(f"{self.path} has no sound record of its monitored score. Name a score with --by.")
+            raise ResumableError(
+                f"{self.path} has no sound record of its monitored score. Name a score with --by.", kind="damaged_start"
+            )
         settings = starts[-1]["settings"]
         return settings["monitor"], settings["mode"]
 
@@ -207,7 +217,7 @@ class RunView:
     def _find(self, which: int | str) -> Entry:
         if which == "last":
             if not (entries := self._catalogue.readable()):
-                raise ResumableError(f"{self.path} has no bundle yet.")
+                raise ResumableError(f"{self.path} has no bundle yet.", kind="no_checkpoint")
             return entries[0]
         best_step = self.progress.best_step
         entry = self._catalogue.find(which, best_step)
@@ -224,5 +234,5 @@ def _points(records: Iterator[Record], tag: str) -> Iterator[tuple[int, float]]:
 def _model_name(bundle: "Bundle", model: str | None) -> str:
     names = list(bundle.manifest.info["models"])
     if (model or next(iter(names), None)) not in names:
-        raise ResumableError(f"The run has no model {model!r}. Its models: {', '.join(names)}.")
+        raise ResumableError(f"The run has no model {model!r}. Its models: {', '.join(names)}.", kind="no_such_model")
     return model or names[0]

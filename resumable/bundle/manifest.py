@@ -124,7 +124,10 @@ def is_committed(folder: Path) -> bool:
 def refuse_foreign_manifest(folder: Path) -> None:
     """Many programs write a manifest.json, and a bundle must not replace theirs."""
     if is_committed(folder) and not is_sealed(read_bytes(folder / MANIFEST, LARGEST_JSON)):
-        raise ResumableError(f"{folder / MANIFEST} is not a bundle's, and would be replaced. Save to another folder.")
+        raise ResumableError(
+            f"{folder / MANIFEST} is not a bundle's, and would be replaced. Save to another folder.",
+            kind="foreign_file",
+        )
 
 
 def own_files(folder: Path) -> list[Path]:

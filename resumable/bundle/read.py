@@ -70,7 +70,8 @@ class Bundle:
                 if where not in reading.filled:
                     raise ResumableError(
                         f"{self.manifest.folder} has no {tensor.dtype} tensor of shape {tuple(tensor.shape)} "
-                        f"at {tree.describe(where)}, so `into` does not match it. Nothing was loaded."
+                        f"at {tree.describe(where)}, so `into` does not match it. Nothing was loaded.",
+                        kind="into_mismatch",
                     )
             reading.finish()
             for _, tensor in _tensors(state):

@@ -30,13 +30,13 @@ def ablate(
     from resumable.study.folder import Study
 
     if "://" in study:
-        raise ResumableError("A study's folder is on a file system, and not a URL.")
+        raise ResumableError("A study's folder is on a file system, and not a URL.", kind="study_in_object_store")
     if vary and variants:
-        raise ResumableError("Give either --vary or --variants.")
+        raise ResumableError("Give either --vary or --variants.", kind="conflicting_options")
     if (sbatch or not wait) and not slurm:
-        raise ResumableError("--sbatch and --no-wait go with --slurm.")
+        raise ResumableError("--sbatch and --no-wait go with --slurm.", kind="conflicting_options")
     if fork_at != "last" and not fork:
-        raise ResumableError("--fork-at goes with --fork.")
+        raise ResumableError("--fork-at goes with --fork.", kind="conflicting_options")
     path = Path(study).expanduser()
     wanted = Study(
         path=path,

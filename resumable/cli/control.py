@@ -29,12 +29,12 @@ def stop(run: Folder, wait: Wait = True) -> None:
 
 def _ask(view: RunView, request: str, wait: bool, is_done: Callable[[], bool]) -> None:
     if view.status != "running":
-        raise ResumableError(f"{view.path} is not running. Its status: {view.status}.")
+        raise ResumableError(f"{view.path} is not running. Its status: {view.status}.", kind="not_running")
     mailbox.send(view.path, request)
     if wait:
         while view.status == "running" and not is_done():
             time.sleep(0.2)
         report = f"{view.path} is {view.status}. Its newest bundle: {next(reversed(view.bundles), 'none')}."
         if view.status in ("failed", "interrupted"):
-            raise ResumableError(printable(report))
+            raise ResumableError(printable(report), kind="run_ended_badly")
         print(printable(report))

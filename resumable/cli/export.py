@@ -36,9 +36,11 @@ def export(
 ) -> None:
     """Write a model's weights as one safetensors file, which loads strictly into the plain model."""
     if by and not average:
-        raise ResumableError("--by goes with --average.")
+        raise ResumableError("--by goes with --average.", kind="conflicting_options")
     if re.match(r"(s3|gs|gcs|az|abfs|https?):/", str(output)):
-        raise ResumableError(f"{output} looks like a URL. Export to a local path, and upload that.")
+        raise ResumableError(
+            f"{output} looks like a URL. Export to a local path, and upload that.", kind="export_to_url"
+        )
     if not hugging_face:
         check_targets([output], force)  # Before any weights are read, which can take minutes.
 
@@ -125,7 +127,9 @@ def _require_tensors(weights: dict[str, Any]) -> None:
     from resumable.bundle import tensorfile
 
     if others := [name for name, value in weights.items() if not tensorfile.can_hold(value)]:
-        raise ResumableError(f"A safetensors file cannot hold {others[0]}. Read it with rs.read(run).weights().")
+        raise ResumableError(
+            f"A safetensors file cannot hold {others[0]}. Read it with rs.read(run).weights().", kind="not_a_tensor"
+        )
 
 
 def _doubts(view: RunView, weights: dict[str, Any]) -> list[str]:

@@ -47,9 +47,13 @@ def report(
     from resumable.study import analysis, formats, ownership, results
 
     if not (form := form or (_BY_ENDING.get(output.suffix.lower()) if output else Format.text)):
-        raise ResumableError(f"Give --format, or an --output that ends in one of {', '.join(_BY_ENDING)}.")
+        raise ResumableError(
+            f"Give --format, or an --output that ends in one of {', '.join(_BY_ENDING)}.", kind="unknown_format"
+        )
     if output and plot and output.resolve() == plot.resolve():
-        raise ResumableError(f"--output and --plot both name {output}. Give each a file of its own.")
+        raise ResumableError(
+            f"--output and --plot both name {output}. Give each a file of its own.", kind="conflicting_options"
+        )
     for file in output, plot:
         if file and not force:
             ownership.require_replaceable(file)

@@ -15,7 +15,8 @@ def join(backend: str, timeout: timedelta) -> None:
     if missing := [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]:
         raise ResumableError(
             f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but {missing[0]} is not set, so the ranks cannot meet. Start "
-            f"the script with torchrun, or with srun and {os.environ['WORLD_SIZE']} tasks; or unset WORLD_SIZE."
+            f"the script with torchrun, or with srun and {os.environ['WORLD_SIZE']} tasks; or unset WORLD_SIZE.",
+            kind="ranks_cannot_meet",
         )
     store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
     store.set_timeout(timeout)

@@ -113,7 +113,12 @@ class World:
             result = work()
         except Exception as error:
             known = isinstance(error, ResumableError)
-            self.gather((error if known else ResumableError(f"Rank {self.rank} failed: {error!r}"), None))
+            self.gather(
+                (
+                    error if known else ResumableError(f"Rank {self.rank} failed: {error!r}", kind="other_rank_failed"),
+                    None,
+                )
+            )
             agreed(error)
             raise
         reports: list[tuple[Any, Any]] = self.gather((None, share(result)))
@@ -152,6 +157,9 @@ def _pick_device(wanted: str | torch.device | None) -> torch.device:
             index = int(os.environ["LOCAL_RANK"]) if count > 1 else 0
         device = torch.device(device.type, index)
     if device.index >= count:
-        raise ResumableError(f"This rank needs {device}, but {count} are visible. Start one rank for each device.")
+        raise ResumableError(
+            f"This rank needs {device}, but {count} are visible. Start one rank for each device.",
+            kind="too_few_devices",
+        )
     torch.accelerator.set_device_index(device)
     return device

@@ -29,4 +29,4 @@ def make_engine(choice: str | EngineOptions, world: World, precision: Precision)
         if choice == name or isinstance(choice, kind):
             engine = getattr(importlib.import_module(f"resumable.engines.{name}"), f"{kind.__name__}Engine")
             return engine(world, precision, kind() if choice == name else choice)
-    raise ResumableError(f"There is no engine {choice!r}. Choose from: {', '.join(_OPTIONS)}.")
+    raise ResumableError(f"There is no engine {choice!r}. Choose from: {', '.join(_OPTIONS)}.", kind="unknown_engine")

@@ -79,14 +79,21 @@ class Engine(ABC):
     ) -> dict[str, Optimizer]:
         """Ready the model in place, with the same weights on every rank. Returns its optimizers."""
         if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
-            raise ResumableError(f"Give the plain model, not a {type(model).__name__}: the run does that work itself.")
+            raise ResumableError(
+                f"Give the plain model, not a {type(model).__name__}: the run does that work itself.",
+                kind="wrapped_model",
+            )
         for key, tensor in [*model.named_parameters(), *model.named_buffers()]:
             if nn.parameter.is_lazy(tensor):
-                raise ResumableError(f"{key} has no values yet. Call a lazy model once first.")
+                raise ResumableError(f"{key} has no values yet. Call a lazy model once first.", kind="lazy_model")
         initial = InitialValues(model, (seed, "init", name), given)
         self._models[name] = state = ModelState(model)
         if len(set(self.world.gather(digest(state.shapes)))) > 1:
-            raise agreed(ResumableError(f"The ranks have built {name} with different parameters. It must be the same."))
+            raise agreed(
+                ResumableError(
+                    f"The ranks have built {name} with different parameters. It must be the same.", kind="ranks_differ"
+                )
+            )
         optimizers = self._place(state, initial, make_optimizers)
         self.world.broadcast(buffers_in(state.persistent_slots()))
         state.note_scratch()
@@ -140,13 +147,20 @@ class Engine(ABC):
         models = [state.model for state in self._models.values()]
         synced = any(isinstance(module, nn.SyncBatchNorm) for model in models for module in model.modules())
         if synced and self.world.size > 1 and not batching.equal_shares:
-            raise agreed(ResumableError("SyncBatchNorm needs every rank in every pass. Pass equal_shares=True."))
+            raise agreed(
+                ResumableError(
+                    "SyncBatchNorm needs every rank in every pass. Pass equal_shares=True.", kind="needs_equal_shares"
+                )
+            )
         rewriting = [
             m for model in models for m in model.modules() if getattr(m, "max_norm", None) and hasattr(m, "sparse")
         ]
         if rewriting and (self.world.size > 1 or self.is_rank_independent):
             raise agreed(
-                ResumableError("An embedding with max_norm rewrites its weights on each rank alone. Remove it.")
+                ResumableError(
+                    "An embedding with max_norm rewrites its weights on each rank alone. Remove it.",
+                    kind="embedding_max_norm",
+                )
             )
         self._buffers, self._parameters = BufferCopy(models), [p for model in models for p in model.parameters()]
         self._buffer_slots = [slot for state in self._models.values() for slot in state.persistent_slots()]
@@ -158,7 +172,10 @@ class Engine(ABC):
 
     def _refuse_direct_step(self, *_: Any) -> None:
         if not self._applying:
-            raise ResumableError("optimizer.step() would act on one rank's raw gradients. Call step.update() instead.")
+            raise ResumableError(
+                "optimizer.step() would act on one rank's raw gradients. Call step.update() instead.",
+                kind="direct_optimizer_step",
+            )
 
     def begin_step(self, micro_batches: int) -> None:
         """Note what `roll_back` returns to."""
@@ -340,7 +357,10 @@ class Engine(ABC):
 
 def require_gradient(loss: torch.Tensor) -> None:
     if not loss.requires_grad:
-        raise ResumableError("The loss does not depend on any trainable parameter. Was it detached, or are all frozen?")
+        raise ResumableError(
+            "The loss does not depend on any trainable parameter. Was it detached, or are all frozen?",
+            kind="loss_without_gradient",
+        )
 
 
 def times(loss: torch.Tensor, factor: float) -> torch.Tensor:

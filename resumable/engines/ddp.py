@@ -78,7 +78,8 @@ class DDPEngine(Engine):
             if other is not gradients and other.unit and not set(other.parameters).isdisjoint(gradients.parameters):
                 raise ResumableError(
                     "Two optimizers share a parameter, so their gradients would mix. "
-                    "Name one in backward and update it, then do the same for the other."
+                    "Name one in backward and update it, then do the same for the other.",
+                    kind="shared_parameter",
                 )
 
     def update(self, optimizers: Sequence[Optimizer], decide: Decide, apply: Callable[[Optimizer], None]) -> None:

@@ -41,7 +41,10 @@ class ElasticEngine(DDPEngine):
     def micro_batches(self, given: int | None) -> int:
         if not given:
             raise agreed(
-                ResumableError("The elastic engine needs micro_batches=, as it cannot be the number of ranks.")
+                ResumableError(
+                    "The elastic engine needs micro_batches=, as it cannot be the number of ranks.",
+                    kind="elastic_needs_micro_batches",
+                )
             )
         return given
 
@@ -93,7 +96,9 @@ class ElasticEngine(DDPEngine):
 
 
 def _refusal(what: str, agree: bool = True) -> BaseException:
-    error = ResumableError(f"The elastic engine cannot make this independent of the ranks: {what}.")
+    error = ResumableError(
+        f"The elastic engine cannot make this independent of the ranks: {what}.", kind="depends_on_ranks"
+    )
     return agreed(error) if agree else error
 
 

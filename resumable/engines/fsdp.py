@@ -52,7 +52,9 @@ class FSDPEngine(ShardedEngine):
 
     def __init__(self, world: World, precision: Precision, options: FSDP) -> None:
         if options.gather_in_bf16 and precision.name != "bf16":
-            raise ResumableError(f'gather_in_bf16 needs precision="bf16", not {precision.name!r}.')
+            raise ResumableError(
+                f'gather_in_bf16 needs precision="bf16", not {precision.name!r}.', kind="gather_needs_bf16"
+            )
         super().__init__(world, precision)
         self.name += ", gathered in bf16" * options.gather_in_bf16
         self._options, self._mesh = options, init_device_mesh(world.device.type, (world.size,))
@@ -64,7 +66,10 @@ class FSDPEngine(ShardedEngine):
         options, model = self._options, state.model
         for name, parameter in state.parameters().items():
             if not parameter.ndim:
-                raise ResumableError(f"FSDP cannot shard {name}, which has no dimensions. Give it the shape (1,).")
+                raise ResumableError(
+                    f"FSDP cannot shard {name}, which has no dimensions. Give it the shape (1,).",
+                    kind="scalar_parameter",
+                )
         half = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
         pinned = self.world.device.type == "cuda"
         policies: dict[str, Any] = {
@@ -105,7 +110,9 @@ class FSDPEngine(ShardedEngine):
         units = [(path, module) for path, module in model.named_modules() if module is model or is_unit(module)]
         # Of several models, only the first must have such a module.
         if wanted is not None and len(units) == len(self._models) == 1 and not is_unit(model):
-            raise ResumableError(f"units={wanted!r} matches no module of the model that has parameters of its own.")
+            raise ResumableError(
+                f"units={wanted!r} matches no module of the model that has parameters of its own.", kind="no_units"
+            )
         return units
 
     def _ranges(self, state: ModelState) -> dict[str, Shard]:

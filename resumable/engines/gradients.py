@@ -75,7 +75,9 @@ class Gradients:
 
     def _check_source(self) -> None:
         if not self.unit and self._present():
-            raise ResumableError("These gradients came from loss.backward(). Call step.backward(loss) instead.")
+            raise ResumableError(
+                "These gradients came from loss.backward(). Call step.backward(loss) instead.", kind="direct_backward"
+            )
 
 
 class BucketedGradients(Gradients):

@@ -56,7 +56,8 @@ class InitialValues:
                 if (tensor != flags[name] if name in flags else tensor.isnan() | (tensor == _unset(tensor))).any():
                     raise ResumableError(
                         f"{name} was built on the meta device, and nothing gives it a value. "
-                        f"Set it in {type(module).__name__}.reset_parameters()."
+                        f"Set it in {type(module).__name__}.reset_parameters().",
+                        kind="uninitialised_tensor",
                     )
                 yield name, tensor
                 torch.utils.swap_tensors(tensor, _like(tensor, "meta"))

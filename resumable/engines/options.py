@@ -13,7 +13,9 @@ from resumable.samplers import whole_number
 
 def _check(name: str, value: Any, choices: tuple[Any, ...]) -> None:
     if value not in choices:
-        raise ResumableError(f"{name} is one of {', '.join(map(repr, choices))}; not {value!r}.")
+        raise ResumableError(
+            f"{name} is one of {', '.join(map(repr, choices))}; not {value!r}.", kind="bad_engine_option"
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

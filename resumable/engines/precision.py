@@ -22,7 +22,9 @@ class LossScale:
 class Precision:
     def __init__(self, name: str, loss_scale: LossScale, device: torch.device) -> None:
         if name not in DTYPES:
-            raise ResumableError(f"There is no precision {name!r}. Choose from: {', '.join(DTYPES)}.")
+            raise ResumableError(
+                f"There is no precision {name!r}. Choose from: {', '.join(DTYPES)}.", kind="unknown_precision"
+            )
         self._dtype, self._device, self.interval = DTYPES[name], device, loss_scale.growth_interval
         self.name, self.is_scaled = name, name == "fp16"
         self.scale, self._good_steps = float(loss_scale.initial) if self.is_scaled else 1.0, 0

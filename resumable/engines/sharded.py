@@ -50,7 +50,8 @@ class ShardedEngine(Engine):
     ) -> dict[str, Optimizer]:
         if any(isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse for m in state.model.modules()):
             raise ResumableError(
-                f"The {self.name} engine takes no sparse gradients. Build embeddings with sparse=False."
+                f"The {self.name} engine takes no sparse gradients. Build embeddings with sparse=False.",
+                kind="sparse_gradients",
             )
         # Before sharding, so that the user's function sees the parameters' true shapes.
         optimizers = make_optimizers(state.model)
@@ -58,7 +59,8 @@ class ShardedEngine(Engine):
         for optimizer in optimizers.values():
             if not names.keys() >= set(parameters_of(optimizer)):
                 raise ResumableError(
-                    f"With the {self.name} engine, an optimizer trains only the model it is built from."
+                    f"With the {self.name} engine, an optimizer trains only the model it is built from.",
+                    kind="foreign_parameter",
                 )
             for group in optimizer.param_groups:
                 _require_elementwise(optimizer, group, self.name)
@@ -85,7 +87,9 @@ class ShardedEngine(Engine):
     def backward(self, loss: torch.Tensor, weight: float, optimizers: Sequence[Optimizer], last: bool) -> None:
         require_gradient(loss)
         if self._optimizer_sizes() != self._sizes:
-            raise ResumableError(f"With the {self.name} engine, an optimizer has all its groups from the start.")
+            raise ResumableError(
+                f"With the {self.name} engine, an optimizer has all its groups from the start.", kind="groups_added"
+            )
         # fp16 has no room for the weight, which is then applied to the fp32 gradients. A collective in the loss carries
         # gradients between ranks, so in that case the factor is the same on all.
         self._multiplier = 1.0
@@ -105,7 +109,9 @@ class ShardedEngine(Engine):
 
     def _adjust(self, fragment: torch.Tensor, grad: torch.Tensor) -> torch.Tensor | None:
         if self._multiplier is None:
-            raise ResumableError("These gradients came from loss.backward(). Call step.backward(loss) instead.")
+            raise ResumableError(
+                "These gradients came from loss.backward(). Call step.backward(loss) instead.", kind="direct_backward"
+            )
         if fragment in self._spared:
             return torch.zeros_like(grad)
         if self._is_weightless:
@@ -201,7 +207,8 @@ def _require_elementwise(optimizer: Optimizer, group: dict[str, Any], engine: st
 
     refusal = ResumableError(
         f"{type(optimizer).__name__} needs whole parameters, and the {engine} engine gives each rank a range of them. "
-        'Use an optimizer that treats each element alone, such as AdamW, or engine="ddp".'
+        'Use an optimizer that treats each element alone, such as AdamW, or engine="ddp".',
+        kind="needs_whole_parameters",
     )
     try:
         whole, cut = after_two_steps(cut=False), after_two_steps(cut=True)

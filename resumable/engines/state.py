@@ -193,7 +193,8 @@ def group_names(optimizer: Optimizer, names: dict[torch.Tensor, str]) -> list[li
     if not names.keys() >= set(parameters_of(optimizer)):
         raise ResumableError(
             "An optimizer trains a parameter that belongs to no prepared model, so no bundle would hold it. "
-            "Make it part of the model, and build the optimizer from the model that its function is given."
+            "Make it part of the model, and build the optimizer from the model that its function is given.",
+            kind="foreign_parameter",
         )
     return [[names[parameter] for parameter in group["params"]] for group in optimizer.param_groups]
 

@@ -33,11 +33,15 @@ class ExportFolder:
 
     def __init__(self, layout: Mapping[str, Any], tokenizer: Mapping[str, bytes]) -> None:
         if not layout:
-            raise ResumableError("The model is not one of transformers' or peft's. Export it without --hugging-face.")
+            raise ResumableError(
+                "The model is not one of transformers' or peft's. Export it without --hugging-face.",
+                kind="not_hugging_face",
+            )
         if "obstacle" in layout:
             raise ResumableError(
                 f"The adapter cannot be exported, as {layout['obstacle']}. Load rs.read(run).weights() into the "
-                "model, and call its save_pretrained."
+                "model, and call its save_pretrained.",
+                kind="adapter_not_exportable",
             )
         self._layout = layout
         self._has_tokenizer = bool(tokenizer)
@@ -68,7 +72,8 @@ class ExportFolder:
         if found := sorted(rivals.intersection(names(folder)) - own):
             raise ResumableError(
                 f"{folder} holds {', '.join(found)}, which a loader would mix up with this export. "
-                "Name another folder, or move those files away; --force deletes nothing."
+                "Name another folder, or move those files away; --force deletes nothing.",
+                kind="rival_files",
             )
 
     def contents(self, weights: Tensors, left_out: list[str]) -> dict[str, bytes | Tensors]:
@@ -114,11 +119,15 @@ def _require_all(missing: list[str]) -> None:
     if missing:
         raise ResumableError(
             f"The export needs {missing[0]}, which leave_out= keeps out of the run's bundles. Load "
-            "rs.read(run).weights() into the model with strict=False, and call its save_pretrained."
+            "rs.read(run).weights() into the model with strict=False, and call its save_pretrained.",
+            kind="left_out_tensor",
         )
 
 
 def _require_inside(name: str) -> None:
     """A run may have come from anywhere, and must not choose where files are written."""
     if not name.isprintable() or any(part in ("", ".", "..") for part in name.split("/")):
-        raise ResumableError(f"The run names a file {name!r}, which is no plain path inside the export's folder.")
+        raise ResumableError(
+            f"The run names a file {name!r}, which is no plain path inside the export's folder.",
+            kind="unsafe_file_name",
+        )

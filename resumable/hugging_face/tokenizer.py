@@ -31,7 +31,10 @@ def tokenizer_files(tokenizer: Any) -> Files:
         try:
             tokenizer.save_pretrained(folder)
         except Exception as error:
-            raise ResumableError(f"The tokenizer cannot be stored, as its save_pretrained raised {error!r}.") from error
+            raise ResumableError(
+                f"The tokenizer cannot be stored, as its save_pretrained raised {error!r}.",
+                kind="tokenizer_not_storable",
+            ) from error
         for path in sorted(filter(Path.is_file, Path(folder).rglob("*"))):
             data = path.read_bytes()
             if path.name == "tokenizer.json":

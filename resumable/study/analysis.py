@@ -38,7 +38,9 @@ class Report:
 
 def analyse(title: str, results: list[Result], metrics: Sequence[str], at: str, confidence: float) -> Report:
     if not 0 < confidence < 1:
-        raise ResumableError(f"--confidence lies between 0 and 1, as in 0.95; not {confidence:g}.")
+        raise ResumableError(
+            f"--confidence lies between 0 and 1, as in 0.95; not {confidence:g}.", kind="bad_confidence"
+        )
     tables = {metric: _rows(results, metric, at, confidence) for metric in metrics or [_monitored(results)]}
     notes = [*_left_out(results), *(note for metric, rows in tables.items() for note in _cautions(metric, rows))]
     notes += [*_blemishes(results, tables), *unasked_differences(results)]
@@ -49,7 +51,9 @@ def _monitored(results: list[Result]) -> str:
     scored = [result for result in results if result.progress.best_step or result.progress.stale_validations]
     monitors = dict.fromkeys(result.settings["monitor"] for result in scored if result.starts)
     if len(monitors) > 1:
-        raise ResumableError(f"The runs monitor {' and '.join(monitors)}. Choose one with --metric.")
+        raise ResumableError(
+            f"The runs monitor {' and '.join(monitors)}. Choose one with --metric.", kind="several_monitors"
+        )
     return next(iter(monitors), "train/loss")
 
 
@@ -59,7 +63,9 @@ def _rows(results: list[Result], metric: str, at: str, confidence: float) -> lis
     finished = next((result.view for result in results if result.state in FINISHED), None)
     if finished and all(value is None for _, value in found):
         where = " at its best step" * (at == "best")
-        raise ResumableError(f"No finished run has {metric!r}{where}. The first has: {', '.join(finished.tags)}.")
+        raise ResumableError(
+            f"No finished run has {metric!r}{where}. The first has: {', '.join(finished.tags)}.", kind="unknown_metric"
+        )
     for result, value in found:
         row = rows[result.variant]
         if result.state not in FINISHED:

@@ -25,7 +25,9 @@ def parse_seeds(text: str) -> list[int]:
     for part in text.split(","):
         match = re.fullmatch(r"\s*([0-9]{1,19})(?:-([0-9]{1,19}))?\s*", part)
         if not match or not 0 <= int(match[2] or match[1]) - int(match[1]) < _MOST_SEEDS:
-            raise ResumableError(f"--seeds takes whole numbers and ranges, as in 1,2,3 or 1-5; not {part!r}.")
+            raise ResumableError(
+                f"--seeds takes whole numbers and ranges, as in 1,2,3 or 1-5; not {part!r}.", kind="bad_seed_list"
+            )
         seeds += range(int(match[1]), int(match[2] or match[1]) + 1)
     _refuse_repeats(seeds, "--seeds")
     return seeds
@@ -37,7 +39,9 @@ def grid(axes: Sequence[str]) -> Variants:
     for axis in axes:
         name, _, text = axis.partition("=")
         if not text:
-            raise ResumableError(f"--vary takes a name and its values, as in lr=0.01,0.001; not {axis!r}.")
+            raise ResumableError(
+                f"--vary takes a name and its values, as in lr=0.01,0.001; not {axis!r}.", kind="bad_vary"
+            )
         values = [value.strip() for value in text.split(",")]
         _refuse_repeats(values, f"--vary {name}", name)
         choices.append([(name.strip(), value) for value in values])
@@ -56,7 +60,10 @@ def read_variants(path: Path) -> Variants:
         if isinstance(node, yaml.ScalarNode) and not node.value:
             return {}
         if not isinstance(node, yaml.MappingNode):
-            raise ResumableError(f"{path}: {what} must be a mapping. Write lines like `slow: {{lr: 0.001}}`.")
+            raise ResumableError(
+                f"{path}: {what} must be a mapping. Write lines like `slow: {{lr: 0.001}}`.",
+                kind="variants_not_mapping",
+            )
         _refuse_repeats((text(key) for key, _ in node.value), f"{path}: {what}")
         found: dict[str, yaml.Node] = {}
         for key, value in node.value:
@@ -69,7 +76,10 @@ def read_variants(path: Path) -> Variants:
 
     def text(node: yaml.Node) -> str:
         if not isinstance(node, yaml.ScalarNode):
-            raise ResumableError(f"{path}, line {node.start_mark.line + 1}: a value is one word. Put it in quotes.")
+            raise ResumableError(
+                f"{path}, line {node.start_mark.line + 1}: a value is one word. Put it in quotes.",
+                kind="variant_not_word",
+            )
         return node.value
 
     try:
@@ -81,11 +91,11 @@ def read_variants(path: Path) -> Variants:
         }
     except yaml.MarkedYAMLError as error:  # Its own text quotes the line, which may hold a credential.
         line = f" in line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ResumableError(f"{path} is not YAML: {error.problem}{line}.") from None
+        raise ResumableError(f"{path} is not YAML: {error.problem}{line}.", kind="variants_not_yaml") from None
     except (yaml.YAMLError, UnicodeDecodeError, RecursionError) as error:
-        raise ResumableError(f"{path} is not YAML in UTF-8: {error}") from None
+        raise ResumableError(f"{path} is not YAML in UTF-8: {error}", kind="variants_not_yaml") from None
     if not variants:
-        raise ResumableError(f"{path} names no variant. Write lines like `slow: {{lr: 0.001}}`.")
+        raise ResumableError(f"{path} names no variant. Write lines like `slow: {{lr: 0.001}}`.", kind="no_variants")
     return {name: next(iter(variants.values())) | values for name, values in variants.items()}
 
 
@@ -103,27 +113,36 @@ def check(command: Sequence[str], variants: Variants, fork: str | None) -> None:
     if unused := [name for name in _BUILT_IN if name not in used]:
         raise ResumableError(
             f"The command needs {{{unused[0]}}} where {_BUILT_IN[unused[0]]} goes: "
-            "-- python train.py --out {out} --seed {seed} --resume"
+            "-- python train.py --out {out} --seed {seed} --resume",
+            kind="needs_placeholder",
         )
     used |= placeholders(fork or "")
     for variant, values in variants.items():
         if not variant.strip() or not variant.isprintable():
-            raise ResumableError(f"A variant's name is one line of printable text; not {variant!r}.")
+            raise ResumableError(
+                f"A variant's name is one line of printable text; not {variant!r}.", kind="bad_variant_name"
+            )
         for name, value in values.items():
             if name in _BUILT_IN or not re.fullmatch(_NAME, name):
-                raise ResumableError(f"{name!r} cannot be varied: a name is one word, other than `out` and `seed`.")
+                raise ResumableError(
+                    f"{name!r} cannot be varied: a name is one word, other than `out` and `seed`.",
+                    kind="bad_varied_name",
+                )
             if name not in used:
-                raise ResumableError(f"{name} is varied, but the command never uses {{{name}}}.")
+                raise ResumableError(f"{name} is varied, but the command never uses {{{name}}}.", kind="unused_name")
             if "\0" in value:
-                raise ResumableError(f"The {name} of {variant!r} holds a NUL character, which no command can take.")
+                raise ResumableError(
+                    f"The {name} of {variant!r} holds a NUL character, which no command can take.", kind="nul_in_value"
+                )
         if unknown := sorted(used - values.keys() - _BUILT_IN.keys()):
             raise ResumableError(
                 f"The command uses {{{unknown[0]}}}, which the variant {variant!r} does not set. "
-                f"Vary it, or write {{{{{unknown[0]}}}}} for literal braces."
+                f"Vary it, or write {{{{{unknown[0]}}}}} for literal braces.",
+                kind="unset_placeholder",
             )
 
 
 def _refuse_repeats(items: Iterable[object], where: str, name: str = "") -> None:
     for item, count in Counter(items).items():
         if count > 1:
-            raise ResumableError(f"{where} gives {Redactor(None).value(item, name)!r} more than once.")
+            raise ResumableError(f"{where} gives {Redactor(None).value(item, name)!r} more than once.", kind="repeated")

@@ -40,7 +40,8 @@ class Study:
         if record.keys() | {"path", "folders"} != {each.name for each in fields(cls)}:
             raise ResumableError(
                 f"{path / FILE} is damaged, or was edited, or is not a study's. "
-                "Move it away, and repeat the `resumable ablate` that made the study."
+                "Move it away, and repeat the `resumable ablate` that made the study.",
+                kind="damaged_study",
             )
         return cls(path=path, **record)
 
@@ -78,7 +79,8 @@ class Study:
         if changes:
             raise ResumableError(
                 f"This is not the study in {printable(str(self.path))}:\n{''.join(changes)}"
-                "Nothing was run. Undo the difference, give a changed variant a new name, or use another folder."
+                "Nothing was run. Undo the difference, give a changed variant a new name, or use another folder.",
+                kind="study_changed",
             )
         return replace(self, variants=self.variants | later.variants, seeds=sorted({*self.seeds, *later.seeds}))
 

@@ -39,12 +39,16 @@ def run_here(typed: Study, jobs: int, gpus: int | None, say: Say) -> int:
     for program in {next(iter(cell.command), "") for cell in typed.cells}:
         if not shutil.which(program):
             shown = secrets.redactor_for(typed).text(program)
-            raise ResumableError(f"{shown!r} is not a program that can be run. A study's command gets no shell.")
+            raise ResumableError(
+                f"{shown!r} is not a program that can be run. A study's command gets no shell.", kind="not_a_program"
+            )
     pool = Pool(jobs, typed.threads, gpus, say)
     with _holding(typed) as (study, wanted), _noting_signals() as signals:
         unfinished = [cell for cell in study.cells if not cell.is_done]
         if queued := queue.queued(unfinished):
-            raise ResumableError(f"Slurm still has {len(queued)} of the cells. Pass --slurm, or scancel them first.")
+            raise ResumableError(
+                f"Slurm still has {len(queued)} of the cells. Pass --slurm, or scancel them first.", kind="still_queued"
+            )
         missing = [cell for cell in wanted.cells if not cell.is_done]
         orphans = [cell for cell in unfinished if cell.is_running]
         pool.run(missing, orphans, signals, secrets.environment(typed))
@@ -88,12 +92,13 @@ def _check(wanted: Study) -> None:
     design.check(wanted.command, wanted.variants, wanted.fork)
     secrets.require_distinct(wanted, _stored(wanted.path))
     if Ledger(wanted.path).last_start:
-        raise ResumableError(f"{wanted.path} holds a run. A study needs a folder of its own.")
+        raise ResumableError(f"{wanted.path} holds a run. A study needs a folder of its own.", kind="run_exists")
     if wanted.fork:
         for parent in {cell.filled(wanted.fork) for cell in wanted.cells if not cell.run.exists()}:
             if read(parent).status == "running" and wanted.fork_at in ("last", "best"):
                 raise ResumableError(
-                    f"{parent} is running, so cells would fork at different steps. Give --fork-at STEP."
+                    f"{parent} is running, so cells would fork at different steps. Give --fork-at STEP.",
+                    kind="parent_running",
                 )
 
 

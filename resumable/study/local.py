@@ -24,7 +24,7 @@ class Pool:
         self._gpus, self._say = visible_gpus(), say
         self._gpus_each = int(bool(self._gpus)) if gpus_each is None else gpus_each
         if self._gpus_each > len(self._gpus):
-            raise ResumableError(f"--gpus is {gpus_each}, but {len(self._gpus)} are visible.")
+            raise ResumableError(f"--gpus is {gpus_each}, but {len(self._gpus)} are visible.", kind="too_few_devices")
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         limits = {f"{cores} cores, and a cell takes {threads}": max(1, cores // threads)}
         if self._gpus_each:

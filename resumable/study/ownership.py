@@ -28,7 +28,8 @@ def require_room(study: Study, earlier: Study | None) -> None:
     if foreign:
         raise ResumableError(
             f"The study would write to {foreign[0]}, which is not its own. Nothing was run. "
-            "Move it away, or give the study another folder."
+            "Move it away, or give the study another folder.",
+            kind="foreign_file",
         )
 
 
@@ -64,7 +65,8 @@ def require_replaceable(path: Path) -> None:
         return
     if _read_receipt(path) != _checksum(path.read_bytes()):
         raise ResumableError(
-            f"{path} exists, and is not as a report left it. Name another file, or pass --force to replace it."
+            f"{path} exists, and is not as a report left it. Name another file, or pass --force to replace it.",
+            kind="file_exists",
         )
 
 

@@ -82,7 +82,7 @@ def image(report: Report, path: Path) -> bytes:
     """
     form = path.suffix.lower().removeprefix(".")
     if form not in ("svg", "png", "pdf"):
-        raise ResumableError(f"--plot writes .svg, .png or .pdf; not {path.name}.")
+        raise ResumableError(f"--plot writes .svg, .png or .pdf; not {path.name}.", kind="unknown_format")
     content = io.BytesIO()
     with styled():
         figure = estimates(report, list(report.tables))

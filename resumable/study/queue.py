@@ -27,9 +27,15 @@ def parse_options(options: Sequence[str]) -> dict[str, str | bool]:
         name, equals, value = option.lstrip("-").partition("=")
         key = name.replace("-", "_")
         if not key.isidentifier() or not value.isprintable():
-            raise ResumableError(f"--sbatch takes one of sbatch's long options, as in partition=gpu; not {option!r}.")
+            raise ResumableError(
+                f"--sbatch takes one of sbatch's long options, as in partition=gpu; not {option!r}.",
+                kind="bad_sbatch_option",
+            )
         if key in _RESERVED:
-            raise ResumableError(f"--sbatch {name} is the study's to set. A cell is one task; for ranks, use torchrun.")
+            raise ResumableError(
+                f"--sbatch {name} is the study's to set. A cell is one task; for ranks, use torchrun.",
+                kind="reserved_sbatch_option",
+            )
         parsed[key] = value if equals else True
     return parsed
 
@@ -37,7 +43,7 @@ def parse_options(options: Sequence[str]) -> dict[str, str | bool]:
 def require_slurm() -> None:
     """Raise unless Slurm's commands are there."""
     if missing := [program for program in ("sbatch", "squeue", "srun") if not shutil.which(program)]:
-        raise ResumableError(f"--slurm needs {missing[0]} on the PATH.")
+        raise ResumableError(f"--slurm needs {missing[0]} on the PATH.", kind="missing_program")
 
 
 def submit(
@@ -77,7 +83,9 @@ def submit(
     )
     number = re.search(r"(?m)^(?:Submitted batch job )?(\d+)", answer.stdout)
     if answer.returncode or not number:
-        raise ResumableError(f"Slurm refused the study: {(answer.stderr or answer.stdout).strip()}")
+        raise ResumableError(
+            f"Slurm refused the study: {(answer.stderr or answer.stdout).strip()}", kind="slurm_refused"
+        )
     return number[1]
 
 
@@ -111,7 +119,9 @@ def queued(cells: list[Cell]) -> list[Cell]:
     command = ["squeue", "--noheader", "--all", "--array", f"--name={names}", "--format=%j %K"]
     listing = subprocess.run(command, capture_output=True, text=True)
     if listing.returncode:
-        raise ResumableError(f"squeue failed, so it is not known which cells are queued: {listing.stderr.strip()}")
+        raise ResumableError(
+            f"squeue failed, so it is not known which cells are queued: {listing.stderr.strip()}", kind="squeue_failed"
+        )
     # A job that an earlier release submitted alone is no array, and has no index.
     rows = map(str.split, listing.stdout.splitlines())
     present = {(name, int(index) if index.isdecimal() else 0) for name, index in rows}

@@ -89,7 +89,9 @@ def collect(paths: Sequence[str]) -> list[Result]:
     if not studies:
         return _grouped([_of_run(read(folder)) for folder in folders])
     if len(folders) > 1:
-        raise ResumableError(f"{studies[0]} is a study. Report on one study, or on any number of runs.")
+        raise ResumableError(
+            f"{studies[0]} is a study. Report on one study, or on any number of runs.", kind="study_among_runs"
+        )
     study = secrets.hidden(Study.read(studies[0]), keep_folders=True)
     return [_of_cell(Cell(study, variant, seed)) for variant in study.variants for seed in study.seeds]
 

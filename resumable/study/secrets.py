@@ -63,7 +63,8 @@ def require_distinct(typed: Study, earlier: Study | None) -> None:
         if name != typed_name and name.endswith(f" #{number}") and name.rpartition(" #")[0] in shown.variants:
             raise ResumableError(
                 f"Several variants would be stored as {name.rpartition(' #')[0]!r}, as they differ only in a "
-                "credential. Name them in a file for --variants, as in `first: {token: ...}`."
+                "credential. Name them in a file for --variants, as in `first: {token: ...}`.",
+                kind="variants_differ_in_secret",
             )
 
 
@@ -93,7 +94,10 @@ def revealed(stored: Study, variant: str) -> Study:
         variants = stored.variants | typed["variants"]
         return replace(stored, command=typed["command"], fork=typed["fork"], variants=variants)
     if variant not in stored.variants or _lacks_secrets(replace(stored, variants={variant: stored.variants[variant]})):
-        raise ResumableError(f"Its credentials have not reached it in {VARIABLE}. Repeat the `resumable ablate`.")
+        raise ResumableError(
+            f"Its credentials have not reached it in {VARIABLE}. Repeat the `resumable ablate`.",
+            kind="missing_credentials",
+        )
     return stored
 
 

@@ -46,17 +46,23 @@ class DeepSpeedEngine(ShardedEngine):
     ) -> dict[str, Optimizer]:
         optimizers = make_optimizers(state.model)
         if len(self._optimizers) + len(optimizers) > 1:
-            raise ResumableError("DeepSpeed takes one optimizer. Use parameter groups, or another engine.")
+            raise ResumableError(
+                "DeepSpeed takes one optimizer. Use parameter groups, or another engine.",
+                kind="deepspeed_one_optimizer",
+            )
         # A model without one, such as a teacher, stays whole.
         return (ShardedEngine if optimizers else Engine)._place(self, state, initial, lambda model: optimizers)
 
     def _shard(self, state: ModelState, optimizers: Sequence[Optimizer]) -> None:
         if self._config.stage == 3 and any(hasattr(module, "_orig_mod") for module in state.model.modules()):
-            raise ResumableError("ZeRO stage 3 cannot take a compiled model. Leave out torch.compile, or use FSDP.")
+            raise ResumableError(
+                "ZeRO stage 3 cannot take a compiled model. Leave out torch.compile, or use FSDP.",
+                kind="deepspeed_compiled",
+            )
         stepped, parameters = set(parameters_of(optimizers[0])), state.parameters()
         self._trained = {name: p for name, p in parameters.items() if p.requires_grad and p in stepped}
         if not self._trained:
-            raise ResumableError("The optimizer has no trainable parameter.")
+            raise ResumableError("The optimizer has no trainable parameter.", kind="nothing_to_train")
         self._state, counts = state, state.counts()
         self._frozen = [p for p in parameters.values() if p in stepped and not p.requires_grad]
         self.notes.append(self._config.estimate(counts["parameters"], counts["trainable"], self.world.size))
@@ -77,7 +83,10 @@ class DeepSpeedEngine(ShardedEngine):
         key, self._arrivals = derive_key(*self._arrivals) >> 11, []
         if self._config.stage and len(set(self.world.share(key))) > 1:
             raise agreed(
-                ResumableError('ZeRO needs all ranks to use the same parameters. Use engine="ddp" or stage 0.')
+                ResumableError(
+                    'ZeRO needs all ranks to use the same parameters. Use engine="ddp" or stage 0.',
+                    kind="deepspeed_unequal_use",
+                )
             )
 
     def settings(self) -> dict[str, Any]:
@@ -99,7 +108,10 @@ class DeepSpeedEngine(ShardedEngine):
         assert self._zero
         if any(p.requires_grad for p in self._frozen) or not all(p.requires_grad for p in self._trained.values()):
             raise agreed(
-                ResumableError("DeepSpeed fixes what is frozen when it starts. Use another engine to change it.")
+                ResumableError(
+                    "DeepSpeed fixes what is frozen when it starts. Use another engine to change it.",
+                    kind="deepspeed_frozen_changed",
+                )
             )
         self._has_gradients = True
         self._zero.backward(loss)
@@ -133,7 +145,10 @@ class DeepSpeedEngine(ShardedEngine):
     def _of_all_shares(self, number: float) -> list[float]:
         if self._zero and self._zero.blocks > 1:
             raise agreed(
-                ResumableError("Clipping by this norm needs a sub_group_size that holds a rank's whole share.")
+                ResumableError(
+                    "Clipping by this norm needs a sub_group_size that holds a rank's whole share.",
+                    kind="deepspeed_clip_blocks",
+                )
             )
         return self.world.share(number) if self._config.stage else [number]
 

@@ -33,18 +33,23 @@ class Config:
     def __init__(self, options: DeepSpeed, precision: Precision) -> None:
         self._given = given = _read(options.config)
         if unknown := [key for key, value in given.items() if key not in _TAKEN_OVER | _PASSED_ON and _is_on(value)]:
-            raise ResumableError(f"The DeepSpeed config's {unknown[0]!r} is not supported. Remove it.")
+            raise ResumableError(
+                f"The DeepSpeed config's {unknown[0]!r} is not supported. Remove it.", kind="deepspeed_unsupported"
+            )
         self._zero = zero = dict(given.get("zero_optimization", {}))
         for key, value in zero.items():
             on_disk = key.startswith("offload_") and value.get("device") == "nvme"
             if on_disk or (key.startswith(_UNSUPPORTED_IN_ZERO) and _is_on(value)):
-                raise ResumableError(f"The DeepSpeed config's zero_optimization.{key} = {value} is not supported.")
+                raise ResumableError(
+                    f"The DeepSpeed config's zero_optimization.{key} = {value} is not supported.",
+                    kind="deepspeed_unsupported",
+                )
         self.stage = zero["stage"] = _agree("zero_optimization.stage", zero.get("stage"), "stage", options.stage, 2)
         device = zero.get("offload_optimizer", {}).get("device")
         offloads = _agree("offload_optimizer", device and device == "cpu", "offload", options.offload, False)
         if offloads:
             if not self.stage:
-                raise ResumableError("DeepSpeed offloads only from stage 1 on.")
+                raise ResumableError("DeepSpeed offloads only from stage 1 on.", kind="deepspeed_offload_stage")
             zero["offload_optimizer"] = {**zero.get("offload_optimizer", {}), "device": "cpu"}
         self._offloads, self.accumulation = offloads, given.get("gradient_accumulation_steps", 1)
         self._check_precision(precision)
@@ -61,7 +66,10 @@ class Config:
             if enabled[key] and name != precision.name:
                 _agree(f"{key}.enabled", name, "precision", precision.name)
             if enabled[key] is False and key == precision.name and not any(enabled.values()):
-                raise ResumableError(f"The DeepSpeed config turns {key} off, but the run's precision is {key!r}.")
+                raise ResumableError(
+                    f"The DeepSpeed config turns {key} off, but the run's precision is {key!r}.",
+                    kind="deepspeed_config_conflict",
+                )
         if precision.is_scaled:
             fp16, power = self._given.get("fp16", {}), self._given.get("fp16", {}).get("initial_scale_power")
             _agree("fp16.loss_scale", fp16.get("loss_scale") or None, "loss_scale", "dynamic")
@@ -119,13 +127,20 @@ def _read(source: Any) -> dict[str, Any]:
     try:
         given = source or {} if isinstance(source, Mapping | None) else json.loads(Path(source).read_bytes())
     except (OSError, ValueError) as error:
-        raise ResumableError(f"The DeepSpeed config {source} cannot be read as JSON: {error}") from error
+        raise ResumableError(
+            f"The DeepSpeed config {source} cannot be read as JSON: {error}", kind="deepspeed_config_unreadable"
+        ) from error
     if not isinstance(given, Mapping):
-        raise ResumableError(f"The DeepSpeed config {source} must hold a JSON object.")
+        raise ResumableError(
+            f"The DeepSpeed config {source} must hold a JSON object.", kind="deepspeed_config_unreadable"
+        )
     given = _without_auto(given)
     for key in ("zero_optimization", "optimizer", "scheduler", "fp16", "bf16", "bfloat16", "torch_autocast"):
         if not isinstance(given.get(key, {}), dict):
-            raise ResumableError(f"The DeepSpeed config's {key} must be a JSON object, not {given[key]!r}.")
+            raise ResumableError(
+                f"The DeepSpeed config's {key} must be a JSON object, not {given[key]!r}.",
+                kind="deepspeed_config_unreadable",
+            )
     return given
 
 
@@ -143,7 +158,8 @@ def _agree(key: str, theirs: Any, name: str, ours: Any, default: Any = None) -> 
     if None not in (theirs, ours) and theirs != ours:
         raise ResumableError(
             f"The DeepSpeed config's {key} means {theirs!r}, but the run's {name} is {ours!r}. "
-            'Make them agree, or set it to "auto" in the config.'
+            'Make them agree, or set it to "auto" in the config.',
+            kind="deepspeed_config_conflict",
         )
     return next((value for value in (theirs, ours) if value is not None), default)
 
@@ -159,7 +175,8 @@ def _optimizer(section: dict[str, Any]) -> Callable[[nn.Module], Optimizer] | No
     kinds = {known.lower(): kind for known, kind in vars(torch.optim).items() if isinstance(kind, type)}
     if name.lower() not in kinds:
         raise ResumableError(
-            f"The DeepSpeed config's optimizer {name!r} is not one of torch's. Pass optimizer= instead."
+            f"The DeepSpeed config's optimizer {name!r} is not one of torch's. Pass optimizer= instead.",
+            kind="deepspeed_optimizer",
         )
     params = {key: tuple(value) if isinstance(value, list) else value for key, value in params.items()}
     return lambda model: _built("optimizer", kinds[name.lower()], model.parameters(), params)
@@ -169,7 +186,10 @@ def _scheduler(section: dict[str, Any]) -> Callable[[Optimizer], Any] | None:
     def make(optimizer: Optimizer) -> Any:
         schedules = library().runtime.lr_schedules
         if section.get("type") not in schedules.VALID_LR_SCHEDULES:
-            raise ResumableError(f"The DeepSpeed config's scheduler is one of {schedules.VALID_LR_SCHEDULES}.")
+            raise ResumableError(
+                f"The DeepSpeed config's scheduler is one of {schedules.VALID_LR_SCHEDULES}.",
+                kind="deepspeed_scheduler",
+            )
         return _built("scheduler", getattr(schedules, section["type"]), optimizer, section["params"])
 
     return make if section.get("params") else None
@@ -179,4 +199,6 @@ def _built(what: str, kind: Any, first: Any, params: dict[str, Any]) -> Any:
     try:
         return kind(first, **params)
     except TypeError as error:
-        raise ResumableError(f"The DeepSpeed config's {what}.params do not fit: {error}") from error
+        raise ResumableError(
+            f"The DeepSpeed config's {what}.params do not fit: {error}", kind="deepspeed_params"
+        ) from error

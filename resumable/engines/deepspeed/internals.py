@@ -26,10 +26,13 @@ def library(device: torch.device | None = None) -> Any:
     try:
         import deepspeed
     except ImportError as error:
-        raise ResumableError('DeepSpeed is not installed. Install resumable with its "deepspeed" extra.') from error
+        raise ResumableError(
+            'DeepSpeed is not installed. Install resumable with its "deepspeed" extra.', kind="missing_package"
+        ) from error
     if not deepspeed.__version__.startswith(VERSIONS):
         raise ResumableError(
-            f"This release works with DeepSpeed {VERSIONS}x, and {deepspeed.__version__} is installed."
+            f"This release works with DeepSpeed {VERSIONS}x, and {deepspeed.__version__} is installed.",
+            kind="deepspeed_version",
         )
     # Building this operator takes half a minute, and a kill meanwhile leaves a lock that never goes.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
@@ -56,7 +59,9 @@ class Zero:
         try:
             deepspeed.runtime.zero.config.get_zero_config(copy.deepcopy(config))
         except ValueError as error:
-            raise ResumableError(f"DeepSpeed refuses the config's zero_optimization: {error}") from error
+            raise ResumableError(
+                f"DeepSpeed refuses the config's zero_optimization: {error}", kind="deepspeed_refuses_config"
+            ) from error
         if self._stage == 3:  # One parameter at a time, where `initialize` would first move them all to the device.
             deepspeed.zero.Init(module=model, config_dict_or_path=config, dtype=trained[0].dtype)
             for buffer in model.buffers():
@@ -97,7 +102,10 @@ class Zero:
             shard = Shard(self._flats[parameter].detach()[offset : offset + count], start, self._shapes[parameter])
             working = parameter.ds_tensor[:count] if self._stage == 3 else shard.of(parameter.detach())
             if not torch.equal(working.to(shard.tensor).nan_to_num(), shard.tensor.nan_to_num()):
-                raise ResumableError("Under this zero_optimization, DeepSpeed lays out its weights in an unknown way.")
+                raise ResumableError(
+                    "Under this zero_optimization, DeepSpeed lays out its weights in an unknown way.",
+                    kind="deepspeed_layout",
+                )
             return shard
         if self._stage == 3:
             start, count = self._range_at_stage_3(parameter)
