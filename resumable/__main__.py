@@ -1,3 +1,3 @@
-from resumable.cli import main
+from resumable.tools.cli import main
 
 main()

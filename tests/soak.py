@@ -16,8 +16,8 @@ from pathlib import Path
 import torch
 
 import resumable as rs
-from resumable import storage
-from resumable.bundle.manifest import Manifest
+from resumable.storage import retry
+from resumable.storage.bundle.manifest import Manifest
 from tests.support import toy
 from tests.support.ranks import KILLED, attempt, die, on_ranks, rank
 
@@ -29,7 +29,7 @@ EPOCHS = 16
 def launch(path, precision, sampler, workers=0, fault=None, seed=0):
     """Signals come a random time after a random step, or after the launch. The others come at a random write."""
     dice, begun = random.Random(seed), []
-    storage.RETRY_PAUSES, is_victim = (0.01, 0.01), dice.randrange(int(os.environ["WORLD_SIZE"])) == rank()
+    retry.RETRY_PAUSES, is_victim = (0.01, 0.01), dice.randrange(int(os.environ["WORLD_SIZE"])) == rank()
     steps_before, writes, fatal_write = dice.randrange(-1, 6), itertools.count(), dice.randrange(20)
 
     def strike():

@@ -2,7 +2,7 @@
 
 import importlib
 
-from resumable.cluster.world import World
+from resumable.distributed.process_group import World
 from resumable.engines.base import Batching, Engine
 from resumable.engines.options import DDP, FSDP, DeepSpeed, Elastic, EngineOptions
 from resumable.engines.precision import LossScale, Precision

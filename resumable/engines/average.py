@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from resumable.bundle.pieces import Shard
-from resumable.bundle.read import Bundle
-from resumable.cluster.world import World
-from resumable.engines.state import ModelState
+from resumable.distributed.process_group import World
+from resumable.lifecycle.state.model_state import ModelState
+from resumable.storage.bundle.pieces import Shard
+from resumable.storage.bundle.reader import Bundle
 
 
 class MovingAverage:

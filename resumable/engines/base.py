@@ -15,25 +15,24 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from resumable.bundle import digest
-from resumable.bundle.read import Bundle
-from resumable.cluster.world import Carrier, World, agreed
+from resumable.distributed.process_group import Carrier, World, agreed
 from resumable.engines.average import MovingAverage
-from resumable.engines.buffers import BufferCopy
+from resumable.engines.decoy import Decoy
 from resumable.engines.gradients import multiply
 from resumable.engines.meta import Given, InitialValues
 from resumable.engines.precision import Precision
-from resumable.engines.state import (
-    ModelState,
+from resumable.errors import ResumableError
+from resumable.lifecycle.state.buffers import BufferCopy
+from resumable.lifecycle.state.model_state import ModelState, buffers_in
+from resumable.lifecycle.state.optimizer_state import (
     add_later_groups,
-    buffers_in,
     group_names,
     load_optimizer,
     optimizer_state,
     parameters_of,
 )
-from resumable.errors import ResumableError
-from resumable.leftovers import Decoy
+from resumable.storage.bundle.reader import Bundle
+from resumable.storage.bundle.state_tree import digest
 
 # Builds a model's optimizers, by the names under which their state is stored.
 MakeOptimizers = Callable[[nn.Module], dict[str, Optimizer]]
@@ -72,7 +71,6 @@ class Engine(ABC):
         self._averages: dict[str, MovingAverage] = {}
         self._undo: list[Callable[[], None]] = []
         self._equal_shares = self._applying = False
-        self._reclaim: Callable[[], None] = lambda: None
 
     def prepare(
         self, name: str, model: nn.Module, make_optimizers: MakeOptimizers, seed: int, given: Given
@@ -231,7 +229,6 @@ class Engine(ABC):
 
     def step(self, optimizer: Optimizer, revocable: bool, closure: Callable[[], float] | None) -> None:
         """Step the optimizer, in a way that `roll_back` can undo if `revocable`."""
-        self._reclaim()
         if revocable:
             self._undo.append(_undoer(optimizer))
         self._applying = True
@@ -296,11 +293,6 @@ class Engine(ABC):
         names = self._names()
         optimizers = {name: optimizer_state(optimizer, names) for name, optimizer in self._optimizers.items()}
         return {**self.weights(), **optimizers, "modes": self._modes()}
-
-    def lend_optimizers(self, reclaim: Callable[[], None]) -> list[str]:
-        """The entries of `state` that rest until an optimizer steps, before which `reclaim` is called."""
-        self._reclaim = reclaim
-        return list(self._optimizers)
 
     def _modes(self) -> dict[str, Any]:
         return {name: state.modes() for name, state in self._models.items()}

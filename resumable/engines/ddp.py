@@ -7,15 +7,15 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from resumable.cluster.world import Carrier, World
+from resumable.distributed.process_group import Carrier, World
 from resumable.engines import syncnorm
 from resumable.engines.base import Batching, Decide, Engine, MakeOptimizers, require_gradient, times
 from resumable.engines.gradients import Gradients, SharedGradients
 from resumable.engines.meta import InitialValues
 from resumable.engines.options import DDP
 from resumable.engines.precision import DTYPES, Precision
-from resumable.engines.state import ModelState
 from resumable.errors import ResumableError
+from resumable.lifecycle.state.model_state import ModelState
 
 
 class DDPEngine(Engine):

@@ -14,15 +14,15 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from resumable.cluster.world import World, agreed, slots_of
+from resumable.distributed.process_group import World, agreed, slots_of
 from resumable.engines import gradients
 from resumable.engines.base import Batching
-from resumable.engines.buffers import BufferCopy
 from resumable.engines.ddp import DDPEngine
 from resumable.engines.gradients import Bucket, BucketedGradients, Gradients
 from resumable.engines.options import DDP, Elastic
 from resumable.engines.precision import Precision
 from resumable.errors import ResumableError
+from resumable.lifecycle.state.buffers import BufferCopy
 
 T = TypeVar("T")
 

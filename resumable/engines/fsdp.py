@@ -15,15 +15,16 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.utils.checkpoint import checkpoint
 
-from resumable.bundle.pieces import Shard
-from resumable.cluster.world import World
+from resumable.distributed.process_group import World
 from resumable.engines import gradients
 from resumable.engines.base import Decide
 from resumable.engines.options import FSDP
 from resumable.engines.precision import Precision
 from resumable.engines.sharded import ShardedEngine
-from resumable.engines.state import ModelState, parameters_of, plain
 from resumable.errors import ResumableError
+from resumable.lifecycle.state.model_state import ModelState, plain_name
+from resumable.lifecycle.state.optimizer_state import parameters_of
+from resumable.storage.bundle.pieces import Shard
 
 
 def _is_batch_norm(module: nn.Module) -> bool:
@@ -129,7 +130,7 @@ class FSDPEngine(ShardedEngine):
         for name, parameter in unit.named_parameters(path):
             if parameter.requires_grad and not isinstance(parameter, DTensor) and parameter not in self._intercepted:
                 self._intercepted.add(parameter)
-                self._intercept(parameter, state.fragments[state.aliases[plain(name)]])
+                self._intercept(parameter, state.fragments[state.aliases[plain_name(name)]])
 
     def _backward(self, loss: torch.Tensor) -> None:
         loss.backward()

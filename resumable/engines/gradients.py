@@ -18,7 +18,7 @@ from numpy.typing import ArrayLike
 from torch import nn
 from torch.optim import Optimizer
 
-from resumable.cluster.world import Rows, World
+from resumable.distributed.process_group import Rows, World
 from resumable.errors import ResumableError
 
 _BUCKET_BYTES = 25 << 20

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from resumable.distributed.seeding import preserved, seed_host
 from resumable.errors import ResumableError
-from resumable.randomness import preserved, seed_host
 
 Given = Mapping[str, Callable[[], torch.Tensor]]
 

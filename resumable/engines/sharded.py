@@ -16,14 +16,15 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from resumable.bundle.pieces import Shard
-from resumable.bundle.read import Bundle
-from resumable.cluster.world import World
+from resumable.distributed.process_group import World
 from resumable.engines.base import Batching, Engine, MakeOptimizers, require_gradient, times
 from resumable.engines.meta import InitialValues
 from resumable.engines.precision import Precision
-from resumable.engines.state import ModelState, load_optimizer, optimizer_state, parameters_of
 from resumable.errors import ResumableError
+from resumable.lifecycle.state.model_state import ModelState
+from resumable.lifecycle.state.optimizer_state import load_optimizer, optimizer_state, parameters_of
+from resumable.storage.bundle.pieces import Shard
+from resumable.storage.bundle.reader import Bundle
 
 
 class ShardedEngine(Engine):

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 import resumable as rs
-from resumable import cli
-from resumable.lock import acquire
-from resumable.study.folder import Study
+from resumable.storage.folder_lock import acquire
+from resumable.tools import cli
+from resumable.tools.study.folder import Study
 from tests.support import toy
 
 HOSTILE = "a\x1b[2J\x9b\r\nstatus    forged"

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 import resumable as rs
-from resumable import forks
-from resumable.bundle.manifest import Manifest
+from resumable.history import fork
+from resumable.storage.bundle.manifest import Manifest
 from tests.support import toy
 from tests.support.ranks import on_ranks
 
@@ -125,7 +125,7 @@ def test_a_fork_of_a_fork_with_frozen_weights(tmp_path):
 
 def test_a_fork_that_fails_at_any_file_is_not_trained_on_and_can_be_made_again(tmp_path, monkeypatch):
     toy.train(parent := tmp_path / "parent", **KEEP_ALL)
-    expected, real = toy.outcome(parent), forks.copy_file
+    expected, real = toy.outcome(parent), fork.copy_file
     for spared in range(99):
         budget = iter(range(spared))
 
@@ -135,7 +135,7 @@ def test_a_fork_that_fails_at_any_file_is_not_trained_on_and_can_be_made_again(t
             real(*args, **options)
 
         with monkeypatch.context() as patch, contextlib.suppress(OSError):
-            patch.setattr(forks, "copy_file", failing)
+            patch.setattr(fork, "copy_file", failing)
             rs.fork(parent, tmp_path / str(spared), 12)
             break
         with pytest.raises(rs.ResumableError, match="Fork it again"):
@@ -327,7 +327,7 @@ def test_runs_are_the_same_only_if_their_ends_were_compared(tmp_path):
 def test_a_live_run_may_prune_the_bundle_that_is_being_read(tmp_path, monkeypatch, reader):
     options, target = (
         {"keep_last": 1, "keep_best": 0},
-        (forks, "copy_file") if reader == "fork" else (Manifest, "verify"),
+        (fork, "copy_file") if reader == "fork" else (Manifest, "verify"),
     )
 
     def move_on_first(*args, **more):

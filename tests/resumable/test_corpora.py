@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import resumable as rs
-from resumable.shards import Reader
+from resumable.data.shards.corpus import Reader
 from samplers import DistributedDynamicBatchSampler, Mixture, ShardSampler
 from tests.support import toy
 from tests.support.ranks import attempt, on_ranks, rank

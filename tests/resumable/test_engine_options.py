@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import resumable as rs
-from resumable.cluster.world import slots_of
+from resumable.distributed.process_group import slots_of
 from resumable.engines import gradients
 from resumable.engines.elastic import _Tree
 from tests.support import toy

@@ -7,9 +7,9 @@ import torch
 from torch.optim import lr_scheduler
 
 import resumable as rs
-from resumable import fetcher
+from resumable.data import workers as worker_code
 from resumable.engines.precision import Precision
-from resumable.schedule import Schedule
+from resumable.lifecycle.state.schedule import Schedule
 from tests.support import toy
 from tests.support.ranks import KILLED, attempt, die_at_call, on_ranks, rank
 
@@ -101,7 +101,7 @@ def test_sigkill_at_arbitrary_instants(tmp_path, ranks, precision, sampler):
 WITHHELD = {
     "scaler": (Precision, "load_state_dict"),
     "scheduler": (Schedule, "load_state_dict"),
-    "sample keys": (fetcher, "seed_host"),
+    "sample keys": (worker_code, "seed_host"),
 }
 
 

@@ -11,9 +11,9 @@ import safetensors.torch
 import torch
 
 import resumable as rs
-from resumable.bundle import tensorfile
-from resumable.bundle.manifest import Manifest
-from resumable.cli.export import export
+from resumable.storage.bundle import tensor_file
+from resumable.storage.bundle.manifest import Manifest
+from resumable.tools.cli.export import export
 from tests.support import toy
 from tests.support.ranks import on_ranks
 
@@ -158,7 +158,7 @@ def test_files_have_ordinary_permissions_and_a_full_disk_changes_none(run, monke
 
     (folder / "config.json").write_text("mine")
     before = files_in(folder)
-    monkeypatch.setattr(tensorfile, "write", fail)
+    monkeypatch.setattr(tensor_file, "write", fail)
     with pytest.raises(OSError, match="No space"):
         exported(run, force=True)
     assert files_in(folder) == before

@@ -20,10 +20,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import resumable as rs
-from resumable import ledger
-from resumable.cli.status import status
-from resumable.cli.verify import verify
-from resumable.storage import seal, unseal
+from resumable.history import ledger
+from resumable.storage.checked_json import seal, unseal
+from resumable.tools.cli.status import status
+from resumable.tools.cli.verify import verify
 from tests.support import toy
 
 pytestmark = pytest.mark.filterwarnings("ignore")

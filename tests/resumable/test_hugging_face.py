@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import resumable as rs
-from resumable.cli.export import export
+from resumable.tools.cli.export import export
 from tests.support import toy
 
 BERT = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}

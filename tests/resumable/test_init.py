@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 import resumable as rs
-from resumable.bundle.manifest import Manifest
+from resumable.storage.bundle.manifest import Manifest
 from tests.support import toy
 
 DATA = rs.Loader(torch.arange(8.0).view(4, 2), batch_size=2)

@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import ChainDataset, Subset
 
 import resumable as rs
-from resumable.loader import to_device
+from resumable.data.device_transfer import to_device
 from tests.support import toy
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import resumable as rs
-from resumable.cli.export import export
+from resumable.tools.cli.export import export
 from tests.support import toy
 from tests.support.ranks import on_ranks
 from tests.support.reference import values

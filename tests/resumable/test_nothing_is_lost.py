@@ -12,8 +12,9 @@ import torch
 from fsspec.implementations.memory import MemoryFileSystem
 
 import resumable as rs
-from resumable import ledger, storage
-from resumable.bundle import tensorfile, write
+from resumable.history import ledger
+from resumable.storage import retry
+from resumable.storage.bundle import tensor_file, writer
 from tests.study.support import invoke
 from tests.support import toy
 
@@ -185,7 +186,7 @@ def test_commands_that_read_tensors_give_a_result_or_an_error_on_any_damage(tmp_
 
 @pytest.mark.parametrize(
     ("module", "limit", "words"),
-    [(ledger, "_LONGEST_LINE", "the run's settings"), (write, "LARGEST_JSON", "plain Python values")],
+    [(ledger, "_LONGEST_LINE", "the run's settings"), (writer, "LARGEST_JSON", "plain Python values")],
 )
 def test_what_readers_would_refuse_for_its_size_is_refused_before_the_first_step(
     tmp_path, monkeypatch, module, limit, words
@@ -206,7 +207,7 @@ def test_a_long_error_or_header_never_makes_a_run_unreadable(tmp_path, monkeypat
     with pytest.raises(ValueError):
         toy.train(tmp_path, before=fail)
     assert rs.read(tmp_path).status == "failed"
-    monkeypatch.setattr(tensorfile, "_LARGEST_HEADER", 100)
+    monkeypatch.setattr(tensor_file, "_LARGEST_HEADER", 100)
     with pytest.raises(rs.ResumableError, match="names of the tensors"):
         rs.bundle.save(tmp_path / "bundle", {"x" * 100: torch.ones(1)})
 
@@ -239,7 +240,7 @@ def test_any_stores_own_errors_are_retried(tmp_path, monkeypatch, error, is_retr
         return real(self, path, mode, *args, **options)
 
     monkeypatch.setattr(MemoryFileSystem, "_open", flaky)
-    monkeypatch.setattr(storage, "RETRY_PAUSES", (0, 0, 0))
+    monkeypatch.setattr(retry, "RETRY_PAUSES", (0, 0, 0))
     url, options = f"memory://{tmp_path.name}/run", {"max_steps": 3}
     failures += [error(), error()]
     try:

@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 import resumable as rs
-from resumable.cluster import slurm
+from resumable.distributed import slurm
 from tests.support import toy
 from tests.support.launchers import ENVIRONMENT
 from tests.support.ranks import on_ranks, rank

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import resumable as rs
-from resumable import lock, mailbox
-from resumable.cli.control import stop
+from resumable.storage import folder_lock, request_files
+from resumable.tools.cli.control import stop
 from tests.study.support import invoke
 from tests.support import toy
 from tests.support.ranks import KILLED, attempt, die, on_ranks, rank
@@ -41,7 +41,7 @@ def test_an_old_job_writes_nothing_into_a_folder_that_was_deleted_and_used_again
     def relaunch():
         shutil.rmtree(path)
         toy.train(path, run=OTHER, max_steps=6)
-        mailbox.send(path, "save")
+        request_files.send(path, "save")
         new.update(contents(path))
         time.sleep(0.6)  # The old job looks for requests meanwhile.
         if ending == "an error":
@@ -86,7 +86,7 @@ def hide_lock(request, monkeypatch, tmp_path):
     def hide():
         if request.param == "another node":
             monkeypatch.setattr(fcntl, "flock", lambda *_: None)
-            monkeypatch.setattr(lock, "_kernel", lambda: "another")
+            monkeypatch.setattr(folder_lock, "_kernel", lambda: "another")
         elif request.param == "the lock file is deleted":
             (tmp_path / "run" / "lock").unlink()
 
@@ -131,17 +131,17 @@ def killed_at_3(path):
 def test_a_run_that_was_killed_on_another_node_restarts_at_once(tmp_path, monkeypatch):
     assert attempt(1, killed_at_3, tmp_path) == [KILLED]
     assert rs.read(tmp_path).status == "interrupted"
-    monkeypatch.setattr(lock, "_kernel", lambda: "another")
+    monkeypatch.setattr(folder_lock, "_kernel", lambda: "another")
     assert rs.read(tmp_path).status == "running"  # Until its heartbeat is missed.
     with monkeypatch.context() as later:
-        later.setattr(lock, "_SILENT_WHEN_DEAD", 0)
+        later.setattr(folder_lock, "_SILENT_WHEN_DEAD", 0)
         assert rs.read(tmp_path).status == "interrupted"
     on_ranks(1, toy.train, tmp_path)
     assert rs.read(tmp_path).status == "completed"
 
 
 def test_the_heartbeat_ends_a_fenced_run_before_its_next_save(tmp_path, monkeypatch):
-    monkeypatch.setattr(lock, "_HEARTBEAT_SECONDS", 0.05)
+    monkeypatch.setattr(folder_lock, "_HEARTBEAT_SECONDS", 0.05)
 
     def delete():
         shutil.rmtree(tmp_path / "run")
@@ -156,7 +156,7 @@ def test_the_heartbeat_ends_a_fenced_run_before_its_next_save(tmp_path, monkeypa
 def test_a_study_that_another_node_is_running_is_not_taken_over(tmp_path, monkeypatch):
     monkeypatch.setattr(fcntl, "flock", lambda *_: None)
     with (
-        contextlib.closing(lock.acquire(tmp_path, lambda: 1)),
+        contextlib.closing(folder_lock.acquire(tmp_path, lambda: 1)),
         pytest.raises(rs.ResumableError, match="Another machine"),
     ):
         invoke("ablate", tmp_path, "--seeds=1", "--", "true", "{out}", "{seed}")

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import resumable as rs
-from resumable import optim
+from resumable.training import optim
 from tests.support import toy
 from tests.support.ranks import all_fail, on_ranks
 from tests.support.reference import values

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 import resumable as rs
-from resumable.bundle import tensorfile
+from resumable.storage.bundle import tensor_file
 from tests.support import toy
 from tests.support.ranks import KILLED, attempt, die, is_alive, on_ranks, rank, wait_until
 
@@ -147,14 +147,14 @@ def test_a_validation_that_writes_to_tracked_state_is_not_left_half_done(tmp_pat
 
 
 def signalled_while_saving(path):
-    write = tensorfile.write
+    write = tensor_file.write
 
     def write_in_a_storm(*args):
         for _ in range(5):
             signal_group(signal.SIGTERM)
         return write(*args)
 
-    tensorfile.write = write_in_a_storm
+    tensor_file.write = write_in_a_storm
     toy.train(path, train=toy.loader(num_workers=1), save_every=2)
 
 

@@ -17,9 +17,10 @@ from botocore.exceptions import EndpointConnectionError
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import resumable as rs
-from resumable import journal, lock, mailbox, storage, watch
-from resumable.bundle import write
-from resumable.storage import locate
+from resumable.lifecycle import stop_requests
+from resumable.storage import append_only_file, folder_lock, request_files, retry
+from resumable.storage.bundle import writer
+from resumable.storage.files import locate
 from tests.support import servers, toy
 from tests.support.launchers import running
 from tests.support.ranks import EXITED_75, KILLED, attempt, die, on_ranks
@@ -51,7 +52,7 @@ def train(url, options, run=None, **more):
 def on_an_empty_machine(home, url, options, stop_at):
     os.chdir(home)
     os.environ.update(HOME=str(home), TMPDIR=str(home))
-    journal._PIECE_BYTES = 2000
+    append_only_file._PIECE_BYTES = 2000
     train(url, options, stop_at=stop_at, save_every=2)
 
 
@@ -131,7 +132,7 @@ def test_an_old_writer_that_is_still_alive_is_fenced_out(url, options, unbroken,
             taken.set()
             assert attempt(1, train, url, options, stop_at=5, keep_last=5)[0].code == 75
 
-    def late_manifest(manifest, real=write.Manifest.write):
+    def late_manifest(manifest, real=writer.Manifest.write):
         if manifest.info["step"] == 8:
             take_over()
         real(manifest)
@@ -141,7 +142,7 @@ def test_an_old_writer_that_is_still_alive_is_fenced_out(url, options, unbroken,
             take_over()
 
     if moment == "committing":
-        monkeypatch.setattr(write.Manifest, "write", late_manifest)
+        monkeypatch.setattr(writer.Manifest, "write", late_manifest)
     with pytest.raises(rs.Fenced):
         train(url, options, save_every=4, keep_last=1, keep_best=0, before=before)
     monkeypatch.undo()
@@ -152,8 +153,8 @@ def test_an_old_writer_that_is_still_alive_is_fenced_out(url, options, unbroken,
 
 
 def test_writers_that_claim_at_once_get_different_numbers(url, options, monkeypatch):
-    monkeypatch.setattr(lock, "_newest_claim", lambda run: 0)  # As if all had looked before any had written.
-    leases = [lock.Lease(locate(url, options), 1) for _ in range(3)]
+    monkeypatch.setattr(folder_lock, "_newest_claim", lambda run: 0)  # As if all had looked before any had written.
+    leases = [folder_lock.Lease(locate(url, options), 1) for _ in range(3)]
     for lease in leases:
         lease.close()
     assert [lease.claim.number for lease in leases] == [1, 2, 3]
@@ -200,7 +201,7 @@ def test_an_outage_is_ridden_out(url, options, unbroken, monkeypatch):
             raise EndpointConnectionError(endpoint_url=options["endpoint_url"])
         return await call(self, *args, **kwargs)
 
-    monkeypatch.setattr(storage, "RETRY_PAUSES", (0.01,) * 20)
+    monkeypatch.setattr(retry, "RETRY_PAUSES", (0.01,) * 20)
     monkeypatch.setattr(AioBaseClient, "_make_api_call", flaky)
     train(url, options, save_every=2, before=lambda run: run.progress.step in (3, 7, 11) and down.extend("xx"))
     assert not down and toy.outcome(locate(url, options)) == unbroken
@@ -257,7 +258,7 @@ def silence_at(step, is_silent):
         return await call(self, *args, **kwargs)
 
     AioBaseClient._make_api_call = hanging
-    mailbox._REMOTE_SECONDS, mailbox._SILENT_AFTER = 0.05, 0.2
+    request_files._REMOTE_SECONDS, request_files._SILENT_AFTER = 0.05, 0.2
     return lambda run: run.progress.step == step and is_silent.set()
 
 
@@ -277,7 +278,7 @@ def test_a_silent_store_holds_up_no_step(tmp_path, url, options, ranks):
 
 
 def signalled_in_a_silence(url, options):
-    begin, watch._PATIENCE_WITH_STORE = silence_at(8, threading.Event()), 2.0
+    begin, stop_requests._PATIENCE_WITH_STORE = silence_at(8, threading.Event()), 2.0
 
     def before(run):
         begin(run)

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import resumable as rs
-from resumable.redaction import HIDDEN, Redactor
-from resumable.settings import flatten
+from resumable.storage.plain_values import flatten
+from resumable.storage.secrets import HIDDEN, Redactor
 from tests.support import toy
 
 SECRET = "dummy-5ecret-4711"

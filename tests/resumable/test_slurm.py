@@ -8,7 +8,7 @@ import time
 import pytest
 
 import resumable as rs
-from resumable.cluster.slurm import first_host
+from resumable.distributed.slurm import first_host
 from tests.support import servers, toy
 from tests.support.launchers import ENVIRONMENT, ROOT, SCRIPT, TORCHRUN, assert_ends_as_unbroken
 from tests.support.ranks import attempt, wait_until

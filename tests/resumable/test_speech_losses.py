@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import resumable as rs
-from resumable.bundle.manifest import Manifest
+from resumable.storage.bundle.manifest import Manifest
 from tests.support import toy
 from tests.support.reference import values
 

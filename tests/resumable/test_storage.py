@@ -16,9 +16,9 @@ import pytest
 import torch
 
 import resumable as rs
-from resumable import storage
-from resumable.bundle import tensorfile
-from resumable.storage import FORMAT, seal, unseal
+from resumable.storage import retry
+from resumable.storage.bundle import tensor_file
+from resumable.storage.checked_json import FORMAT, seal, unseal
 from tests.support import toy
 from tests.support.ranks import KILLED, all_fail, attempt, die, on_ranks, rank
 
@@ -163,20 +163,20 @@ def test_pruning_deletes_only_what_the_run_wrote(tmp_path):
 
 def test_saving_goes_on_in_the_background_and_sees_none_of_the_later_steps(tmp_path, monkeypatch):
     expected = toy.train(tmp_path / "short", max_steps=3)
-    reached, write = threading.Event(), tensorfile.write
+    reached, write = threading.Event(), tensor_file.write
 
     def late_write(*args):
         assert reached.wait(60)
         return write(*args)
 
-    monkeypatch.setattr(tensorfile, "write", late_write)
+    monkeypatch.setattr(tensor_file, "write", late_write)
     toy.train(tmp_path / "long", max_steps=6, save_every=3, before=lambda run: run.progress.step == 5 and reached.set())
     assert toy.same_bits(rs.read(tmp_path / "long").weights(3), expected)
 
 
 def with_failing_storage(path, victim, code, failures, pattern=""):
     """From step 7 on, the victim's next `failures` attempts to open a file for writing fail."""
-    storage.RETRY_PAUSES, left = (0.01, 0.01, 0.01), []
+    retry.RETRY_PAUSES, left = (0.01, 0.01, 0.01), []
 
     def fail(event, args):
         if event == "open" and args[2] & os.O_WRONLY and left and left[0] and re.search(pattern, str(args[0])):
@@ -228,7 +228,7 @@ def test_the_ledger_catches_up_when_there_is_room_again(tmp_path, saved):
 
 def test_a_passing_read_error_costs_no_bundle(tmp_path, saved, monkeypatch):
     shutil.copytree(saved[0], tmp_path, dirs_exist_ok=True)
-    monkeypatch.setattr(storage, "RETRY_PAUSES", (0, 0))
+    monkeypatch.setattr(retry, "RETRY_PAUSES", (0, 0))
     opens, real = itertools.count(), Path.open
 
     def flaky(path, mode="r", *args, **kwargs):

@@ -14,7 +14,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import resumable as rs
-from resumable import trackers, wandb_log
+from resumable.history.trackers import wandb, wandb_log
 from tests.support import toy
 from tests.support.launchers import running
 from tests.support.ranks import KILLED, attempt, die, is_alive, on_ranks, rank, wait_until
@@ -174,7 +174,7 @@ def test_wandb_keeps_a_validation_that_is_owed(tmp_path, mishap):
 
 
 def with_a_service_that_dies(path, pause):
-    trackers._RECONNECT_SECONDS = pause
+    wandb._RECONNECT_SECONDS = pause
     killed = []
 
     def kill_once(is_training):

@@ -16,7 +16,7 @@ import pytest
 import safetensors.torch
 
 import resumable as rs
-from resumable.cli import main
+from resumable.tools.cli import main
 from tests.support import toy
 from tests.support.ranks import free_port
 

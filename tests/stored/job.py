@@ -16,9 +16,9 @@ import torch
 from torch import nn
 
 import resumable as rs
-from resumable.cluster import environment
-from resumable.engines import state
-from resumable.study.folder import Study
+from resumable.distributed import environment
+from resumable.lifecycle.state import model_state
+from resumable.tools.study.folder import Study
 from samplers import DistributedDynamicBatchSampler
 from tests.support.ranks import on_ranks
 
@@ -49,7 +49,7 @@ def train(path, stop_at=None, engine="ddp", anonymous=False):
         if anonymous:
             stack.enter_context(mock.patch.multiple("platform", node=lambda: "host", platform=lambda: "Linux"))
             stack.enter_context(mock.patch.object(environment, "_git_commit", lambda: None))
-            stack.enter_context(mock.patch.object(state, "FROZEN_BYTES", 1))
+            stack.enter_context(mock.patch.object(model_state, "FROZEN_BYTES", 1))
         stack.enter_context(contextlib.suppress(SystemExit))
         options = {"seed": 1, "seeds": {"order": 2}, "config": {"name": "stored"}, "engine": engine, "device": "cpu"}
         run = stack.enter_context(rs.Run(path, resume=True, verbose=False, **options))

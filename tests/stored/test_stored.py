@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import resumable as rs
-from resumable.storage import FORMAT
+from resumable.storage.checked_json import FORMAT
 from tests.stored import job
 from tests.study.support import invoke
 

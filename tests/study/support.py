@@ -7,10 +7,10 @@ from pathlib import Path
 
 from typer.testing import CliRunner
 
-from resumable.cli import app
-from resumable.ledger import storable
-from resumable.progress import Progress
-from resumable.storage import FORMAT, seal
+from resumable.history.ledger import storable
+from resumable.history.progress import Progress
+from resumable.storage.checked_json import FORMAT, seal
+from resumable.tools.cli import app
 from tests.support.launchers import ROOT, running
 
 RESUMABLE = [sys.executable, "-m", "resumable"]

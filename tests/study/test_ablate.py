@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 import resumable as rs
-from resumable.study import local
-from resumable.study.folder import Study
+from resumable.tools.study import local
+from resumable.tools.study.folder import Study
 from tests.study import toy_cell
 from tests.study.support import TINY, TOY, finished, invoke, started
 from tests.support import toy

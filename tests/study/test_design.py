@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import resumable as rs
-from resumable.storage import seal, unseal
-from resumable.study import design
-from resumable.study.folder import Study, folder_name
+from resumable.storage.checked_json import seal, unseal
+from resumable.tools.study import design
+from resumable.tools.study.folder import Study, folder_name
 from tests.study.support import invoke
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import resumable as rs
-from resumable.study.folder import Study
+from resumable.tools.study.folder import Study
 from tests.study import toy_cell
 from tests.study.support import TINY, TOY, finished, stored_bytes
 from tests.support import servers, toy

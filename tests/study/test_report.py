@@ -13,8 +13,8 @@ import pytest
 from markdown_it import MarkdownIt
 
 import resumable as rs
-from resumable.study import plots, results
-from resumable.study.folder import Cell, Study
+from resumable.tools.study import plots, results
+from resumable.tools.study.folder import Cell, Study
 from tests.study.support import invoke, write_run
 from tests.support import toy
 from tests.support.launchers import ROOT

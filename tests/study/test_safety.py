@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import resumable as rs
-from resumable.redaction import HIDDEN
-from resumable.study import design, plots, results, secrets
-from resumable.study.folder import Cell, Study
+from resumable.storage.secrets import HIDDEN
+from resumable.tools.study import design, plots, results, secrets
+from resumable.tools.study.folder import Cell, Study
 from tests.study.support import TINY, finished, invoke, stored_bytes, write_run
 from tests.study.test_report import fill, report
 

@@ -8,7 +8,7 @@ import scipy.stats
 from hypothesis import given
 from hypothesis import strategies as st
 
-from resumable.study import stats
+from resumable.tools.study import stats
 
 
 def test_a_mean_worked_by_hand():

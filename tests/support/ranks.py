@@ -22,7 +22,7 @@ KILLED = "killed"
 EXITED_75 = "exited with 75 at once"
 _PORTS = itertools.count(2500 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]))
 _CONTEXT = multiprocessing.get_context("forkserver")
-_PRELOADED = ["torch._dynamo", "torch._inductor.config", "torch.distributed.fsdp", "pytest", "resumable.run"]
+_PRELOADED = ["torch._dynamo", "torch._inductor.config", "torch.distributed.fsdp", "pytest", "resumable.training.run"]
 # Importing DeepSpeed starts CUDA, after which a process cannot be forked.
 _CONTEXT.set_forkserver_preload(_PRELOADED + ["deepspeed"] * (not torch.cuda.is_available()))
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from resumable.cluster import slurm
+from resumable.distributed import slurm
 from tests.support import toy
 from tests.support.ranks import die
 

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from resumable.cluster.world import World, agreed
+from resumable.distributed.process_group import World, agreed
+from resumable.distributed.seeding import preserved
 from resumable.engines import gradients
 from resumable.engines.base import Batching, Decide, Engine, MakeOptimizers
 from resumable.engines.deepspeed.config import Config
@@ -18,9 +19,9 @@ from resumable.engines.meta import InitialValues
 from resumable.engines.options import DeepSpeed
 from resumable.engines.precision import Precision
 from resumable.engines.sharded import ShardedEngine
-from resumable.engines.state import ModelState, parameters_of
 from resumable.errors import ResumableError
-from resumable.randomness import preserved
+from resumable.lifecycle.state.model_state import ModelState
+from resumable.lifecycle.state.optimizer_state import parameters_of
 from resumable.samplers import derive_key
 
 

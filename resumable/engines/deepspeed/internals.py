@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from resumable.bundle.pieces import Shard
-from resumable.cluster.world import World
+from resumable.distributed.process_group import World
 from resumable.engines import gradients
 from resumable.errors import ResumableError
+from resumable.storage.bundle.pieces import Shard
 
 VERSIONS = "0.20."
 

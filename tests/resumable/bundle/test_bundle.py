@@ -18,15 +18,15 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import resumable as rs
-from resumable.bundle import tensorfile, write
-from resumable.bundle.pieces import Shard
-from resumable.bundle.read import Bundle
-from resumable.storage import seal, unseal
+from resumable.storage.bundle import tensor_file, writer
+from resumable.storage.bundle.pieces import Shard
+from resumable.storage.bundle.reader import Bundle
+from resumable.storage.checked_json import seal, unseal
 
 
 @st.composite
 def tensors(draw):
-    dtype = draw(st.sampled_from([*tensorfile.DTYPE_CODES, torch.complex128]))
+    dtype = draw(st.sampled_from([*tensor_file.DTYPE_CODES, torch.complex128]))
     shape = draw(st.lists(st.integers(0, 3), max_size=3))
     size = int(np.prod(shape)) * dtype.itemsize
     if not size:
@@ -91,7 +91,7 @@ def test_the_digest_sees_one_bit():
 
 
 def test_the_safetensors_library_reads_the_files(tmp_path):
-    weights = {str(dtype): torch.arange(6).reshape(2, 3).to(dtype) for dtype in tensorfile.DTYPE_CODES}
+    weights = {str(dtype): torch.arange(6).reshape(2, 3).to(dtype) for dtype in tensor_file.DTYPE_CODES}
     weights |= {"scalar": torch.tensor(3.0), "empty": torch.empty(0, 2)}
     rs.bundle.save(tmp_path, {"model": weights})
     (path,) = tmp_path.glob("model.*.safetensors")
@@ -125,7 +125,7 @@ def test_tied_tensors_are_stored_once_and_stay_tied(tmp_path):
 
 
 def test_a_large_state_spreads_over_files(tmp_path, monkeypatch):
-    monkeypatch.setattr(write, "_FILE_BYTES", 1000)
+    monkeypatch.setattr(writer, "_FILE_BYTES", 1000)
     state = {"model": {str(number): torch.randn(200) for number in range(10)}, "big": torch.randn(300_000)}
     rs.bundle.save(tmp_path, state)
     assert len(list(tmp_path.glob("model.*"))) == 5
@@ -135,13 +135,13 @@ def test_a_large_state_spreads_over_files(tmp_path, monkeypatch):
 @given(st.lists(st.sampled_from([0, 1, 2, 2, 2, 5]), min_size=1, max_size=12), st.data())
 def test_ranges_from_any_ranks_load_as_any_range(counts, data):
     whole = torch.arange(float(sum(counts)))
-    with tempfile.TemporaryDirectory() as scratch, mock.patch.object(write, "_FAN", 3):
+    with tempfile.TemporaryDirectory() as scratch, mock.patch.object(writer, "_FAN", 3):
         folder, ranks = Path(scratch), list(range(len(counts)))
         for rank in reversed(ranks):
             start = sum(counts[:rank])
-            part = write.Part({"w": Shard(whole[start : start + counts[rank]], start, whole.shape)}, rank)
-            receipt = write.collect(folder, part.write(folder), ranks, rank, threading.Event())
-            write.hand_in(folder, rank, receipt) if rank else write.commit(folder, receipt, {})
+            part = writer.Part({"w": Shard(whole[start : start + counts[rank]], start, whole.shape)}, rank)
+            receipt = writer.collect(folder, part.write(folder), ranks, rank, threading.Event())
+            writer.hand_in(folder, rank, receipt) if rank else writer.commit(folder, receipt, {})
         assert torch.equal(rs.bundle.load(folder)["w"], whole)
         start = data.draw(st.integers(0, len(whole)))
         wanted = Shard(torch.zeros(data.draw(st.integers(0, len(whole) - start))), start, tuple(whole.shape))
@@ -217,8 +217,8 @@ def test_a_manifest_cannot_name_a_file_outside_its_folder(tmp_path):
 @given(st.lists(st.integers(0, 20_000), max_size=5))
 def test_tensors_of_any_size_cross_the_blocks_that_go_past_the_cache(sizes):
     state = {str(number): torch.randint(256, (size,), dtype=torch.uint8) for number, size in enumerate(sizes)}
-    with tempfile.TemporaryDirectory() as scratch, mock.patch.object(tensorfile, "_BLOCK", 8192):
-        record = tensorfile.write(path := Path(scratch, "file"), state)
+    with tempfile.TemporaryDirectory() as scratch, mock.patch.object(tensor_file, "_BLOCK", 8192):
+        record = tensor_file.write(path := Path(scratch, "file"), state)
         assert record == {"size": path.stat().st_size, "xxh3": xxhash.xxh3_64_hexdigest(path.read_bytes())}
         assert spelled_out(dict(sorted(safetensors.torch.load_file(path).items()))) == spelled_out(state)
 

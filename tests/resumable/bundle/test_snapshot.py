@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import resumable as rs
-from resumable.bundle.snapshot import Snapshot
+from resumable.storage.bundle.snapshot import Snapshot
 from tests.support import toy
 
 WRITES = {

@@ -1,1 +1,0 @@
-"""The processes of a run, and the machines under them."""

@@ -1,0 +1,1 @@
+"""Batches by position: which samples make each step, and loading them."""

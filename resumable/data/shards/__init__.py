@@ -1,0 +1,1 @@
+"""Corpora that are read one shard at a time."""

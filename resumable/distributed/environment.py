@@ -1,0 +1,75 @@
+"""What a run's bits depend on outside its settings: recorded, and pinned where that is possible."""
+
+import platform
+import subprocess
+import sys
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch._dynamo
+
+from resumable.distributed.process_group import World
+
+_ROUNDING = "rounding may differ from an unbroken run's"
+_CONSEQUENCES = {
+    "ranks": "the state and each step's samples are the same; rounding and BatchNorm's running statistics differ",
+    "commit": "the run is exact only if the training code does the same",
+    **dict.fromkeys(["engine", "torch", "numpy", "device", "cpu", "backend", "threads", "deterministic"], _ROUNDING),
+}
+
+
+def describe(world: World, engine: str, rank_independent: bool, deterministic: bool) -> dict[str, Any]:
+    device = world.device
+    try:
+        release = version("resumable")
+    except PackageNotFoundError:
+        release = "not installed"
+    return {
+        "resumable": release,
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "numpy": np.__version__,
+        "system": platform.platform(),
+        "host": platform.node(),
+        "cpu": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+        "threads": torch.get_num_threads(),
+        "ranks": world.size,
+        "backend": world.backend,
+        "engine": engine,
+        "rank_independent": rank_independent,
+        "deterministic": deterministic,
+        "commit": _git_commit(),
+    }
+
+
+def differences(saved: dict[str, Any], present: dict[str, Any]) -> list[str]:
+    return [
+        f"{name} changed from {saved.get(name)} to {present[name]}: {_CONSEQUENCES[name]}."
+        for name in _changed(saved, present)
+    ]
+
+
+def rounds_alike(one: dict[str, Any], other: dict[str, Any]) -> bool:
+    """Whether the same code must give the same bits in both."""
+    return other["deterministic"] and set(_changed(one, other)) <= {"commit"}
+
+
+def _changed(saved: dict[str, Any], present: dict[str, Any]) -> list[str]:
+    changed = [name for name in _CONSEQUENCES if saved.get(name) != present[name]]
+    if saved.get("rank_independent") and present["rank_independent"]:
+        return [name for name in changed if name not in ("ranks", "backend")]
+    return [name for name in changed if "ranks" not in changed or name not in ("backend", "threads")]
+
+
+def _git_commit() -> str | None:
+    """Of the repository that holds the script, with "-dirty" if files differ from it."""
+    command = ["git", "--no-optional-locks", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    try:
+        found = subprocess.run(command, cwd=Path(sys.argv[0]).parent, capture_output=True, text=True, timeout=10)
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    return found.stdout.strip() or None

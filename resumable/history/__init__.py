@@ -1,0 +1,1 @@
+"""What has happened in a run: the ledger, the trackers that show it, and reading it back."""

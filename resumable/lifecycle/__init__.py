@@ -1,0 +1,1 @@
+"""Finding, comparing, restoring, saving and stopping a run. Nothing here knows of gradients."""

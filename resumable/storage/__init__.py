@@ -1,0 +1,1 @@
+"""Files and bundles, on a file system or in an object store."""

@@ -1,0 +1,1 @@
+"""Bundles, the stored form of a checkpoint: safetensors and JSON, checksummed, and committed at once by a manifest."""

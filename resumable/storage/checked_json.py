@@ -1,0 +1,63 @@
+"""JSON that carries its own checksum, and the version of the stored format."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from resumable.errors import NewerFormat, ResumableError
+
+FORMAT = 1
+
+_SEAL = b'{"xxh3": "%016x",'
+
+SEAL_SIZE = len(_SEAL % 0)
+
+
+def seal(record: dict[str, Any], indent: int | None = None) -> bytes:
+    """A JSON object whose first field is the checksum of all that follows it. Every format version keeps this."""
+    return sealed(json.dumps(record, indent=indent, allow_nan=False).encode())
+
+
+def sealed(json_object: bytes) -> bytes:
+    body = json_object[1:] + b"\n"
+    return _SEAL % xxhash.xxh3_64_intdigest(body) + body
+
+
+def unseal(data: bytes, decode: Callable[[bytes], Any] = json.loads) -> dict[str, Any] | None:
+    """The record, or None if any byte of it has changed."""
+    body = data[SEAL_SIZE:]
+    if not data.startswith(_SEAL % xxhash.xxh3_64_intdigest(body)):
+        return None
+    try:
+        return decode(b"{" + body)
+    except (ValueError, RecursionError):
+        return None
+
+
+def is_sealed(data: bytes) -> bool:
+    """Whether this package wrote the data, be it damaged since or not."""
+    return data.startswith(_SEAL.partition(b"%")[0])
+
+
+def check_size(what: str, size: int, limit: int, advice: str) -> None:
+    """Refuse to write what no reader would take.
+
+    Args:
+        what: Names the thing that is about to be written.
+        size: Its size in bytes.
+        limit: The most that readers take.
+        advice: What the user can do about it.
+    """
+    if size > limit:
+        raise ResumableError(
+            f"{what} would take {size / 2**20:,.1f} MiB, and the limit is {limit / 2**20:,.0f}. {advice}",
+            kind="too_large",
+        )
+
+
+def check_format(version: int, path: Path) -> None:
+    if version > FORMAT:
+        raise NewerFormat(f"{path} is in format {version}; this release reads up to {FORMAT}. Upgrade resumable.")

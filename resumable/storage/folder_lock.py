@@ -1,0 +1,252 @@
+"""One writer for a run's folder.
+
+Two guards work together. The kernel's lock (`flock`) refuses a second writer outright, and ends with its process
+however that ends. But an object store has no such lock, many cluster file systems show it to one node only, and
+`rm -rf` takes it away. So each writer also leaves a numbered claim, and checks before it writes that its claim is
+still there and still the newest. Nobody can know whether a writer on another machine is dead, so the newest one wins.
+"""
+
+import contextlib
+import errno
+import fcntl
+import os
+import platform
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from resumable.errors import Busy, Fenced
+from resumable.storage.checked_json import seal, unseal
+from resumable.storage.files import create, delete, is_remote, list_names, make_folder, read_bytes, write_atomically
+
+# Readers take the lock for an instant to see whether it is free, and a killed process takes a moment to end.
+_PATIENCE = 2.0
+_HEARTBEAT_SECONDS = 10.0
+_SILENT_WHEN_DEAD = 60.0
+_LARGEST_CLAIM = 1000
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # As on Lustre without its flock option.
+_held: set[int] = set()
+
+
+def _forget_in_child() -> None:
+    # A forked loader worker would otherwise keep the lock of a parent that has been killed.
+    while _held:
+        os.close(_held.pop())
+
+
+os.register_at_fork(after_in_child=_forget_in_child)
+
+
+@dataclass(frozen=True)
+class Claim:
+    """One writer's mark in a folder. Its number becomes the start's, so no two writers share a file's name."""
+
+    run: Path
+    number: int
+    token: str  # Tells it from the claim of the same number in a folder that was deleted and made again.
+
+    @property
+    def path(self) -> Path:
+        """The file that holds the claim. It is written once."""
+        return _claim_path(self.run, self.number)
+
+    def is_intact(self) -> bool:
+        """Whether the folder is still the one that was claimed, so that this start's file names are its own."""
+        return _read(self.path).get("token") == self.token
+
+    def is_newest(self) -> bool:
+        """Whether the claim is intact, and no later writer has taken over."""
+        return self.is_intact() and _newest_claim(self.run) == self.number
+
+    def require_intact(self) -> None:
+        """Raise `Fenced` unless `is_intact`."""
+        if not self.is_intact():
+            raise Fenced(
+                f"{self.run} was deleted, moved or replaced while this process was running in it, "
+                "so this process writes nothing more there."
+            )
+
+
+class Lease:
+    """The right to write to a folder, held by rank 0 until `close`."""
+
+    def __init__(self, run: Path, least: int, descriptor: int | None = None) -> None:
+        """Claim `run` with a number from `least` on. `descriptor` holds the kernel's lock, if there is one."""
+        self._descriptor = descriptor
+        self._loss: str | None = None
+        self._has_written = False
+        self.claim = _make_claim(run, least)
+        self._closed = threading.Event()
+        self._heart = threading.Thread(target=self._beat, name="resumable-lease", daemon=True)
+        self._heart.start()
+
+    def begin_writing(self) -> None:
+        """Call before the first write. From then on, earlier writers stay fenced out for good."""
+        self.confirm()
+        self._has_written = True
+
+    def confirm(self) -> None:
+        """Raise `Fenced` if the folder is no longer ours. Otherwise any later start sees all that is written so far."""
+        self.raise_if_lost()
+        try:
+            self.claim.require_intact()
+        except Fenced as error:
+            self._loss = str(error)
+            raise
+        if _newest_claim(self.claim.run) > self.claim.number:
+            self._loss = f"Another process has taken over {self.claim.run}, so this one commits nothing more."
+        self.raise_if_lost()
+
+    def raise_if_lost(self) -> None:
+        """Like `confirm`, but from what the heartbeat last saw, so that it never waits for the storage."""
+        if self._loss:
+            raise Fenced(self._loss)
+
+    def close(self) -> None:
+        """Give the folder back. On a file system, a launch that wrote nothing leaves no claim behind."""
+        self._closed.set()
+        self._heart.join()
+        with contextlib.suppress(Exception):  # Silence says the same, only later.
+            if self.claim.is_intact():
+                # In an object store, only its closed claim shows that a killed writer before it is gone too.
+                if self._has_written or is_remote(self.claim.run):
+                    self._say_alive_at(0)
+                else:
+                    delete(_heartbeat_path(self.claim.path))
+                    delete(self.claim.path)
+        _unlock(self._descriptor)
+
+    def _beat(self) -> None:
+        while not self._closed.wait(_HEARTBEAT_SECONDS):
+            with contextlib.suppress(Exception):  # The next save reports a fault that lasts.
+                self.confirm()
+                self._say_alive_at(time.time())
+
+    def _say_alive_at(self, moment: float) -> None:
+        write_atomically(_heartbeat_path(self.claim.path), seal({"alive": moment}))
+
+
+def acquire(run: Path, vet: Callable[[], int]) -> Lease:
+    """Become the folder's writer.
+
+    Args:
+        run: The folder, which is made if need be.
+        vet: Gives the next start's number, or raises: a launch that will be refused anyway must not take over.
+
+    Raises:
+        Busy: The kernel's lock shows that another process is writing there.
+    """
+    descriptor = None if is_remote(run) else _lock(run)
+    try:
+        return Lease(run, vet(), descriptor)
+    except BaseException:
+        _unlock(descriptor)
+        raise
+
+
+def is_held(run: Path) -> bool:
+    """Whether a process is writing to `run`. One that was killed on another machine counts for another minute."""
+    is_locked = _is_locked(run)
+    if is_locked:
+        return True
+    return _seems_alive(run, trusts_kernel=is_locked is not None)
+
+
+def is_held_elsewhere(run: Path) -> bool:
+    """Whether a writer whose lock this kernel cannot see has been heard from within the last minute."""
+    return _seems_alive(run, trusts_kernel=True)
+
+
+def _seems_alive(run: Path, trusts_kernel: bool) -> bool:
+    path = _claim_path(run, _newest_claim(run))
+    claim = _read(path)
+    if trusts_kernel and claim.get("locked_by") == _kernel():
+        return False  # This kernel would show its lock if it were alive.
+    alive = (_read(_heartbeat_path(path)) or claim).get("alive", 0)
+    return time.time() - alive < _SILENT_WHEN_DEAD
+
+
+def _make_claim(run: Path, least: int) -> Claim:
+    token = uuid.uuid4().hex
+    record = seal({"alive": time.time(), "token": token, "locked_by": _kernel() if _is_locked(run) else None})
+    number = max(_newest_claim(run) + 1, least)
+    while True:
+        try:
+            create(_claim_path(run, number), record)
+        except FileExistsError:
+            number += 1
+        else:
+            return Claim(run, number, token)
+
+
+def _claim_path(run: Path, number: int) -> Path:
+    return run / "claims" / f"{number:04d}"
+
+
+def _heartbeat_path(claim: Path) -> Path:
+    return claim.with_name(f"{claim.name}.alive")
+
+
+def _newest_claim(run: Path) -> int:
+    return max((int(name) for name in list_names(run / "claims") if name.isdecimal()), default=0)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        return unseal(read_bytes(path, _LARGEST_CLAIM)) or {}
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        return {}
+
+
+def _kernel() -> str:
+    """Names the running kernel, which containers with host names of their own still share."""
+    boot = Path("/proc/sys/kernel/random/boot_id")
+    return boot.read_text().strip() if boot.exists() else platform.node()
+
+
+def _lock(run: Path) -> int | None:
+    """Take the kernel's lock, and return the descriptor that holds it. None where the file system has no locks."""
+    make_folder(run)
+    descriptor = os.open(run / "lock", os.O_RDWR | os.O_CREAT, 0o666)
+    _held.add(descriptor)
+    deadline = time.monotonic() + _PATIENCE
+    try:
+        while not _try(descriptor, fcntl.LOCK_EX):
+            if time.monotonic() > deadline:
+                raise Busy(f"Another process is running in {run}. Wait for it, end it, or use another folder.")
+            time.sleep(0.02)
+    except BaseException as error:
+        _unlock(descriptor)
+        if isinstance(error, OSError) and error.errno in _NO_LOCKS:
+            return None
+        raise
+    return descriptor
+
+
+def _unlock(descriptor: int | None) -> None:
+    if descriptor in _held:
+        _held.remove(descriptor)
+        os.close(descriptor)
+
+
+def _is_locked(run: Path) -> bool | None:
+    """Whether this kernel knows of a lock on the folder. None if it cannot be asked."""
+    if is_remote(run):
+        return None
+    try:
+        with (run / "lock").open("rb") as file:
+            return not _try(file.fileno(), fcntl.LOCK_SH)
+    except OSError:
+        return None
+
+
+def _try(descriptor: int, mode: int) -> bool:
+    try:
+        fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

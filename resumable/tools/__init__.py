@@ -1,0 +1,1 @@
+"""What works on runs from outside: the command line, studies, diff, replay and the check."""

@@ -1,0 +1,1 @@
+"""Our own training loop: `Run`, `fit` and `Step`."""

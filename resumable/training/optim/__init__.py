@@ -1,0 +1,1 @@
+"""Learning-rate schedules, parameter groups and ScaledAdam. Users reach them as `rs.optim`."""
