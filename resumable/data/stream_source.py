@@ -1,144 +1,204 @@
-"""Training on a user's own IterableDataset, through torchdata.
+"""Training data from a user's own IterableDataset, read through torchdata.
 
-Its position is state, and not a number, so the ranks and workers become settings of the run.
+Its position is state, and not a number, so the ranks and the workers become settings of the run.
 """
 
 import copy
 import itertools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Set
+from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from resumable.data.fingerprint import fingerprint
-from resumable.data.indexed_source import Share
+from resumable.data.fingerprint import Fingerprint, fingerprint, same
 from resumable.data.loader import Loader
+from resumable.data.source import BatchSource, Position, StepBatches, data_settings
 from resumable.data.workers import BatchRequest, one_thread
 from resumable.distributed.process_group import World, agreed
 from resumable.distributed.seeding import Seeds, seed_host
 from resumable.errors import ResumableError
-from resumable.samplers import split
+from resumable.storage.bundle.reader import Bundle
+from resumable.storage.plain_values import Settings
+from resumable.storage.provider import RankCopy, State, find_copy
+
+_KEY = "tracked.train stream"  # In checkpoints and in the settings.
 
 
-class StreamPlan:
-    """Stands in for a `StepPlan`. Nothing is known of an epoch until it ends."""
-
-    layout: dict[str, Any] = {}  # noqa: RUF012
-    is_provisional, left_out = False, 0
-
-    def __init__(self, micro_batches: int) -> None:
-        self.micro_batches = micro_batches
-
-    def resume(self, layout: dict[str, Any], epoch: int, cur_step: int) -> tuple[int, int]:
-        return epoch, cur_step
-
-    def total_steps(self, epochs: int, step: int, epoch: int, cur_step: int) -> int:
-        return 0
+class _ReadAhead(NamedTuple):
+    batches: list[Any]  # This rank's.
+    sizes: list[list[int]]  # For each rank, the sizes of its batches.
 
 
-class StreamFeed:
-    """Stays one step ahead, to know which step ends an epoch. Its state is that from before it read ahead."""
+class StreamSource(BatchSource):
+    """Stays one step ahead, to know which step ends an epoch. Its state is that from before it read ahead.
 
-    def __init__(self, loader: Loader, micro_batches: int, seeds: Seeds, world: World, lockstep: bool) -> None:
+    Args:
+        loader: The training data.
+        world: The ranks, of which each reads the stream for itself.
+        seeds: For the order and the augmentation.
+        micro_batches: In a step, over all ranks.
+        lockstep: Whether a rank that has run out must repeat another's batch, to keep step with the others.
+    """
+
+    def __init__(self, loader: Loader, world: World, seeds: Seeds, micro_batches: int, lockstep: bool = False) -> None:
         if micro_batches % world.size:
             raise agreed(
                 ResumableError(
-                    f"An IterableDataset needs micro_batches to be a multiple of {world.size} ranks.",
+                    f"With an IterableDataset, micro_batches must be a multiple of the {world.size} ranks, "
+                    f"but it is {micro_batches}.",
                     kind="unequal_micro_batches",
                 )
             )
-        self._loader, self._each, self._seeds = loader, micro_batches // world.size, seeds
-        self._world, self._lockstep = world, lockstep
-        self._place: dict[str, Any] = {"epoch": 0, "step": 0, "samples": 0, "loader": None}
-        self._source: Any = None
-        self._batches: Any = None
-        self._ahead: tuple[list[Any], list[list[int]]] | None = None
+        self.position = Position()
+        self._loader = loader
+        self._world = world
+        self._seeds = seeds
+        self._batches_per_rank = micro_batches // world.size
+        self._lockstep = lockstep
+        self._place = _start_of_epoch(0)
+        self._torchdata_loader: Any = None
+        self._sized_batches: Any = None
+        self._ahead: _ReadAhead | None = None
 
-    def state_dict(self) -> dict[str, Any]:
-        return self._place
+    def settings(self) -> Settings:
+        """How the stream is cut into steps."""
+        return {
+            _KEY: True,
+            **data_settings(self._loader.settings()),
+            "micro_batches": self._batches_per_rank * self._world.size,
+            "ranks": self._world.size,
+        }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._place = state
+    def describe(self) -> dict[str, Any]:
+        """A stream has no layout, as nothing is known of an epoch until it ends."""
+        return {"layout": {}}
 
-    def take(self) -> Share:
-        batches, sizes = self._peek()
-        place, own = self._place, sizes[self._world.rank]
-        numbers = itertools.count(place["samples"])  # Samples go by their place in the epoch.
-        everyones = [[list(itertools.islice(numbers, size)) for size in theirs] for theirs in sizes]
-        slots = split(list(range(self._each * self._world.size)), self._world.size)[self._world.rank]
-        ticket = BatchRequest(self._seeds.augment, "train", place["epoch"], place["step"], 0, [])
-        tickets = [ticket._replace(slot=s, samples=b) for s, b in zip(slots, everyones[self._world.rank], strict=False)]
-        if self._lockstep and min(map(len, sizes)) < (most := max(map(len, sizes))):
-            spare = next(theirs for theirs in self._world.gather(batches[:1]) if theirs)
-            tickets += [ticket._replace(samples=[0], counts=False)] * (most - len(own))
-            batches = batches + spare * (most - len(own))
-        self._read({**place, "step": place["step"] + 1, "samples": next(numbers)})
-        assert self._ahead
-        if ends_epoch := not any(self._ahead[1]):
-            self._place, self._ahead = {"epoch": place["epoch"] + 1, "step": 0, "samples": 0, "loader": None}, None
-            self._peek()
-        return Share([batch for theirs in everyones for batch in theirs], tickets, iter(batches), ends_epoch)
+    def capture(self) -> State:
+        """This rank's place in the stream."""
+        return State(copies={_KEY: RankCopy(self._place, per_rank=True)})
 
-    def fingerprint(self) -> dict[str, Any] | None:
-        return next(map(fingerprint, self._peek()[0]), None)
+    def restore(self, checkpoint: Bundle, changed: Set[str]) -> None:
+        """Go back to this rank's place in `checkpoint`, whatever has `changed`."""
+        self.close()
+        progress = checkpoint.load("run", "progress")
+        self.position = Position(progress["epoch"], progress["cur_step"])
+        if where := find_copy(checkpoint, _KEY, self._world.rank):
+            self._place = checkpoint.load(*where, accelerator=self._world.device)
 
-    def is_repeatable(self) -> bool:
-        """A stream cannot load a batch twice, so it is trusted to be."""
-        return True
-
-    def start(self) -> None:
-        """Every rank calls it, once the state is loaded."""
+    def open(self) -> None:
+        """Read the first step ahead."""
         self._peek()
 
-    def close(self) -> None:
-        self._source = self._batches = None
+    def next_step(self) -> StepBatches:
+        """Take the next step's batches, and read the one after it."""
+        batches, sizes = self._peek()
+        place = self._place
+        rank = self._world.rank
 
-    def _peek(self) -> tuple[list[Any], list[list[int]]]:
-        if self._ahead is None:
-            self._loader.tell_epoch(self._place["epoch"])
-            # One piece of the user's code both shuffles and augments.
-            key = (self._seeds.order, self._seeds.augment, "train", "stream", self._place["epoch"], self._world.rank)
-            self._source = self._loader.stateful(_Batches(self._loader, key))
-            if self._place["loader"]:
-                self._source.load_state_dict(self._place["loader"])
-            with self._loader.starting_workers():
-                self._batches = iter(self._source)
-            self._read(self._place)
-        assert self._ahead
-        if not any(self._ahead[1]):
+        numbers = itertools.count(place["samples"])  # Samples go by their place in the epoch.
+        samples_by_rank = [[list(itertools.islice(numbers, size)) for size in theirs] for theirs in sizes]
+        request = BatchRequest(self._seeds.augment, "train", place["epoch"], place["step"], 0, [])
+        own_samples = enumerate(samples_by_rank[rank], rank * self._batches_per_rank)
+        requests = [request._replace(slot=slot, samples=samples) for slot, samples in own_samples]
+
+        most = max(map(len, sizes))
+        if self._lockstep and min(map(len, sizes)) < most:
+            spare = next(theirs for theirs in self._world.gather(batches[:1]) if theirs)
+            lacking = most - len(requests)
+            requests += [request._replace(samples=[0], counts=False)] * lacking
+            batches = batches + spare * lacking
+
+        ahead = self._read_ahead({**place, "step": place["step"] + 1, "samples": next(numbers)})
+        ends_epoch = not any(ahead.sizes)
+        if ends_epoch:
+            self._place = _start_of_epoch(place["epoch"] + 1)
+            self._ahead = None
+            self._peek()
+        all_samples = [samples for theirs in samples_by_rank for samples in theirs]
+        return StepBatches(all_samples, requests, iter(batches), ends_epoch)
+
+    def steps_until(self, epochs: int, position: Position) -> None:
+        """A stream's length is not known, so neither are the steps from `position` to `epochs`."""
+        return None
+
+    def fingerprint_next(self) -> Fingerprint | None:
+        """A fingerprint of the first micro-batch that has been read ahead."""
+        batches = self._peek().batches
+        return fingerprint(batches[0]) if batches else None
+
+    def is_next(self, saved: Fingerprint, may_begin_epoch: bool) -> bool:
+        """Check the next micro-batch against `saved`. It has been read already, whether it `may_begin_epoch` or not."""
+        present = self.fingerprint_next()
+        return present is None or same(saved, present)
+
+    def close(self) -> None:
+        """End the loader's workers."""
+        self._torchdata_loader = None
+        self._sized_batches = None
+        self._ahead = None
+
+    def _peek(self) -> _ReadAhead:
+        ahead = self._ahead or self._begin_reading()
+        if not any(ahead.sizes):
             raise agreed(
                 ResumableError(
                     f"The IterableDataset gives nothing in epoch {self._place['epoch'] + 1}. "
-                    "It must start again when it has reached its end.",
+                    "Make its __iter__ start again from the beginning when it has reached its end.",
                     kind="empty_stream",
                 )
             )
+        return ahead
+
+    def _begin_reading(self) -> _ReadAhead:
+        epoch = self._place["epoch"]
+        self._loader.tell_epoch(epoch)
+        # One piece of the user's code both shuffles and augments.
+        key = (self._seeds.order, self._seeds.augment, "train", "stream", epoch, self._world.rank)
+        self._torchdata_loader = self._loader.stateful(_SizedBatches(self._loader, key))
+        if self._place["loader"]:
+            self._torchdata_loader.load_state_dict(self._place["loader"])
+        with self._loader.starting_workers():
+            self._sized_batches = iter(self._torchdata_loader)
+        return self._read_ahead(self._place)
+
+    def _read_ahead(self, place: dict[str, Any]) -> _ReadAhead:
+        # This rank may have run out while others go on. torchdata would take that for the start of another epoch.
+        if not _has_run_out(place):
+            place = {**place, "loader": copy.deepcopy(self._torchdata_loader.state_dict())}
+        pairs = [] if _has_run_out(place) else list(itertools.islice(self._sized_batches, self._batches_per_rank))
+        self._place = place
+        self._ahead = _ReadAhead([batch for _, batch in pairs], self._world.gather([size for size, _ in pairs]))
         return self._ahead
 
-    def _read(self, place: dict[str, Any]) -> None:
-        # This rank may have run out while others go on. torchdata would take that for the start of another epoch.
-        if not (place["loader"] and place["loader"]["_iterator_finished"]):
-            place = {**place, "loader": copy.deepcopy(self._source.state_dict())}
-        pairs = [] if place["loader"]["_iterator_finished"] else list(itertools.islice(self._batches, self._each))
-        self._place, self._ahead = place, ([batch for _, batch in pairs], self._world.gather([n for n, _ in pairs]))
+
+def _start_of_epoch(epoch: int) -> dict[str, Any]:
+    return {"epoch": epoch, "step": 0, "samples": 0, "loader": None}
 
 
-class _Batches(IterableDataset[tuple[int, Any]]):
-    """(size, batch), with the global generators keyed by how far this worker has come."""
+def _has_run_out(place: dict[str, Any]) -> bool:
+    return bool(place["loader"] and place["loader"]["_iterator_finished"])
+
+
+class _SizedBatches(IterableDataset[tuple[int, Any]]):
+    """Gives (size, batch), with the global generators keyed by how far this worker has come."""
 
     def __init__(self, loader: Loader, key: tuple[int | str, ...]) -> None:
-        self._dataset, self._size, self._collate = loader.dataset, loader.batch_size or 1, loader.collate
-        self._key, self._count, self._has_ended = key, 0, False
+        self._dataset = loader.dataset
+        self._size = loader.batch_size or 1
+        self._collate = loader.collate
+        self._key = key
+        self._count = 0
+        self._has_ended = False
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "count": self._count,
-            "has_ended": self._has_ended,
-            "dataset": copy.deepcopy(self._dataset.state_dict()),
-        }
+        """This worker's position, for torchdata."""
+        dataset = copy.deepcopy(self._dataset.state_dict())
+        return {"count": self._count, "has_ended": self._has_ended, "dataset": dataset}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._count, self._has_ended = state["count"], state["has_ended"]
+        """Go back to the position in `state`."""
+        self._count = state["count"]
+        self._has_ended = state["has_ended"]
         self._dataset.load_state_dict(state["dataset"])
 
     def __iter__(self) -> Iterator[tuple[int, Any]]:
@@ -149,7 +209,8 @@ class _Batches(IterableDataset[tuple[int, Any]]):
             seed_host(*self._key, worker, self._count)
             with one_thread():
                 batch = list(itertools.islice(samples, self._size))
-                self._count, self._has_ended = self._count + 1, len(batch) < self._size
+                self._count += 1
+                self._has_ended = len(batch) < self._size
                 collated = self._collate(batch) if batch else None
             if batch:
                 yield len(batch), collated

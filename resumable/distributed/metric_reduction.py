@@ -1,23 +1,113 @@
-"""Weighted, NaN-aware metrics, and the collective that adds them up over the ranks."""
+"""Adding named numbers over the ranks, with sums that do not depend on which rank had which term."""
 
-import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence, Set
+from typing import Any, NamedTuple
 
-from resumable.distributed.process_group import Carrier, Rows, World, agreed
+from resumable.distributed.process_group import World, agreed
 from resumable.errors import ResumableError
 from resumable.samplers import derive_key
 
-# (a metric's name, which of its sums)
+# A metric's name, and which of its sums: "sum", "weight" or "nonfinite".
 Key = tuple[str, str]
+Terms = Mapping[Key, list[float]]
 Totals = dict[Key, float]
 
 # What each rank says of itself, so that a straggler shows.
 FIGURES = ("loss", "data_seconds", "busy_seconds", "gpu_peak_gb")
 
+# A row is: where the rank is, whether it has anything that the row has no place for, its figures, and its sums.
+_FIRST_FIGURE = 2
+_FIRST_SUM = _FIRST_FIGURE + len(FIGURES)
+_NO_SUM = [math.nan] * 3
 
-def total(*parts: Mapping[Key, list[float]]) -> Totals:
-    """Exactly rounded sums, which therefore do not depend on how the terms were shared out."""
+
+class Meeting(NamedTuple):
+    """What the ranks have told each other.
+
+    Args:
+        totals: The sums over all ranks.
+        requests: What any rank has asked for.
+        figures: Each rank's `FIGURES`. Empty on one rank.
+    """
+
+    totals: Totals
+    requests: set[Any]
+    figures: list[list[float]]
+
+
+class MetricReducer:
+    """Lets the ranks meet in one collective, although they may bring different metrics.
+
+    Args:
+        world: The ranks.
+    """
+
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._known_keys: dict[Key, None] = {}  # In the same order on every rank.
+
+    def meet(
+        self,
+        occasion: str,
+        step: int,
+        terms: Terms | None = None,
+        requests: Set[Hashable] = frozenset(),
+        figures: Sequence[float] = (),
+    ) -> Meeting:
+        """Add up the ranks' terms, and pool their requests. Every rank calls it.
+
+        Args:
+            occasion: Where the caller is, such as "the end of the step". Ranks that are at different places get an
+                error, and not a hang.
+            step: The step's number.
+            terms: This rank's terms of each sum.
+            requests: Any values that every rank should hear of.
+            figures: This rank's `FIGURES`.
+        """
+        terms = terms or {}
+        if self._world.size == 1:
+            return Meeting(total(terms), set(requests), [])
+
+        place = derive_key(occasion, step) >> 11  # 53 bits, which a float holds.
+        has_more = bool(requests or terms.keys() - self._known_keys)
+        row: list[float] = [place, has_more, *(figures or [math.nan] * len(FIGURES))]
+        for key in self._known_keys:
+            row += _expansion(terms[key]) if key in terms else _NO_SUM
+        rows = self._world.gather_numbers(row)
+
+        places, have_more = rows[:, :_FIRST_FIGURE].T.tolist()
+        if len(set(places)) > 1:
+            raise self._out_of_sync(occasion, step)
+        everyones_figures = rows[:, _FIRST_FIGURE:_FIRST_SUM].tolist()
+        if any(have_more):
+            everyones = self._world.gather((dict(terms), set(requests)))
+            totals = total(*(theirs for theirs, _ in everyones))
+            self._known_keys.update(dict.fromkeys(totals))
+            return Meeting(totals, {request for _, theirs in everyones for request in theirs}, everyones_figures)
+
+        totals = {}
+        columns = rows[:, _FIRST_SUM:].T.reshape(len(self._known_keys), len(_NO_SUM) * self._world.size)
+        for key, column in zip(self._known_keys, columns.tolist(), strict=True):
+            if present := [term for term in column if not math.isnan(term)]:
+                totals[key] = math.fsum(present)
+        return Meeting(totals, set(), everyones_figures)
+
+    def _out_of_sync(self, occasion: str, step: int) -> BaseException:
+        places = self._world.gather(f"{occasion} in step {step:,}" if step else occasion)
+        where = ", but ".join(f"rank {places.index(place)} is at {place}" for place in dict.fromkeys(places))
+        return agreed(
+            ResumableError(
+                f"Ranks are out of sync: {where}. Usually a `break`, a `continue` or a validation depends on a value "
+                "that differs between ranks. Every rank must make the same calls; only run.stop(), run.save() and "
+                "run.preempt() work from one rank alone.",
+                kind="ranks_out_of_sync",
+            )
+        )
+
+
+def total(*parts: Terms) -> Totals:
+    """Add the terms in `parts` with exact rounding, so that it makes no difference how they were shared out."""
     if len(parts) == 1:
         return {key: math.fsum(terms) for key, terms in parts[0].items()}
     keys = dict.fromkeys(key for part in parts for key in part)
@@ -25,7 +115,10 @@ def total(*parts: Mapping[Key, list[float]]) -> Totals:
 
 
 def results(totals: Totals) -> dict[str, float]:
-    """Each metric's value, NaN if it has no finite terms, and as `name/nonfinite` the samples left out of it."""
+    """Turn `totals` into each metric's value.
+
+    A metric with no finite terms is NaN, and `name/nonfinite` counts the samples that were left out of it.
+    """
     values = {}
     for (name, part), amount in totals.items():
         if part == "sum":
@@ -34,61 +127,6 @@ def results(totals: Totals) -> dict[str, float]:
         elif part == "nonfinite":
             values[f"{name}/nonfinite"] = amount
     return values
-
-
-class MetricReducer:
-    """Adds named numbers over the ranks in one collective, although ranks may bring different names."""
-
-    def __init__(self, world: World) -> None:
-        self._world = world
-        self._keys: dict[Key, None] = {}
-        self.figures: list[list[float]] = []  # Each rank's, from the last exchange.
-
-    def add_up(self, occasion: str, step: int, own: Mapping[Key, list[float]]) -> Totals:
-        """Every rank must come for the same occasion, so ranks that have parted ways get an error, not a hang."""
-        return self.begin(occasion, step, own)()
-
-    def begin(
-        self,
-        occasion: str,
-        step: int,
-        own: Mapping[Key, list[float]],
-        figures: Sequence[float] = (),
-        carrier: Carrier | None = None,
-    ) -> Callable[[], Totals]:
-        """Returns what finishes `add_up`. A `carrier` may take the numbers into a collective that is due anyway."""
-        if self._world.size == 1:
-            return functools.partial(total, own)
-        stamp = derive_key(occasion, step) >> 11  # 53 bits, which a float holds
-        row: list[float] = [stamp, len(own.keys() - self._keys), *(figures or [math.nan] * len(FIGURES))]
-        for key in self._keys:
-            row += _expansion(own[key]) if key in own else _ABSENT
-        receive = (carrier and carrier(row)) or functools.partial(self._world.gather_numbers, row)
-        return lambda: self._finish(occasion, step, own, receive())
-
-    def _finish(self, occasion: str, step: int, own: Mapping[Key, list[float]], rows: Rows) -> Totals:
-        stamps, unknowns = rows[:, :2].T.tolist()
-        if len(set(stamps)) > 1:
-            places = self._world.gather(f"{occasion} of step {step}")
-            where = "; ".join(f"rank {places.index(place)} is at the {place}" for place in dict.fromkeys(places))
-            raise agreed(
-                ResumableError(
-                    f"The ranks have parted ways: {where}. Every rank must make the same calls: do not `break`, "
-                    "`continue` or validate on what one rank sees. run.stop() and run.save() work from any one rank.",
-                    kind="ranks_out_of_sync",
-                )
-            )
-        self.figures = rows[:, 2 : 2 + len(FIGURES)].tolist()
-        if any(unknowns):
-            totals = total(*self._world.gather(dict(own)))
-            self._keys.update(dict.fromkeys(totals))
-            return totals
-        columns = rows[:, 2 + len(FIGURES) :].T.reshape(len(self._keys), len(_ABSENT) * self._world.size).tolist()
-        terms = ([term for term in column if not math.isnan(term)] for column in columns)
-        return {key: math.fsum(column) for key, column in zip(self._keys, terms, strict=True) if column}
-
-
-_ABSENT = [math.nan] * 3
 
 
 def _expansion(terms: list[float]) -> list[float]:

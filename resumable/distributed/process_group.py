@@ -1,4 +1,9 @@
-"""The ranks of a run: finding each other, and agreeing."""
+"""The ranks of a run: finding each other, and agreeing.
+
+Tensors travel over torch's default process group. Everything that ranks only tell each other, such as metrics,
+requests and errors, travels over a gloo control group. It needs no accelerator, and cannot get in between the
+collectives of a backward pass.
+"""
 
 import atexit
 import math
@@ -16,112 +21,122 @@ from resumable.distributed import rendezvous, slurm
 from resumable.errors import ResumableError
 
 T = TypeVar("T")
-Rows = NDArray[np.float64]  # One from each rank.
-# Takes this rank's row into a later collective, and returns what gives all rows after it; or None, if it has no room.
-Carrier = Callable[[list[float]], Callable[[], Rows] | None]
 
 _BROADCAST_BYTES = 64 << 20
 
 
+class _Groups:
+    """Process groups outlive a run, as a script may hold several runs and a group cannot always be made twice."""
+
+    default_is_ours = False
+    control: Any = None
+    control_belongs_to: Any = None  # The default group at the time when the control group was made.
+
+
 class World:
-    """Joins the launcher's process group, or uses as it is the one that the user has made."""
+    """This process's place among the ranks. It joins the launcher's process group, or uses the user's own as it is.
 
-    _made_group = False
+    Args:
+        device: The device to compute on. None means torch's accelerator if there is one, and otherwise the CPU.
+        backend: Of the default process group. None means torch's choice for the device.
+        timeout: How many seconds to wait for another rank.
+    """
 
-    def __init__(self, device: str | torch.device | None, backend: str | None, timeout: float) -> None:
+    def __init__(
+        self, device: str | torch.device | None = None, backend: str | None = None, timeout: float = 1800.0
+    ) -> None:
         slurm.adopt_ranks()
-        self.device, self.timeout = _pick_device(device), timeout
-        if not dist.is_initialized() and (int(os.environ.get("WORLD_SIZE", "1")) > 1):
+        self.device = _pick_device(device)
+        self.timeout = timeout
+        if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
             rendezvous.join(backend or dist.get_default_backend_for_device(self.device), timedelta(seconds=timeout))
-            # The group outlives the run, as a script may hold several runs and groups cannot always be made twice.
-            World._made_group = True
-            atexit.register(World.leave)
-        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+            _own_default_group()
+        self.rank = dist.get_rank() if dist.is_initialized() else 0
+        self.size = dist.get_world_size() if dist.is_initialized() else 1
         self.backend = str(dist.get_backend()) if self.size > 1 else None
         self._wire = torch.device("cpu") if "gloo" in (self.backend or "gloo") else self.device
+        self._control = _control_group(self._wire) if self.size > 1 else None
 
     def ensure_group(self) -> None:
-        """For libraries that need a process group even for one process."""
+        """Make a process group even for one process, for libraries that need one."""
         if not dist.is_initialized():
             backend = dist.get_default_backend_for_device(self.device)
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-            World._made_group = True
-            atexit.register(World.leave)
+            _own_default_group()
 
-    @staticmethod
-    def leave() -> None:
-        """Close the connections, which also wakes ranks that wait for this one."""
-        if World._made_group and dist.is_initialized():
-            dist.destroy_process_group()
-        World._made_group = False
+    def leave(self) -> None:
+        """Close the connections, which also wakes the ranks that wait for this one."""
+        self._control = None  # A group's connections stay open while anything refers to it.
+        _leave()
 
     def peak_gb(self) -> float:
-        """Of this rank's accelerator."""
-        has_own = self.device.type in ("cuda", "xpu")
-        return torch.accelerator.max_memory_allocated(self.device) / 1e9 if has_own else math.nan
+        """The most memory that this rank's accelerator has held, in GB. NaN without one."""
+        if self.device.type not in ("cuda", "xpu"):
+            return math.nan
+        return torch.accelerator.max_memory_allocated(self.device) / 1e9
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
+        """Give every rank every rank's `value`."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value)
+            dist.all_gather_object(values, value, group=self._control)
         return values
 
     def collect(self, value: T) -> list[T]:
-        """Every rank's value, on rank 0 only."""
+        """Give rank 0 every rank's `value`. What the others get back means nothing."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
-            dist.gather_object(value, values if self.rank == 0 else None, dst=0)
+            dist.gather_object(value, values if self.rank == 0 else None, dst=0, group=self._control)
         return values
 
-    def gather_numbers(self, numbers: list[float]) -> Rows:
-        """A row of float64 from each rank, in one collective."""
-        rows = torch.empty(self.size, len(numbers), dtype=torch.float64, device=self._wire)
-        dist.all_gather(list(rows), torch.tensor(numbers, dtype=torch.float64, device=self._wire))
-        return rows.cpu().numpy()
+    def gather_numbers(self, numbers: list[float]) -> NDArray[np.float64]:
+        """Give every rank a row of `numbers` from each rank, in one collective. The rows must be equally long."""
+        rows = torch.empty(self.size, len(numbers), dtype=torch.float64, device="cpu")
+        dist.all_gather(list(rows), torch.tensor(numbers, dtype=torch.float64, device="cpu"), group=self._control)
+        return rows.numpy()
 
     def share(self, number: float) -> list[float]:
-        """Every rank's number."""
+        """Give every rank every rank's `number`."""
         return self.gather_numbers([number])[:, 0].tolist() if self.size > 1 else [number]
 
     def add_up(self, numbers: list[float]) -> list[float]:
+        """Add each of `numbers` over the ranks."""
         total = torch.tensor(numbers, dtype=torch.float64, device=self._wire)
         if self.size > 1:
             dist.all_reduce(total)
         return total.tolist()
 
     def broadcast(self, tensors: Sequence[torch.Tensor]) -> None:
-        """Give every rank rank 0's values."""
+        """Write rank 0's values into every rank's `tensors`."""
         dense = [tensor.detach() for tensor in tensors if not tensor.is_sparse and 0 not in tensor.stride()]
         if self.size > 1 and dense:
             dist._broadcast_coalesced(dist.group.WORLD, dense, _BROADCAST_BYTES, 0)  # type: ignore[arg-type]
 
     def together(self, work: Callable[[], T]) -> T:
-        """Do `work` on every rank. If it raises on one, it raises on all."""
-        return self._agree(work, lambda result: None)[0]
+        """Do `work` on every rank, and return this rank's result. If it raises on one rank, it raises on all."""
+        own, _ = self._agree(work, shares_result=False)
+        return own
 
     def on_first(self, work: Callable[[], T]) -> T:
         """Do `work` on rank 0. Every rank gets its result, or its error."""
-        return self._agree(work if self.rank == 0 else lambda: None, lambda result: result)[1][0]
+        _, results = self._agree(work if self.rank == 0 else lambda: None, shares_result=True)
+        return results[0]
 
     def each(self, work: Callable[[], T]) -> list[T]:
-        """Like `together`, and every rank gets all the results."""
-        return self._agree(work, lambda result: result)[1]
+        """Do `work` on every rank, like `together`, and give every rank all the results."""
+        _, results = self._agree(work, shares_result=True)
+        return results
 
-    def _agree(self, work: Callable[[], Any], share: Callable[[Any], Any]) -> tuple[Any, Any]:
+    def _agree(self, work: Callable[[], Any], shares_result: bool) -> tuple[Any, Any]:
         try:
             result = work()
         except Exception as error:
-            known = isinstance(error, ResumableError)
-            self.gather(
-                (
-                    error if known else ResumableError(f"Rank {self.rank} failed: {error!r}", kind="other_rank_failed"),
-                    None,
-                )
-            )
+            # Only our own errors are sure to survive pickling.
+            described = ResumableError(f"Rank {self.rank} failed: {error!r}", kind="other_rank_failed")
+            self.gather((error if isinstance(error, ResumableError) else described, None))
             agreed(error)
             raise
-        reports: list[tuple[Any, Any]] = self.gather((None, share(result)))
+        reports: list[tuple[Any, Any]] = self.gather((None, result if shares_result else None))
         for failure, _ in reports:
             if failure:
                 raise agreed(failure)
@@ -129,19 +144,48 @@ class World:
 
 
 def slots_of(rank: int, ranks: int, count: int) -> range:
-    """Which of a step's `count` micro-batches a rank runs. Rank 0, whose buffers count, is never idle."""
+    """Choose which of a step's micro-batches a rank runs. Rank 0, whose buffers count, is never idle.
+
+    Args:
+        rank: The rank.
+        ranks: How many ranks there are.
+        count: How many micro-batches the step has.
+    """
     size, extra = divmod(count, ranks)
     return range(rank * size + min(rank, extra), (rank + 1) * size + min(rank + 1, extra))
 
 
 def agreed(error: BaseException) -> BaseException:
-    """Mark an error that every rank raises at the same point, so that none is left waiting for another."""
+    """Mark an `error` that every rank raises at the same point, so that none is left waiting for another."""
     error.all_ranks_know = True  # type: ignore[attr-defined]
     return error
 
 
-def is_agreed(error: BaseException) -> bool:
+def is_agreed(error: BaseException | None) -> bool:
+    """Whether `error` was marked by `agreed`."""
     return hasattr(error, "all_ranks_know")
+
+
+def _own_default_group() -> None:
+    _Groups.default_is_ours = True
+    atexit.register(_leave)
+
+
+def _leave() -> None:
+    if _Groups.default_is_ours and dist.is_initialized():
+        _Groups.control = None
+        _Groups.control_belongs_to = None
+        dist.destroy_process_group()
+    _Groups.default_is_ours = False
+
+
+def _control_group(wire: torch.device) -> Any:
+    default: Any = dist.group.WORLD
+    if _Groups.control_belongs_to is not default:
+        # As patient as the default group, whose timeout may be the user's own.
+        _Groups.control = dist.new_group(backend="gloo", timeout=default._get_backend(wire).options._timeout)
+        _Groups.control_belongs_to = default
+    return _Groups.control
 
 
 def _pick_device(wanted: str | torch.device | None) -> torch.device:
@@ -158,7 +202,7 @@ def _pick_device(wanted: str | torch.device | None) -> torch.device:
         device = torch.device(device.type, index)
     if device.index >= count:
         raise ResumableError(
-            f"This rank needs {device}, but {count} are visible. Start one rank for each device.",
+            f"This rank needs {device}, but only {count} devices are visible. Start one rank for each device.",
             kind="too_few_devices",
         )
     torch.accelerator.set_device_index(device)

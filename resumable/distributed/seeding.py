@@ -13,33 +13,76 @@ import torch
 from resumable.errors import ResumableError
 from resumable.samplers import derive_key, whole_number
 
-BY_ARGUMENT = "Run(seed=)"
-
 
 class Seeds(NamedTuple):
-    """One for each source of randomness, so that a study can change one and hold the others."""
+    """A seed for each source of randomness, so that a study can change one and hold the others.
 
-    init: int  # The script's code before the steps, and after them.
+    Args:
+        init: For the script's code before the steps, and after them.
+        order: For which samples make each step.
+        augment: For reading and collating samples.
+        dropout: For the script's code in a step or a validation.
+    """
+
+    init: int
     order: int
-    augment: int  # Reading and collating samples.
-    dropout: int  # The script's code in a step or a validation.
+    augment: int
+    dropout: int
 
     @classmethod
     def choose(cls, seed: int, given: Any) -> "Seeds":
-        """`given` names those that differ from the run's."""
+        """Give each source the run's `seed`, unless the dict `given` names another for it."""
         if not isinstance(given, dict) or given.keys() - set(cls._fields):
             raise ResumableError(
-                f"seeds is a dict with any of {', '.join(cls._fields)}; not {given!r}.", kind="bad_seeds"
+                f"seeds must be a dict with any of the keys {', '.join(cls._fields)}, but got {given!r}.",
+                kind="bad_seeds",
             )
         named = {name: whole_number(f"seeds.{name}", own, 0) for name, own in given.items() if own is not None}
         return cls(*(named.get(name, seed) for name in cls._fields))
 
     @classmethod
     def from_settings(cls, settings: Mapping[str, Any]) -> "Seeds":
+        """Read the seeds from a run's stored `settings`."""
         return cls(*(settings.get(f"seeds.{name}", settings["seed"]) for name in cls._fields))
 
     def settings(self, seed: int) -> dict[str, int]:
+        """The run's `seed`, and those of these seeds that differ from it."""
         return {"seed": seed} | {f"seeds.{name}": own for name, own in self._asdict().items() if own != seed}
+
+
+def seed_host(*position: int | str) -> int:
+    """Key `random`, NumPy and torch's CPU generator by `position`, and return the key."""
+    key = derive_key(*position)
+    random.seed(key)
+    # NumPy and torch make the same stream from the same 32 bits, so each gets its own half.
+    np.random.seed(key >> 32)
+    torch.default_generator.manual_seed(key)
+    return key
+
+
+def seed_all(device: torch.device, *position: int | str) -> None:
+    """Key the host's generators and that of `device` by `position`."""
+    key = seed_host(*position)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(key)
+
+
+@contextlib.contextmanager
+def preserved(device: torch.device) -> Iterator[None]:
+    """Leave no trace of what is drawn or seeded inside, on the host or on `device`."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    torch_state = torch.get_rng_state()
+    accelerator = None if device.type == "cpu" else torch.get_device_module(device)
+    device_state = accelerator.get_rng_state(device) if accelerator else None
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        torch.set_rng_state(torch_state)
+        if accelerator:
+            accelerator.set_rng_state(device_state, device)
 
 
 class _Generators:
@@ -55,7 +98,7 @@ os.register_at_fork(after_in_child=_Generators.threads.clear)
 
 @contextlib.contextmanager
 def owning_generators() -> Iterator[None]:
-    """Surrounds a run. One in another thread would draw from the same generators, so it is refused."""
+    """Surround a run. One in another thread would draw from the same generators, so it is refused."""
     thread = threading.get_ident()
     _Generators.threads.append(thread)
     try:
@@ -69,7 +112,7 @@ def owning_generators() -> Iterator[None]:
         yield
     finally:
         _Generators.seed_left_by_run = torch.initial_seed()
-        if thread in _Generators.threads:  # Not in a forked child.
+        if thread in _Generators.threads:  # It is not, in a forked child.
             _Generators.threads.remove(thread)
 
 
@@ -87,50 +130,3 @@ def outer_seed() -> int | None:
     if torch.initial_seed() != _Generators.seed_left_by_run and not _Generators.threads:
         _Generators.outer_seed = manual_seed()
     return _Generators.outer_seed
-
-
-def choose_seed(given: int | None, in_config: Any, outer: int | None) -> tuple[int, str | None]:
-    """The run's seed, and where the script has put it. Without any, it is 0.
-
-    Args:
-        given: The `seed=` of the run.
-        in_config: What the config has under "seed".
-        outer: The result of `outer_seed`.
-    """
-    if given is not None:
-        return whole_number("seed", given, 0), BY_ARGUMENT
-    if type(in_config) is int and in_config >= 0:
-        return in_config, "the config's seed"
-    return (0, None) if outer is None else (outer, "torch.manual_seed")
-
-
-def seed_host(*position: int | str) -> int:
-    """Key `random`, NumPy and torch's CPU generator. Returns the key."""
-    key = derive_key(*position)
-    random.seed(key)
-    # NumPy and torch make the same stream from the same 32 bits, so each gets its own half.
-    np.random.seed(key >> 32)
-    torch.default_generator.manual_seed(key)
-    return key
-
-
-def seed_all(device: torch.device, *position: int | str) -> None:
-    key = seed_host(*position)
-    if device.type != "cpu":
-        torch.get_device_module(device).manual_seed(key)
-
-
-@contextlib.contextmanager
-def preserved(device: torch.device) -> Iterator[None]:
-    """Whatever is drawn or seeded inside leaves no trace."""
-    python_state, numpy_state, torch_state = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    accelerator = None if device.type == "cpu" else torch.get_device_module(device)
-    device_state = accelerator.get_rng_state(device) if accelerator else None
-    try:
-        yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        torch.set_rng_state(torch_state)
-        if accelerator:
-            accelerator.set_rng_state(device_state, device)

@@ -3,7 +3,8 @@
 import importlib
 
 from resumable.distributed.process_group import World
-from resumable.engines.base import Batching, Engine
+from resumable.engines.base import Batching, Engine, OtherClip, Update
+from resumable.engines.decoy import Decoy
 from resumable.engines.options import DDP, FSDP, DeepSpeed, Elastic, EngineOptions
 from resumable.engines.precision import LossScale, Precision
 from resumable.errors import ResumableError
@@ -12,12 +13,15 @@ __all__ = [
     "DDP",
     "FSDP",
     "Batching",
+    "Decoy",
     "DeepSpeed",
     "Elastic",
     "Engine",
     "EngineOptions",
     "LossScale",
+    "OtherClip",
     "Precision",
+    "Update",
     "make_engine",
 ]
 

@@ -7,16 +7,15 @@ backward or only once, and to keep gradients and state whole, flat or sharded.
 import contextlib
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence, Set
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from resumable.distributed.process_group import Carrier, World, agreed
-from resumable.engines.average import MovingAverage
+from resumable.distributed.process_group import World, agreed
 from resumable.engines.decoy import Decoy
 from resumable.engines.gradients import multiply
 from resumable.engines.meta import Given, InitialValues
@@ -24,21 +23,21 @@ from resumable.engines.precision import Precision
 from resumable.errors import ResumableError
 from resumable.lifecycle.state.buffers import BufferCopy
 from resumable.lifecycle.state.model_state import ModelState, buffers_in
+from resumable.lifecycle.state.models import Models
 from resumable.lifecycle.state.optimizer_state import (
-    add_later_groups,
-    group_names,
-    load_optimizer,
-    optimizer_state,
     parameters_of,
 )
 from resumable.storage.bundle.reader import Bundle
 from resumable.storage.bundle.state_tree import digest
+from resumable.storage.provider import State, StateProvider
 
 # Builds a model's optimizers, by the names under which their state is stored.
 MakeOptimizers = Callable[[nn.Module], dict[str, Optimizer]]
 # From the 2-norm of each optimizer's summed gradient to the factor that makes that sum its gradient. An optimizer that
 # is left out takes no step.
 Decide = Callable[[dict[Optimizer, float]], dict[Optimizer, float]]
+# Steps the optimizers whose gradients are in place.
+Apply = Callable[[list[Optimizer]], None]
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,39 @@ class Batching:
     equal_shares: bool  # The loss may hold collectives of its own.
 
 
-class Engine(ABC):
+class OtherClip(NamedTuple):
+    """Clipping by a norm other than the 2-norm, which needs the tensors and so is the engine's to do.
+
+    Args:
+        limit: The largest norm.
+        order: Which norm.
+        is_for_each_alone: Whether each optimizer's gradient is clipped by its own norm.
+    """
+
+    limit: float
+    order: float
+    is_for_each_alone: bool
+
+
+class Update(NamedTuple):
+    """What the loop asks of `Engine.update`.
+
+    Args:
+        optimizers: Whose gradients to sum over the ranks and apply.
+        other_clip: Clipping that the factors from `decide` cannot do.
+        is_revocable: Whether `roll_back` must be able to undo the optimizers' steps.
+        closure: For an optimizer that evaluates the loss again.
+        takes_step: Inside such a closure it is False, and the gradient is only put in place.
+    """
+
+    optimizers: Sequence[Optimizer]
+    other_clip: OtherClip | None = None
+    is_revocable: bool = False
+    closure: Callable[[], float] | None = None
+    takes_step: bool = True
+
+
+class Engine(StateProvider, ABC):
     name: str
     # Forward and backward passes hold collectives, so a rank that lacks a micro-batch must go through the motions.
     needs_lockstep = False
@@ -58,6 +89,7 @@ class Engine(ABC):
     # Nothing that the run computes may depend on the number of ranks.
     is_rank_independent = False
     threads: int | None = None
+    models_class = Models
     # What the engine's own configuration names, if it has one.
     configured: Container[str] = ()
     make_optimizer: Callable[[nn.Module], Optimizer] | None = None
@@ -66,9 +98,7 @@ class Engine(ABC):
     def __init__(self, world: World, precision: Precision) -> None:
         self.world, self.precision = world, precision
         self.notes: list[str] = []
-        self._models: dict[str, ModelState] = {}
-        self._optimizers: dict[str, Optimizer] = {}
-        self._averages: dict[str, MovingAverage] = {}
+        self.models = self.models_class(world)
         self._undo: list[Callable[[], None]] = []
         self._equal_shares = self._applying = False
 
@@ -85,7 +115,8 @@ class Engine(ABC):
             if nn.parameter.is_lazy(tensor):
                 raise ResumableError(f"{key} has no values yet. Call a lazy model once first.", kind="lazy_model")
         initial = InitialValues(model, (seed, "init", name), given)
-        self._models[name] = state = ModelState(model)
+        state = ModelState(model)
+        self.models.states[name] = state
         if len(set(self.world.gather(digest(state.shapes)))) > 1:
             raise agreed(
                 ResumableError(
@@ -95,7 +126,7 @@ class Engine(ABC):
         optimizers = self._place(state, initial, make_optimizers)
         self.world.broadcast(buffers_in(state.persistent_slots()))
         state.note_scratch()
-        self._optimizers.update(optimizers)
+        self.models.optimizers.update(optimizers)
         return optimizers
 
     def _place(
@@ -107,29 +138,20 @@ class Engine(ABC):
         self.world.broadcast(list(state.model.parameters()))
         return make_optimizers(state.model)
 
-    def leave_out(self, name: str, tensors: set[str]) -> None:
-        self._models[name].left_out = tensors
+    def capture(self) -> State:
+        """The engine's own state, which is fp16's loss scale. The rest is in `models`."""
+        return State(counters={"precision": self.precision.state_dict()})
 
-    def keep_present(self, name: str, tensors: set[str]) -> None:
-        self._models[name].not_loaded = tensors
+    def restore(self, checkpoint: Bundle, changed: Set[str]) -> None:
+        """Load the loss scale from `checkpoint`, whatever has `changed`. It is called after `models` is restored."""
+        self.precision.load_state_dict(checkpoint.load("run").get("precision", {}))
+        self.spread_weights()
 
-    def keep_average(self, name: str, decay: float) -> None:
-        self._averages[name] = MovingAverage(self._models[name], decay)
-
-    def update_averages(self, updates: int) -> None:
-        for average in self._averages.values():
-            average.update(updates)
-
-    def settings(self) -> dict[str, Any]:
-        """Shapes, frozen parameters and parameter groups, by the plain model's names."""
-        settings: dict[str, Any] = {}
-        for name, state in self._models.items():
-            settings |= {f"{name}.shapes": state.shapes, f"{name}.frozen": state.modes()["frozen"]}
-            settings |= {f"{name}.average": self._averages[name].decay} if name in self._averages else {}
-        names = self._names(as_prepared=True)
-        for name, optimizer in self._optimizers.items():
-            settings[f"{name}.groups"] = group_names(optimizer, names)
-        return settings
+    def after_update(self, earlier_updates: int) -> None:
+        """Move the loss scale and the moving averages on, after a step with so many `earlier_updates` before it."""
+        self.precision.after_update()
+        for average in self.models.averages.values():
+            average.update(earlier_updates)
 
     def micro_batches(self, given: int | None) -> int:
         """How many a step has. `given` is the user's or the saved number."""
@@ -142,7 +164,7 @@ class Engine(ABC):
     def training(self, batching: Batching) -> Iterator[None]:
         """Surrounds the whole loop."""
         self._equal_shares = batching.equal_shares
-        models = [state.model for state in self._models.values()]
+        models = self.models.modules
         synced = any(isinstance(module, nn.SyncBatchNorm) for model in models for module in model.modules())
         if synced and self.world.size > 1 and not batching.equal_shares:
             raise agreed(
@@ -161,9 +183,9 @@ class Engine(ABC):
                 )
             )
         self._buffers, self._parameters = BufferCopy(models), [p for model in models for p in model.parameters()]
-        self._buffer_slots = [slot for state in self._models.values() for slot in state.persistent_slots()]
+        self._buffer_slots = [slot for state in self.models.states.values() for slot in state.persistent_slots()]
         with contextlib.ExitStack() as cleanup:
-            for optimizer in self._optimizers.values():
+            for optimizer in self.models.optimizers.values():
                 optimizer.zero_grad()
                 cleanup.enter_context(optimizer.register_step_pre_hook(self._refuse_direct_step))
             yield
@@ -180,19 +202,23 @@ class Engine(ABC):
         self._undo.clear()
         self._buffers.take()
 
-    def enter_batch(self, slot: int | None) -> None:  # noqa: B027
+    def enter_batch(self, slot: int | None) -> None:
         """Before each of this rank's micro-batches, with its place in the step; and with None after the last."""
 
-    def close(self) -> None:  # noqa: B027
+    def close(self) -> None:
         """When the run ends: undo whatever the engine has changed in the process."""
 
     def decoy(self) -> Decoy:
         """Put a stand-in in the gradients' place."""
         return Decoy(self._parameters)
 
-    def gradient_stamp(self) -> int:
-        """Changes when anything writes to a gradient."""
-        return sum(grad._version + 1 for parameter in self._parameters if (grad := parameter.grad) is not None)
+    def gradient_stamp(self, compares_values: bool) -> object:
+        """Changes when anything writes to a gradient. A write through `.data` shows only if it `compares_values`."""
+        grads = [grad for parameter in self._parameters if (grad := parameter.grad) is not None]
+        writes = sum(grad._version + 1 for grad in grads)
+        if not (compares_values and self.shows_gradients):
+            return writes
+        return writes, [repr(grad.detach().sum().item()) for grad in grads]
 
     @abstractmethod
     def backward(self, loss: torch.Tensor, weight: float, optimizers: Sequence[Optimizer], last: bool) -> None:
@@ -201,22 +227,39 @@ class Engine(ABC):
         `last` promises that this rank's next call is `update`, so communication may start.
         """
 
-    @abstractmethod
-    def update(self, optimizers: Sequence[Optimizer], decide: Decide, apply: Callable[[Optimizer], None]) -> None:
-        """Sum the gradients over the ranks, call `decide` once, and `apply` for each optimizer that it names.
+    def update(self, update: Update, decide: Decide) -> list[Optimizer]:
+        """Sum the gradients over the ranks, call `decide` once, and step each optimizer that it names.
 
-        The norms are the same on every rank, and are not finite if any term is not.
+        Args:
+            update: Which optimizers, and how.
+            decide: Gets the norms, which are the same on every rank, and are not finite if any term is not. It is a
+                call back because DeepSpeed gives the norm only inside its own step.
+
+        Returns:
+            The optimizers that `decide` has named.
         """
+        applied: list[Optimizer] = []
 
-    def carrier(self, optimizer: Optimizer) -> Carrier | None:
-        """For numbers that may travel with this optimizer's gradients, in the `update` that comes next."""
-        return None
+        def apply(optimizers: list[Optimizer]) -> None:
+            if clip := update.other_clip:
+                for together in [[each] for each in optimizers] if clip.is_for_each_alone else [optimizers]:
+                    self._clip(together, clip.limit, clip.order)
+            for optimizer in optimizers if update.takes_step else ():
+                self._step(optimizer, update.is_revocable, update.closure)
+            applied.extend(optimizers)
+
+        self._reduce(update.optimizers, decide, apply)
+        return applied
+
+    @abstractmethod
+    def _reduce(self, optimizers: Sequence[Optimizer], decide: Decide, apply: Apply) -> None:
+        """Sum the gradients, call `decide`, put the scaled gradients in place, and call `apply` unless none is named."""
 
     @abstractmethod
     def clear(self, optimizer: Optimizer) -> None:
         """Forget this optimizer's gradient."""
 
-    def clip(self, optimizers: Sequence[Optimizer], limit: float, order: float) -> None:
+    def _clip(self, optimizers: Sequence[Optimizer], limit: float, order: float) -> None:
         """By a norm other than the 2-norm, once `update` has put the gradient in place."""
         parameters = [parameter for optimizer in optimizers for parameter in parameters_of(optimizer)]
         grads = [grad for p in parameters if (grad := p.grad) is not None and grad.numel()]
@@ -227,7 +270,7 @@ class Engine(ABC):
     def _of_all_shares(self, number: float) -> list[float]:
         return [number]
 
-    def step(self, optimizer: Optimizer, revocable: bool, closure: Callable[[], float] | None) -> None:
+    def _step(self, optimizer: Optimizer, revocable: bool, closure: Callable[[], float] | None) -> None:
         """Step the optimizer, in a way that `roll_back` can undo if `revocable`."""
         if revocable:
             self._undo.append(_undoer(optimizer))
@@ -251,7 +294,7 @@ class Engine(ABC):
     @contextlib.contextmanager
     def evaluating(self, model: nn.Module) -> Iterator[None]:
         """Evaluation mode, which afterwards has changed nothing."""
-        models = [model, *(state.model for state in self._models.values() if state.model is not model)]
+        models = [model, *(state.model for state in self.models.states.values() if state.model is not model)]
         modes = {module: module.training for each in models for module in each.modules()}
         buffers = BufferCopy(models)
         buffers.take()
@@ -270,81 +313,15 @@ class Engine(ABC):
     @contextlib.contextmanager
     def _averaged(self) -> Iterator[None]:
         with contextlib.ExitStack() as swaps:
-            if self._averages:
+            if self.models.averages:
                 swaps.callback(self.spread_weights)
-                for average in self._averages.values():
+                for average in self.models.averages.values():
                     swaps.enter_context(average.swapped_in())
                 self.spread_weights()
             yield
 
-    def counts(self) -> dict[str, dict[str, int]]:
-        return {name: state.counts() for name, state in self._models.items()}
-
-    def weights(self) -> dict[str, Any]:
-        """What this rank writes of the models: whole tensors or `Shard`s, by the plain names."""
-        weights = {name: own for name, state in self._models.items() if (own := state.weights(self.world)) is not None}
-        averages = {name: average.weights(self.world) for name, average in self._averages.items() if name in weights}
-        return weights | ({"average": averages} if averages else {})
-
-    def state(self) -> dict[str, Any]:
-        """The same for all that the engine holds."""
-        if self.world.rank:
-            return {}
-        names = self._names()
-        optimizers = {name: optimizer_state(optimizer, names) for name, optimizer in self._optimizers.items()}
-        return {**self.weights(), **optimizers, "modes": self._modes()}
-
-    def _modes(self) -> dict[str, Any]:
-        return {name: state.modes() for name, state in self._models.items()}
-
-    def local_state(self) -> dict[str, Any]:
-        """State that may differ between the ranks. Mostly there is none."""
-        return {name: buffers for name, state in self._models.items() if (buffers := state.changed_scratch())}
-
-    def compare_tensors(self, bundle: Bundle) -> dict[str, tuple[dict[str, str], dict[str, str]]]:
-        """For each model: the saved tensors that it has no place for, and its own that were not saved."""
-        stored = bundle.keys()
-        return {name: state.unmatched(bundle, name) for name, state in self._models.items() if name in stored}
-
-    def load(self, bundle: Bundle, local_state: dict[str, Any], changed: set[str]) -> None:
-        """Restore all of the above, without a collective. `changed` names the settings changed on purpose."""
-        stored = bundle.keys()
-        for name, state in self._models.items():
-            if name in stored:
-                state.load_weights(bundle, name)
-                if name in self._averages:
-                    self._averages[name].load(bundle, name)
-                state.load_scratch(local_state.get(name, {}))
-                if f"{name}.frozen" not in changed:
-                    state.load_modes(bundle.load("modes", name))
-        for name, optimizer in self._optimizers.items():
-            if name in stored and f"{name}.class" not in changed:
-                self._load_optimizer(optimizer, bundle, name, regrouped=f"{name}.groups" in changed)
-            elif name in stored and f"{name}.groups" not in changed:  # Another class starts afresh, on all it trained.
-                add_later_groups(optimizer, bundle.load(name, "members"), self._names())
-
-    def load_weights(self, bundle: Bundle) -> None:
-        """Those that were validated: the moving average, if there is one."""
-        for name, state in self._models.items():
-            state.load_weights(bundle, name)
-            if name in self._averages:
-                self._averages[name].load(bundle, name)
-                self._averages[name].put_in()
-
-    def spread_weights(self) -> None:  # noqa: B027
+    def spread_weights(self) -> None:
         """After loading: bring each rank's working copy up to date."""
-
-    def _load_optimizer(self, optimizer: Optimizer, bundle: Bundle, name: str, regrouped: bool) -> None:
-        load_optimizer(optimizer, bundle.load(name), self._names(), regrouped)
-
-    def _names(self, as_prepared: bool = False) -> dict[torch.Tensor, str]:
-        """Of what the optimizers step. The first model's go by their plain names, and another's by `model/name`."""
-        names: dict[torch.Tensor, str] = {}
-        for number, (owner, state) in enumerate(self._models.items()):
-            for name, parameter in state.stepped().items():
-                name = state.first_names.get(parameter, name) if as_prepared else name
-                names.setdefault(parameter, f"{owner}/{name}" if number else name)
-        return names
 
 
 def require_gradient(loss: torch.Tensor) -> None:

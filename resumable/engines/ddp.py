@@ -1,15 +1,15 @@
 """Data parallelism with a whole copy of the model on each rank. One process is the case of one rank."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from resumable.distributed.process_group import Carrier, World
+from resumable.distributed.process_group import World
 from resumable.engines import syncnorm
-from resumable.engines.base import Batching, Decide, Engine, MakeOptimizers, require_gradient, times
+from resumable.engines.base import Apply, Batching, Decide, Engine, MakeOptimizers, require_gradient, times
 from resumable.engines.gradients import Gradients, SharedGradients
 from resumable.engines.meta import InitialValues
 from resumable.engines.options import DDP
@@ -37,10 +37,10 @@ class DDPEngine(Engine):
 
     @contextlib.contextmanager
     def training(self, batching: Batching) -> Iterator[None]:
-        modules = [module for state in self._models.values() for module in state.model.modules()]
+        modules = [module for state in self.models.states.values() for module in state.model.modules()]
         sparse = {m.weight for m in modules if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse}
         with super().training(batching), contextlib.ExitStack() as cleanup:
-            for optimizer in self._optimizers.values():
+            for optimizer in self.models.optimizers.values():
                 self._gradients[optimizer] = cleanup.enter_context(contextlib.closing(self._collect(optimizer, sparse)))
             yield
 
@@ -82,18 +82,15 @@ class DDPEngine(Engine):
                     kind="shared_parameter",
                 )
 
-    def update(self, optimizers: Sequence[Optimizer], decide: Decide, apply: Callable[[Optimizer], None]) -> None:
+    def _reduce(self, optimizers: Sequence[Optimizer], decide: Decide, apply: Apply) -> None:
         for optimizer in optimizers:
             if not self._gradients[optimizer].unit:
                 self._gradients[optimizer].refresh()
         factors = decide({optimizer: self._gradients[optimizer].reduce() for optimizer in optimizers})
         for optimizer, factor in factors.items():
             self._gradients[optimizer].rescale(factor)
-            apply(optimizer)
-
-    def carrier(self, optimizer: Optimizer) -> Carrier | None:
-        gradients = self._gradients[optimizer]
-        return gradients.carry if isinstance(gradients, SharedGradients) else None
+        if factors:
+            apply(list(factors))
 
     def clear(self, optimizer: Optimizer) -> None:
         self._gradients[optimizer].clear()

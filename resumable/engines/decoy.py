@@ -2,6 +2,8 @@
 
 import torch
 
+_LARGE = 1024.0  # Any clipping changes it, also through `.data`, which counts no write.
+
 
 class Decoy:
     """A stand-in for the gradients, for engines on which a write to the real ones would not show.
@@ -18,7 +20,7 @@ class Decoy:
         for parameter, _ in self._real:
             parameter.grad = None
         smallest = min((parameter for parameter, _ in self._real), key=torch.numel)
-        self._decoy = torch.zeros(smallest.shape, dtype=smallest.dtype, device=smallest.device)
+        self._decoy = torch.full(smallest.shape, _LARGE, dtype=smallest.dtype, device=smallest.device)
         self._version = self._decoy._version
         smallest.grad = self._decoy
 
@@ -26,4 +28,4 @@ class Decoy:
         """Put the real gradients back. Returns whether anything has written to the stand-in."""
         for parameter, gradient in self._real:
             parameter.grad = gradient
-        return self._decoy._version != self._version
+        return self._decoy._version != self._version or bool((self._decoy != _LARGE).any())

@@ -50,7 +50,7 @@ class ElasticEngine(DDPEngine):
 
     @contextlib.contextmanager
     def training(self, batching: Batching) -> Iterator[None]:
-        models = [state.model for state in self._models.values()]
+        models = self.models.modules
         for name, module in (pair for model in models for pair in model.named_modules()):
             if isinstance(module, nn.SyncBatchNorm):
                 raise _refusal(f"{name} is a SyncBatchNorm, which mixes the ranks' batches. Use BatchNorm")

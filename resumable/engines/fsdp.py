@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
 import torch
@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 from resumable.distributed.process_group import World
 from resumable.engines import gradients
-from resumable.engines.base import Decide
+from resumable.engines.base import Apply, Decide
 from resumable.engines.options import FSDP
 from resumable.engines.precision import Precision
 from resumable.engines.sharded import ShardedEngine
@@ -110,7 +110,7 @@ class FSDPEngine(ShardedEngine):
 
         units = [(path, module) for path, module in model.named_modules() if module is model or is_unit(module)]
         # Of several models, only the first must have such a module.
-        if wanted is not None and len(units) == len(self._models) == 1 and not is_unit(model):
+        if wanted is not None and len(units) == len(self.models.states) == 1 and not is_unit(model):
             raise ResumableError(
                 f"units={wanted!r} matches no module of the model that has parameters of its own.", kind="no_units"
             )
@@ -135,7 +135,7 @@ class FSDPEngine(ShardedEngine):
     def _backward(self, loss: torch.Tensor) -> None:
         loss.backward()
 
-    def update(self, optimizers: Sequence[Optimizer], decide: Decide, apply: Callable[[Optimizer], None]) -> None:
+    def _reduce(self, optimizers: Sequence[Optimizer], decide: Decide, apply: Apply) -> None:
         self._release()
         used = {optimizer: self._used_anywhere(optimizer) for optimizer in optimizers}
         for fragment in (fragment for fragments in used.values() for fragment in fragments):
@@ -143,9 +143,11 @@ class FSDPEngine(ShardedEngine):
         grads = {optimizer: [f.grad for f in fragments if f.grad is not None] for optimizer, fragments in used.items()}
         squares = self.world.add_up([gradients.norm(each) ** 2 for each in grads.values()])
         norms = {optimizer: self._unit * math.sqrt(square) for optimizer, square in zip(grads, squares, strict=True)}
-        for optimizer, factor in decide(norms).items():
+        factors = decide(norms)
+        for optimizer, factor in factors.items():
             gradients.multiply(grads[optimizer], factor * self._unit)
-            apply(optimizer)
+        if factors:
+            apply(list(factors))
 
     def _of_all_shares(self, number: float) -> list[float]:
         return self.world.share(number)

@@ -8,7 +8,6 @@ parameters alone.
 import contextlib
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,12 +17,14 @@ from numpy.typing import ArrayLike
 from torch import nn
 from torch.optim import Optimizer
 
-from resumable.distributed.process_group import Rows, World
+from resumable.distributed.process_group import World
 from resumable.errors import ResumableError
 
 _BUCKET_BYTES = 25 << 20
-# The room for each rank's row of metrics behind the gradients. It is fixed, as a bucket's size orders its sums.
-_ROW_NUMBERS, _MOST_ROWS = 96, 64
+# Zeros behind the gradients, for each rank. They carry nothing, but a bucket's length orders its sums, so stored runs
+# would go on to other bits without them.
+_PADDING_PER_RANK = 384
+_MOST_PADDED_RANKS = 64
 _HALF = (torch.float16, torch.bfloat16)
 
 
@@ -88,7 +89,7 @@ class BucketedGradients(Gradients):
         self._sparse, self._world = sparse, world
         self._buckets: list[Bucket] = []
         self._used: set[nn.Parameter] = set()
-        self._room = 0  # Behind the flags.
+        self._padding = 0  # Behind the flags.
 
     def refresh(self) -> None:
         before = self.parameters
@@ -106,13 +107,12 @@ class BucketedGradients(Gradients):
             groups[-1].append(parameter)
             size += parameter.nbytes
         # The last bucket also carries a flag for each parameter that got a gradient, and one for "send again".
-        extra = len(self.parameters) + 1 + self._room
+        extra = len(self.parameters) + 1 + self._padding
         self._buckets = [Bucket(group, extra if group is groups[-1] else 0) for group in groups]
 
     def _note_used(self) -> bool:
         """Returns the last flag."""
-        self._tail = self._buckets[-1].flags.cpu().numpy().real
-        *used, again = self._tail[: len(self.parameters) + 1].tolist()
+        *used, again = self._buckets[-1].flags[: len(self.parameters) + 1].cpu().numpy().real.tolist()
         self._used = {parameter for parameter, count in zip(self.parameters, used, strict=True) if count}
         return bool(again)
 
@@ -141,9 +141,8 @@ class SharedGradients(BucketedGradients):
         self._sent_too_soon = False
         # fp16 has room only for the mean, which needs the step's total weight first.
         self._may_send_early = wire != torch.float16
-        # A float64 travels as four 16-bit numbers, to which the other ranks add zeros. fp32 holds those exactly.
-        self._rows = np.zeros((world.size if not wire and world.size <= _MOST_ROWS else 0, 4 * _ROW_NUMBERS), np.uint16)
-        self._room = self._rows.size
+        if not wire and world.size <= _MOST_PADDED_RANKS:
+            self._padding = world.size * _PADDING_PER_RANK
 
     def _make_buckets(self) -> None:
         super()._make_buckets()
@@ -156,17 +155,6 @@ class SharedGradients(BucketedGradients):
     def expect_last_backward(self) -> None:
         if self._may_send_early:
             self._unfilled = [set(bucket.parameters) for bucket in self._buckets]
-
-    def carry(self, row: list[float]) -> Callable[[], Rows] | None:
-        """A collective's latency is most of its cost, so this one spares the metrics theirs."""
-        if not self.unit:
-            self.refresh()
-        if not (self._room and self._buckets) or len(row) > _ROW_NUMBERS:
-            return None
-        self._rows[self._world.rank].view(np.float64)[: len(row)] = row
-        return lambda: (
-            self._tail[-self._room :].astype(np.uint16).view(np.float64).reshape(-1, _ROW_NUMBERS)[:, : len(row)]
-        )
 
     def _arrived(self, bucket: int, parameter: nn.Parameter) -> None:
         if self._unfilled is None:
@@ -188,7 +176,7 @@ class SharedGradients(BucketedGradients):
         self._check_source()
         total = (sum(self._world.share(self._weight)) or 1) if self._wire == torch.float16 else 1
         used = [parameter.grad is not None for parameter in self.parameters]
-        flags = np.concatenate([used, [self._sent_too_soon], self._rows.ravel()], dtype=np.float32)
+        flags = np.concatenate([used, [self._sent_too_soon], np.zeros(self._padding)], dtype=np.float32)
         while len(self._sent) < len(self._buckets):
             self._send(self.unit / total, flags)
         for bucket, (work, sent) in zip(self._buckets, self._sent, strict=True):

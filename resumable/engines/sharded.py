@@ -22,14 +22,14 @@ from resumable.engines.meta import InitialValues
 from resumable.engines.precision import Precision
 from resumable.errors import ResumableError
 from resumable.lifecycle.state.model_state import ModelState
-from resumable.lifecycle.state.optimizer_state import load_optimizer, optimizer_state, parameters_of
-from resumable.storage.bundle.pieces import Shard
-from resumable.storage.bundle.reader import Bundle
+from resumable.lifecycle.state.optimizer_state import parameters_of
+from resumable.lifecycle.state.sharded_models import ShardedModels
 
 
 class ShardedEngine(Engine):
     needs_lockstep = True
     shows_gradients = False
+    models_class = ShardedModels
 
     def __init__(self, world: World, precision: Precision) -> None:
         super().__init__(world, precision)
@@ -83,7 +83,7 @@ class ShardedEngine(Engine):
             yield
 
     def _optimizer_sizes(self) -> list[int]:
-        return [len(optimizer.param_groups) for optimizer in self._optimizers.values()]
+        return [len(optimizer.param_groups) for optimizer in self.models.optimizers.values()]
 
     def backward(self, loss: torch.Tensor, weight: float, optimizers: Sequence[Optimizer], last: bool) -> None:
         require_gradient(loss)
@@ -96,7 +96,7 @@ class ShardedEngine(Engine):
         self._multiplier = 1.0
         if self.precision.is_scaled:
             self._multiplier = (max(self.world.share(weight)) if self._equal_shares else weight) or 1.0
-        others = (optimizer for optimizer in self._optimizers.values() if optimizer not in optimizers)
+        others = (optimizer for optimizer in self.models.optimizers.values() if optimizer not in optimizers)
         self._spared, self._is_weightless = {p for other in others for p in parameters_of(other)}, not weight
         try:
             with self.precision.autocast(enabled=False):
@@ -135,56 +135,6 @@ class ShardedEngine(Engine):
         for fragment in parameters_of(optimizer):
             fragment.grad = None
             self._used.discard(fragment)
-
-    def state(self) -> dict[str, Any]:
-        names, layouts = self._names(), self._layouts()
-        optimizers = {name: optimizer_state(optimizer, names) for name, optimizer in self._optimizers.items()}
-        for packed in optimizers.values():
-            packed["shapes"] = {name: list(layouts[name][0].shape) for name in packed["shapes"]}
-            for name, entries in packed["state"].items():
-                packed["state"][name] = {key: self._to_write(item, *layouts[name]) for key, item in entries.items()}
-        if self.world.rank:
-            ranges = {name: {"state": _only_shards(packed["state"])} for name, packed in optimizers.items()}
-            return {**self.weights(), **ranges}
-        return {**self.weights(), **optimizers, "modes": self._modes()}
-
-    def _to_write(self, value: Any, shard: Shard, is_replicated: bool) -> Any:
-        if not isinstance(value, torch.Tensor) or value.shape != shard.tensor.shape:
-            return value
-        own = Shard(value, shard.start, shard.shape)
-        return own.share(self.world.rank, self.world.size) if is_replicated else own
-
-    def _load_optimizer(self, optimizer: Optimizer, bundle: Bundle, name: str, regrouped: bool) -> None:
-        layouts, into = self._layouts(), defaultdict[str, dict[str, Shard]](dict)
-        for parameter in layouts.keys() & bundle.keys(name, "state"):
-            shard = layouts[parameter][0]
-            for key, (shape, dtype) in bundle.forms(name, "state", parameter).items():
-                if shape == shard.shape and (shape or key not in _COUNTERS):
-                    into[parameter][key] = Shard(torch.empty_like(shard.tensor, dtype=dtype), shard.start, shape)
-        saved = bundle.load(name, into={"state": into}, strict=False)
-        for parameter, shape in saved["shapes"].items():
-            fits = parameter in layouts and shape == list(layouts[parameter][0].shape)
-            saved["shapes"][parameter] = list(layouts[parameter][0].tensor.shape) if fits else None
-        load_optimizer(optimizer, saved, self._names(), regrouped)
-
-    def _layouts(self) -> dict[str, tuple[Shard, bool]]:
-        """By the optimizers' names: this rank's range, and whether every rank has that."""
-        names = self._names()
-        return {
-            names[fragment]: (state.shards[name], name in state.replicated)
-            for state in self._models.values()
-            for name, fragment in state.fragments.items()
-        }
-
-
-# Beside a parameter with no dimensions, these look like one value for each element.
-_COUNTERS = ("step", "mu_product", "eta", "mu")
-
-
-def _only_shards(state: dict[str, dict[str, Any]]) -> dict[str, dict[str, Shard]]:
-    return {
-        name: {k: item for k, item in entries.items() if isinstance(item, Shard)} for name, entries in state.items()
-    }
 
 
 def _require_elementwise(optimizer: Optimizer, group: dict[str, Any], engine: str) -> None:

@@ -1,13 +1,13 @@
-"""Rank 0 tells the ledger, the curves and the terminal what happens. On other ranks this does nothing."""
+"""Rank 0 tells the ledger, the trackers and the console what happens."""
 
 import contextlib
 import functools
 import json
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from resumable.distributed.process_group import World
 from resumable.distributed.rendezvous import launcher
@@ -18,177 +18,276 @@ from resumable.history.progress import Progress
 from resumable.history.replay_check import recorded_fingerprints, step_fingerprint
 from resumable.history.throughput import Throughput
 from resumable.history.trackers.base import Opening, Tracker
-from resumable.history.trackers.console import Display
+from resumable.history.trackers.console import Console
 from resumable.history.trackers.tensorboard import TensorBoard
-from resumable.lifecycle.stop_requests import Watch
 from resumable.storage.append_only_file import AppendOnlyFile
 from resumable.storage.bundle.index import CheckpointId
 from resumable.storage.bundle.manifest import LARGEST_JSON
-from resumable.storage.checked_json import seal
 from resumable.storage.files import list_names, read_bytes, write_atomically
+from resumable.storage.folder_lock import Claim
 from resumable.storage.retry import with_retries
-from resumable.training.start import Start
 
 # The ledger restates all counters this often, so that a reader finds them near its end.
 _RESTATE_EVERY = 500
 
 
-# A step's seconds, those that it waited for data, and each rank's FIGURES.
-Timing = tuple[float, float, list[list[float]]]
+class StartFacts(NamedTuple):
+    """What the history says of a start.
+
+    Args:
+        number: The start's number, from 1.
+        parent: The checkpoint that it goes on from, or None at the beginning.
+        goes_back: Whether the user chose that checkpoint, and so gives up what came after it.
+        is_unchanged: Whether settings and data are as they were, so that replayed steps must come out the same.
+        notes: For the user.
+        description: The settings, the environment and the models, as in each manifest.
+        code: A hash of each of the user's source files.
+    """
+
+    number: int
+    parent: CheckpointId | None
+    goes_back: bool
+    is_unchanged: bool
+    notes: list[str]
+    description: Mapping[str, Any]
+    code: Mapping[str, str]
 
 
-class Recorder:
+class StepTiming(NamedTuple):
+    """How long a step took.
+
+    Args:
+        seconds: In all, without any validation.
+        seconds_waited: For data.
+        figures: Each rank's own figures, if there are several ranks.
+    """
+
+    seconds: float
+    seconds_waited: float
+    figures: list[list[float]]
+
+
+class HistoryWriter:
+    """Writes one start's history. Until `open`, and on every rank but 0, it does nothing.
+
+    Args:
+        claim: The start's claim on the run's folder.
+        world: The ranks.
+        console: Where messages go.
+        trackers: The user's, beside TensorBoard.
+        log_every: Steps between the points of the training curves.
+    """
+
     def __init__(
-        self,
-        watch: Watch,
-        world: World,
-        start: Start,
-        total_steps: int | None,
-        log_every: int,
-        trackers: Sequence[Tracker],
-        display: Display,
+        self, claim: Claim, world: World, console: Console, trackers: Sequence[Tracker], log_every: int
     ) -> None:
-        self._watch, self._folder = watch, watch.claim.run
-        self._world, self._start = world, start
-        self._total_steps, self._log_every = total_steps, log_every
-        self._display, self._curves, self._trackers = display, TensorBoard(watch.claim), list(trackers)
+        self._claim = claim
+        self._world = world
+        self._console = console
+        self._tensorboard = TensorBoard(claim)
+        self._other_trackers = list(trackers)
+        self._log_every = log_every
+        self._throughput = Throughput(world)
         self._ledger: AppendOnlyFile | None = None
-        self._recorded: dict[int, str] = {}
-        self._gauges = Throughput(world)
+        self._start = 0
+        self._first_fingerprints: dict[int, str] = {}  # By step, of those that this start replays.
         self._notes: list[str] = []
-        self._noting: threading.Thread | None = None
+        self._note_writer: threading.Thread | None = None
 
     @property
     def is_open(self) -> bool:
+        """Whether this rank is writing the ledger."""
         return self._ledger is not None
 
-    def open(self) -> None:
-        if self._world.rank:
-            return
-        folder, start, progress = self._folder, self._start, self._start.progress
-        parent = start.past["start"] if start.resumed else 0
-        cause = f"{'gone back to' if start.goes_back else 'resumed from'} {CheckpointId(parent, progress.step).name}"
-        opening = {"cause": cause if parent else "from the beginning", "parent": parent, "progress": vars(progress)}
-        opening |= {"total_steps": self._total_steps, "notes": start.notes, "launcher": launcher(), **start.description}
-        opening |= {"layout": start.plan.layout, "code": start.code}
-        line = first_line(opening)
-        assert self._watch.lease
-        with_retries(self._watch.lease.begin_writing)
-        if not start.has_changes:
-            self._recorded = with_retries(
-                lambda: recorded_fingerprints(folder, parent, progress.step, start.description)
+    def open(
+        self, facts: StartFacts, progress: Progress, total_steps: int | None, take_over: Callable[[], None]
+    ) -> None:
+        """On rank 0, begin the start's segment of the ledger and open the trackers.
+
+        Args:
+            facts: What there is to say of the start.
+            progress: Where the run is.
+            total_steps: The step at which it will end, if that is known.
+            take_over: Is called before the first write, and raises if the folder is no longer ours.
+        """
+        folder = self._claim.run
+        record = _start_record(facts, progress, total_steps)
+        line = first_line(record)
+        with_retries(take_over)
+        self._start = facts.number
+        if facts.is_unchanged:
+            self._first_fingerprints = with_retries(
+                lambda: recorded_fingerprints(folder, record["parent"], progress.step, facts.description)
             )
-        with_retries(lambda: _write_summary(folder / "run.json", start.description))
-        shown = 0 if start.goes_back else max(progress.step, with_retries(lambda: Ledger(folder).progress().step))
-        identity, settings = start.description["identity"], start.description["settings"]
-        recorded = functools.partial(values_since, folder, self._log_every)
-        facts = Opening(folder, identity, start.number, progress.step, shown, settings, recorded)
-        with_retries(lambda: self._curves.open(facts))
-        self._ledger = with_retries(lambda: open_segment(self._watch.claim, start.number, line))
-        self._display.begin(folder, start.description, progress, self._total_steps, start.notes)
-        self._tell_others("open", facts)
+        with_retries(lambda: _write_summary(folder / "run.json", facts.description))
+        last_logged = with_retries(lambda: Ledger(folder).progress().step)
+        opening = Opening(
+            folder=folder,
+            identity=facts.description["identity"],
+            start=facts.number,
+            step=progress.step,
+            shown_step=0 if facts.goes_back else max(progress.step, last_logged),
+            settings=facts.description["settings"],
+            recorded_since=functools.partial(values_since, folder, self._log_every),
+        )
+        with_retries(lambda: self._tensorboard.open(opening))
+        self._ledger = with_retries(lambda: open_segment(self._claim, facts.number, line))
+        self._console.begin(folder, record, progress)
+        self._tell_other_trackers("open", opening)
 
-    def show(self, kind: str, step: int, *arguments: Any) -> None:
-        """Call the trackers' method of that name."""
+    def step(
+        self, record: Record, progress: Progress, scores: Mapping[str, float], is_scored: bool, timing: StepTiming
+    ) -> None:
+        """Record a finished step.
+
+        Args:
+            record: The step's line of the ledger.
+            progress: Where the run is after it.
+            scores: Those of its values that validations inside the step gave.
+            is_scored: Whether it has the monitored score, which may have changed the counters.
+            timing: How long it took.
+        """
+        if not self._ledger:
+            return
+        values = record["values"]
+        fingerprint = step_fingerprint(values)
+        record["fingerprint"] = fingerprint
+        if is_scored or progress.step % _RESTATE_EVERY == 0:
+            record["progress"] = vars(progress)
+        self._ledger.append(encode(record))
+        if self._first_fingerprints.pop(progress.step, fingerprint) != fingerprint:
+            self._report_inexact_replay(progress.step)
+
+        self._throughput.add(record["samples"], record["weight"], *timing)
+        is_logged = progress.step % self._log_every == 0
+        if is_logged and self._throughput.is_due:
+            self.show("scalars", progress.step, values | self._throughput.read())
+            self.flush()
+        elif is_logged or scores:
+            self.show("scalars", progress.step, values if is_logged else dict(scores))
+        self._console.step(record, progress)
+        if scores:
+            self._console.scores(scores, progress)
+
+    def scores(self, scores: Mapping[str, float], progress: Progress, is_closing: bool) -> None:
+        """Record a validation that took place outside a step.
+
+        Args:
+            scores: Its values.
+            progress: Where the run is, with these scores counted.
+            is_closing: Whether it came after the run's end. A run that is extended then goes on without it.
+        """
+        if not self._ledger:
+            return
+        kind = "closing" if is_closing else "scores"
+        record = {"kind": kind, "step": progress.step, "values": storable(scores), "progress": vars(progress)}
+        self._ledger.append(encode(record))
+        self.show("scalars", progress.step, dict(scores))
+        self.flush()
+        self._console.scores(scores, progress)
+
+    def saved(self, checkpoint: CheckpointId) -> None:
+        """Record that `checkpoint` has been committed."""
+        if not self._ledger:
+            return
+        record = {"kind": "saved", "start": checkpoint.start, "step": checkpoint.step, "time": time.time()}
+        if checkpoint.weights_only:
+            record["weights_only"] = True
+        self._ledger.append(encode(record))
+
+    def note(self, text: str) -> None:
+        """Warn the user of `text`, and keep it for `resumable status`. It is written in the background."""
+        if not self._ledger:
+            return
+        self._console.warning(text)
+        self._notes.append(text)
+        all_notes = " ".join(self._notes)
+        earlier_writer = self._note_writer
+
+        def write() -> None:
+            if earlier_writer:
+                earlier_writer.join()
+            with contextlib.suppress(Exception):  # The next save reports a fault that lasts.
+                self._claim.require_intact()
+                add_note(self._claim.run, self._start, all_notes)
+
+        self._note_writer = threading.Thread(target=write, name="resumable-note", daemon=True)
+        self._note_writer.start()
+
+    def show(self, method: str, step: int, *arguments: Any) -> None:
+        """Call the `method` of that name on every tracker, with `step` and the other `arguments`."""
         if self._ledger:
-            getattr(self._curves, kind)(step, *arguments)
-            self._tell_others(kind, step, *arguments)
+            getattr(self._tensorboard, method)(step, *arguments)
+            self._tell_other_trackers(method, step, *arguments)
 
-    def _tell_others(self, method: str, *arguments: Any) -> None:
-        for tracker in list(self._trackers):
+    def flush(self) -> None:
+        """Write the points of the curves that wait in memory."""
+        if self._ledger:
+            self._tensorboard.flush()
+
+    def sync(self) -> None:
+        """Make all that has been flushed durable. A save's thread calls it."""
+        if self._ledger:
+            self._ledger.sync()
+            self._tensorboard.journal.sync()
+
+    def close(self, status: str, cause: str, progress: Progress, scores: Mapping[str, float]) -> None:
+        """Record how the start has ended.
+
+        Args:
+            status: Such as "completed" or "preempted".
+            cause: Why.
+            progress: Where the run is.
+            scores: Of the weights as they are now.
+        """
+        if not self._ledger:
+            return
+        with contextlib.closing(self._ledger), contextlib.closing(self._tensorboard.journal):
+            record = {"kind": "stop", "status": status, "cause": cause, "time": time.time()}
+            self._ledger.append(encode({**record, "progress": vars(progress), "scores": storable(scores)}))
+            self.flush()
+            self._console.end(status, cause, progress)
+            if self._note_writer:
+                self._note_writer.join()
+            # Only a finished run has no later start to make up for what is missing.
+            if status in ("completed", "early_stopped"):
+                with_retries(self.sync)
+            else:
+                self.sync()
+        self._tell_other_trackers("close", status)
+
+    def _tell_other_trackers(self, method: str, *arguments: Any) -> None:
+        for tracker in list(self._other_trackers):
             try:
                 with preserved(self._world.device):
                     getattr(tracker, method)(*arguments)
             except Exception as error:
-                self._trackers.remove(tracker)
-                self.say(f"{type(tracker).__name__} has failed. The run goes on without it: {error!r}", important=True)
+                self._other_trackers.remove(tracker)
+                self._console.warning(f"{type(tracker).__name__} has failed. The run goes on without it: {error!r}")
 
-    def say(self, text: str, important: bool = False) -> None:
-        if self._world.rank == 0:
-            self._display.say(text, important)
-
-    def step(
-        self, record: Record, progress: Progress, scores: Mapping[str, float], judged: bool, timing: Timing
-    ) -> None:
-        if not self._ledger:
-            return
-        self._gauges.add(record["samples"], record["weight"], *timing)
-        values = record["values"]
-        record["fingerprint"] = fingerprint = step_fingerprint(values)
-        if judged or progress.step % _RESTATE_EVERY == 0:
-            record["progress"] = vars(progress)
-        self._ledger.append(encode(record))
-        if self._recorded.pop(progress.step, fingerprint) != fingerprint:
-            self._report_drift(progress.step)
-        is_logged = progress.step % self._log_every == 0
-        if is_logged and self._gauges.is_due:
-            self.show("scalars", progress.step, values | self._gauges.read())
-            self.flush()
-        elif is_logged or scores:
-            self.show("scalars", progress.step, values if is_logged else dict(scores))
-        self._display.step(progress, record, scores)
-
-    def _report_drift(self, step: int) -> None:
-        self._recorded.clear()
-        text = (
+    def _report_inexact_replay(self, step: int) -> None:
+        self._first_fingerprints.clear()
+        self.note(
             f"NOT EXACT: step {step:,} differs from when it was first run. The code or the data has changed, or the "
-            "script keeps state that no bundle holds. `resumable check` finds out which."
+            "script keeps state that no checkpoint holds. `resumable check` finds out which."
         )
-        self.note(text)
 
-    def note(self, text: str) -> None:
-        """Say something that `resumable status` should show too. It is written in the background."""
-        if not self._ledger:
-            return
-        self.say(text, important=True)
-        self._notes.append(text)
-        earlier, notes = self._noting, " ".join(self._notes)
 
-        def write() -> None:
-            if earlier:
-                earlier.join()
-            with contextlib.suppress(Exception):  # The next save reports a fault that lasts.
-                self._watch.claim.require_intact()
-                add_note(self._folder, self._start.number, notes)
-
-        self._noting = threading.Thread(target=write, name="resumable-note", daemon=True)
-        self._noting.start()
-
-    def scores(self, scores: Mapping[str, float], progress: Progress, closing: bool) -> None:
-        if self._ledger:
-            record = {"kind": "closing" if closing else "scores", "step": progress.step, "values": storable(scores)}
-            self._ledger.append(encode({**record, "progress": vars(progress)}))
-            self.show("scalars", progress.step, dict(scores))
-            self.flush()
-            self._display.scores(progress, scores)
-
-    def flush(self) -> None:
-        if self._ledger:
-            self._curves.flush()
-
-    def sync(self) -> None:
-        """What has been flushed. A save's thread calls it."""
-        if self._ledger:
-            self._ledger.sync()
-            self._curves.journal.sync()
-
-    def saved(self, entry: CheckpointId) -> None:
-        if self._ledger:
-            record = {"kind": "saved", "start": entry.start, "step": entry.step, "time": time.time()}
-            self._ledger.append(seal(record | ({"weights_only": True} if entry.weights_only else {})))
-
-    def close(self, status: str, cause: str, progress: Progress, scores: Mapping[str, float]) -> None:
-        if self._ledger:
-            with contextlib.closing(self._ledger), contextlib.closing(self._curves.journal):
-                record = {"kind": "stop", "status": status, "cause": cause, "time": time.time()}
-                self._ledger.append(seal({**record, "progress": vars(progress), "scores": storable(scores)}))
-                self.flush()
-                self._display.end(status, cause, progress)
-                if self._noting:
-                    self._noting.join()
-                # Only a finished run has no later start to make up for what is missing.
-                with_retries(self.sync, time.sleep if status in ("completed", "early_stopped") else lambda pause: True)
-            self._tell_others("close", status)
+def _start_record(facts: StartFacts, progress: Progress, total_steps: int | None) -> Record:
+    if facts.parent:
+        cause = f"{'gone back to' if facts.goes_back else 'resumed from'} {facts.parent.name}"
+    else:
+        cause = "from the beginning"
+    return {
+        "cause": cause,
+        "parent": facts.parent.start if facts.parent else 0,
+        "progress": vars(progress),
+        "total_steps": total_steps,
+        "notes": facts.notes,
+        "launcher": launcher(),
+        **facts.description,
+        "code": facts.code,
+    }
 
 
 def _write_summary(path: Path, description: Mapping[str, Any]) -> None:

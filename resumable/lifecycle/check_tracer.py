@@ -5,47 +5,70 @@ import os
 import signal
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
+from resumable.data.source import StepBatches
 from resumable.history.progress import Progress
-from resumable.lifecycle.check_plan import VARIABLE
+from resumable.lifecycle.check_plan import BY_CHECK, VARIABLE
+from resumable.lifecycle.stop_requests import SAVE, Action, Request
 from resumable.storage.bundle.state_tree import digest
 
-if TYPE_CHECKING:
-    from resumable.data.indexed_source import Share
-    from resumable.training.parts import Parts
 
+class CheckTracer:
+    """Writes a hash of every part of the state after each step, for the check to compare between runs.
 
-class Probe:
-    def __init__(self, parts: "Parts", start: int) -> None:
+    Args:
+        start: This start's number, which says where the check wants it killed.
+        rank: This process's rank.
+    """
+
+    def __init__(self, start: int, rank: int) -> None:
         plan = json.loads(os.environ[VARIABLE])
-        self._parts, self._start, self._folder, self.last_step = parts, start, Path(plan["folder"]), plan["steps"]
-        self.save_step = plan["saves"][start - 1] if start <= len(plan["saves"]) else None
-        self._seen: dict[str, str] = {}
+        self._start = start
+        self._rank = rank
+        self._folder = Path(plan["folder"])
+        self._last_step = plan["steps"]
+        self._save_step = plan["saves"][start - 1] if start <= len(plan["saves"]) else None
+        self._of_last_step: dict[str, str] = {}
 
-    def see(self, share: "Share", values: Mapping[str, float]) -> None:
-        self._seen = {"batch": digest(share.fingerprints()), **_spelled(values)}
+    def see_step(self, batches: StepBatches, values: Mapping[str, float]) -> None:
+        """Note the `batches` that a step had, and the `values` that it gave."""
+        self._of_last_step = {"batch": digest(batches.fingerprints()), **_spelled(values)}
 
-    def note(self, progress: Progress, scores: Mapping[str, float]) -> None:
-        """The state between two steps, with what has been seen of the step before. Every rank calls it."""
-        hashes, rank = self._seen | _spelled(scores), self._parts.world.rank
-        for name, part in self._parts.state(progress).items():
+    def trace(self, state: Mapping[str, Any], progress: Progress, scores: Mapping[str, float]) -> None:
+        """Write down the run as it is between two steps.
+
+        Args:
+            state: This rank's part of a checkpoint.
+            progress: Where the run is.
+            scores: Of the present weights.
+        """
+        hashes = self._of_last_step | _spelled(scores)
+        for name, part in state.items():
             if name == "ranks":
-                hashes |= {key: digest(item) for key, item in part[str(rank)].items()}
+                hashes |= {key: digest(item) for key, item in part[str(self._rank)].items()}
             elif isinstance(part, dict) and not name.startswith("tracked."):
                 hashes |= {f"{name} {key}": digest(item) for key, item in part.items()}
             else:
                 hashes[name] = digest(part)
-        place = {"start": self._start, "rank": rank, "step": progress.step, "epoch": progress.epoch}
-        with (self._folder / f"trace-{rank}.jsonl").open("a") as file:
-            print(json.dumps({**place, "begins": not self._seen, "parts": hashes}), file=file)
+        place = {"start": self._start, "rank": self._rank, "step": progress.step, "epoch": progress.epoch}
+        with (self._folder / f"trace-{self._rank}.jsonl").open("a") as file:
+            print(json.dumps({**place, "begins": not self._of_last_step, "parts": hashes}), file=file)
 
-    def kill_if_due(self, step: int, finish_saving: Callable[[], None]) -> None:
-        if self.save_step is not None and step > self.save_step:
+    def follow_plan(self, step: int, finish_saving: Callable[[], None]) -> set[Request]:
+        """Do what the check wants after `step`: die once `finish_saving` has returned, or give the requests for it."""
+        if self._save_step is not None and step > self._save_step:
             finish_saving()
             os.kill(os.getpid(), signal.SIGKILL)
+        requests = set()
+        if step == self._save_step:
+            requests.add(SAVE)
+        if step >= self._last_step:
+            requests.add(Request(Action.PREEMPT, BY_CHECK))
+        return requests
 
     def finish(self) -> None:
+        """Tell the check that the script has got to the end of its steps."""
         (self._folder / "finished").touch()
 
 

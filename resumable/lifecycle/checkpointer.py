@@ -1,28 +1,27 @@
-"""When to save, and saving in the background."""
+"""Saving in the background. Each rank writes its part in a thread, and rank 0's thread commits and then prunes."""
 
 import contextlib
 import functools
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from resumable import garbage_collection
-from resumable.engines import Engine
+from resumable.distributed.process_group import World
 from resumable.errors import ResumableError
 from resumable.history.checkpoints import Checkpoints
-from resumable.history.writer import Recorder
+from resumable.history.writer import HistoryWriter
 from resumable.lifecycle.best_score import Standing
-from resumable.lifecycle.stop_requests import Watch
+from resumable.lifecycle.launch import Launch
 from resumable.storage.bundle import manifest
 from resumable.storage.bundle.index import CheckpointId
 from resumable.storage.bundle.retention import Kept, Retention
 from resumable.storage.bundle.snapshot import Snapshot
 from resumable.storage.bundle.writer import Part, Receipt, collect, commit, hand_in
 from resumable.storage.retry import is_storage_fault, with_retries
-from resumable.training.start import Start
 
 T = TypeVar("T")
 
@@ -30,155 +29,209 @@ T = TypeVar("T")
 _LAST_WAIT = 5.0
 
 
-class Saver:
-    """Each rank writes its part in a thread; rank 0's thread commits, and only then prunes. One save at a time."""
+class _Save(NamedTuple):
+    """One checkpoint on its way to the disk."""
 
-    def __init__(self, run: Path, start: Start, engine: Engine, watch: Watch, retention: Retention) -> None:
-        world = engine.world
-        self._catalogue, self._world, self._watch, self._retention = Checkpoints(run), world, watch, retention
-        folders = world.on_first(self._catalogue.folders)
-        committed = world.on_first(lambda: [e for e in folders if manifest.is_committed(self._catalogue.path(e))])
-        self._kept: Kept = [item for item in start.kept if CheckpointId(*item[:2]) in committed]
-        # What a kill left: bundles that were due to be pruned, and ones that were never committed.
-        self._litter = [CheckpointId(*item) for item in start.past.get("pruned", [])]
-        self._litter += [e for e in folders if e.start < start.number and (e not in committed or e.weights_only)]
-        self._snapshot, self._engine = Snapshot(), engine
-        self._files = start.files  # Known to be sound: just verified, or written by this start.
-        self._thread, self._give_up = ThreadPoolExecutor(1, "resumable-save"), threading.Event()
-        self._pending: tuple[CheckpointId, Future[None]] | None = None
+    checkpoint: CheckpointId
+    folder: Path
+    part: Part
+    writers: list[int]  # The ranks that write a part.
+    info: dict[str, Any]
+    to_delete: list[CheckpointId]  # Once it is committed.
+    began: float
 
-    def wants(self, standing: Standing | None) -> bool:
+
+class Checkpointer:
+    """Writes a start's checkpoints, one at a time. Every rank makes one.
+
+    Args:
+        launch: The start's folder, and what it found there.
+        retention: Which checkpoints to keep.
+        world: The ranks.
+        history: Must be durable up to a checkpoint's step before that is committed.
+    """
+
+    def __init__(self, launch: Launch, retention: Retention, world: World, history: HistoryWriter) -> None:
+        origin = launch.origin
+        self._folder = launch.folder
+        self._console = launch.console
+        self._listener = launch.listener
+        self._retention = retention
+        self._world = world
+        self._history = history
+        self._checkpoints = Checkpoints(launch.path)
+
+        present, committed = world.on_first(lambda: (self._checkpoints.folders(), self._checkpoints.committed()))
+        self._kept: Kept = [item for item in origin.past.get("kept", []) if CheckpointId(*item[:2]) in committed]
+        # What a kill has left: checkpoints that were due to be pruned, and ones that were never committed.
+        self._litter = [CheckpointId(*item) for item in origin.past.get("pruned", [])]
+        for checkpoint in present:
+            if checkpoint.start < origin.start and (checkpoint not in committed or checkpoint.weights_only):
+                self._litter.append(checkpoint)
+        # Files that a later checkpoint may name again. They are known to be sound: just verified, or written by us.
+        self._sound_files = origin.checkpoint.manifest.files if origin.checkpoint else {}
+
+        self._snapshot = Snapshot()
+        self._thread = ThreadPoolExecutor(1, "resumable-save")
+        self._give_up = threading.Event()
+        self._pending: tuple[Path, Future[None]] | None = None
+
+    @property
+    def newest_standing(self) -> Standing | None:
+        """The standing of the newest kept checkpoint, if it has a score."""
+        standing = self._kept[-1][2] if self._kept else None
+        return (standing[0], standing[1]) if standing else None
+
+    def would_keep(self, standing: Standing | None) -> bool:
+        """Whether a checkpoint with this `standing` would be among the best."""
         return standing is not None and self._retention.admits(self._kept, standing)
 
     def forget_scores(self) -> None:
-        """For when later scores cannot be compared with those of the kept bundles."""
+        """Treat the kept checkpoints as unscored, as later scores cannot be compared with theirs."""
         self._kept = [[start, step, None] for start, step, _ in self._kept]
 
     @garbage_collection.paused()
     def save(
         self,
-        entry: CheckpointId,
+        checkpoint: CheckpointId,
         state: dict[str, Any],
-        info: dict[str, Any],
+        info: Mapping[str, Any],
         standing: Standing | None,
-        recorder: Recorder,
-        prunes: bool,
+        delete_old: bool,
     ) -> None:
-        """Returns once training may go on. Every rank calls it. A state that may be spoilt `prunes` no other."""
+        """Copy the state to host memory and write it in the background. Call it on every rank.
+
+        Args:
+            checkpoint: The new checkpoint's name.
+            state: This rank's part of it.
+            info: For its manifest.
+            standing: Of its monitored score, if it has one.
+            delete_old: Pass False while steps are being skipped, as the weights may be corrupt.
+        """
         self.wait()
-        recorder.flush()
+        self._history.flush()
         began = time.monotonic()
-        part = self._world.together(lambda: Part(state, self._world.rank, label=f"{entry.start}_{entry.step}"))
-        part.reuse(self._files)
-        writers = [rank for rank, writes in enumerate(self._world.gather(bool(state))) if writes or not rank]
+        label = f"{checkpoint.start}_{checkpoint.step}"
+        part = self._world.together(lambda: Part(state, self._world.rank, label=label))
+        part.reuse(self._sound_files)
+        has_state = self._world.gather(bool(state))
+        writers = [rank for rank, writes in enumerate(has_state) if writes or rank == 0]
         part.detach(self._snapshot)
-        folder, pruned = self._catalogue.path(entry), []
-        if not entry.weights_only:
-            candidates = [*self._kept, [entry.start, entry.step, list(standing) if standing else None]]
-            self._kept = self._retention.select(candidates) if prunes else candidates
-            pruned = [*self._litter, *(CheckpointId(*item[:2]) for item in candidates if item not in self._kept)]
-            info, self._litter = {**info, "kept": self._kept, "pruned": pruned[len(self._litter) :]}, []
 
-        claim = self._watch.claim
+        info = dict(info)
+        to_delete: list[CheckpointId] = []
+        if not checkpoint.weights_only:
+            pruned = self._keep(checkpoint, standing, delete_old)
+            info |= {"kept": self._kept, "pruned": pruned}
+            to_delete = self._litter + pruned
+            self._litter = []
 
-        def retrying(work: Callable[[], T]) -> T:
-            def announce(pause: float) -> bool:
-                recorder.say(f"Writing {folder} failed. Trying again in {pause:g} s.", important=True)
-                return self._give_up.wait(pause)
-
-            return with_retries(work, announce)
-
-        def write() -> Receipt:
-            # In a folder that was deleted and used again, this bundle's name may be another run's.
-            retrying(claim.require_intact)
-            own = retrying(lambda: part.write(folder))
-            self._files = own["files"]
-            return collect(folder, own, writers, writers.index(part.rank), self._give_up)
-
-        def write_and_hand_in() -> None:
-            receipt = write()
-            retrying(claim.require_intact)
-            retrying(lambda: hand_in(folder, part.rank, receipt))
-
-        def write_and_commit() -> None:
-            lease = self._watch.lease
-            assert lease
-            try:
-                receipt = write()
-                retrying(recorder.sync)  # History up to this step is on the disk before anything can resume from it.
-                retrying(lease.confirm)
-            except Exception:
-                with contextlib.suppress(Exception):  # The first error is the one to see.
-                    claim.require_intact()
-                    self._remove([entry])  # Half a bundle should not hold on to a disk's last free space.
-                raise
-            retrying(lambda: commit(folder, receipt, info))
-            recorder.saved(entry)
-            # Again, as a start that took over just before the commit may be loading what is about to be pruned.
-            retrying(lease.confirm)
-            self._remove(pruned)
-            try:
-                manifest.remove_unnamed_shared(folder.parent, receipt["files"])
-            except Exception as error:
-                if not is_storage_fault(error):  # Or else the next save tries again.
-                    raise
-            self._watch.save_seconds = max(self._watch.save_seconds, time.monotonic() - began)
-
-        if self._world.rank == 0:
-            self._pending = entry, self._thread.submit(write_and_commit)
-        elif state:
-            self._pending = entry, self._thread.submit(write_and_hand_in)
-
-    def _remove(self, entries: list[CheckpointId]) -> None:
-        for entry in entries:
-            try:
-                manifest.remove(self._catalogue.path(entry))
-            except Exception as error:
-                if not is_storage_fault(error):
-                    raise
-                self._litter.append(entry)
+        save = _Save(checkpoint, self._checkpoints.path(checkpoint), part, writers, info, to_delete, began)
+        if self._world.rank in writers:
+            work = self._write_and_commit if self._world.rank == 0 else self._write_and_hand_in
+            self._pending = save.folder, self._thread.submit(work, save)
 
     def check(self) -> None:
         """Raise if the save in the background has failed."""
-        if self._pending and self._pending[1].done():
-            self._collect()
+        if not (self._pending and self._pending[1].done()):
+            return
+        folder, result = self._pending
+        self._pending = None
+        if (error := result.exception()) and is_storage_fault(error):
+            raise ResumableError(
+                f"Saving {folder} failed: {error}. Earlier checkpoints are intact. Fix the storage, and resume.",
+                kind="save_failed",
+            ) from error
+        result.result()
 
     def wait(self) -> None:
-        """Until the last save is committed. Every rank calls it, and every rank hears of a failure."""
+        """Wait until the last save is committed. Every rank calls it, and every rank hears of a failure."""
         # In rounds, as a rank would otherwise wait in vain for a part that another could not write.
-        while any(self._world.each(self._is_busy)):
+        while self._is_any_rank_busy(patience=1.0):
             pass
 
     def wait_unless_stuck(self) -> bool:
-        """Like `wait`, but returns False as soon as the last save is stuck on a store that does not answer."""
+        """Wait like `wait`, but return False as soon as the last save is stuck on a store that does not answer."""
         while True:
-            is_silent = self._world.on_first(lambda: self._watch.store_is_silent)
-            if not any(self._world.each(functools.partial(self._is_busy, 0.0 if is_silent else 1.0))):
+            is_silent = self._world.on_first(lambda: self._listener.store_is_silent)
+            if not self._is_any_rank_busy(patience=0.0 if is_silent else 1.0):
                 return True
             if is_silent:
                 return False
 
-    def _is_busy(self, patience: float = 1.0) -> bool:
-        if self._pending:
-            wait([self._pending[1]], timeout=patience)
-        self.check()
-        return self._pending is not None
-
-    def _collect(self) -> None:
-        if self._pending:
-            (entry, result), self._pending = self._pending, None
-            if (error := result.exception()) and is_storage_fault(error):
-                raise ResumableError(
-                    f"Saving {self._catalogue.path(entry)} failed: {error}. Earlier bundles are intact: "
-                    "mend the storage and resume.",
-                    kind="save_failed",
-                ) from error
-            result.result()
-
     def close(self) -> None:
-        """A save under way is finished, unless it waits for a rank that may be dead."""
+        """Finish a save that is under way, unless it waits for a rank that may be dead."""
         timer = threading.Timer(_LAST_WAIT, self._give_up.set)
         timer.start()
         self._thread.shutdown()
         timer.cancel()
         self._snapshot.close()
+
+    def _keep(self, checkpoint: CheckpointId, standing: Standing | None, delete_old: bool) -> list[CheckpointId]:
+        """Add a checkpoint to the kept ones, and return those that make way for it."""
+        candidates = [*self._kept, [checkpoint.start, checkpoint.step, list(standing) if standing else None]]
+        self._kept = self._retention.select(candidates) if delete_old else candidates
+        return [CheckpointId(*item[:2]) for item in candidates if item not in self._kept]
+
+    def _is_any_rank_busy(self, patience: float) -> bool:
+        def is_busy() -> bool:
+            if self._pending:
+                wait([self._pending[1]], timeout=patience)
+            self.check()
+            return self._pending is not None
+
+        return any(self._world.each(is_busy))
+
+    # The rest runs in the background thread.
+
+    def _write(self, save: _Save) -> Receipt:
+        """Write this rank's part, and wait for the receipts of the ranks that report to this one."""
+        # In a folder that was deleted and used again, this checkpoint's name may be another run's.
+        self._retrying(save, self._folder.claim.require_intact)
+        own = self._retrying(save, functools.partial(save.part.write, save.folder))
+        self._sound_files = own["files"]
+        return collect(save.folder, own, save.writers, save.writers.index(self._world.rank), self._give_up)
+
+    def _write_and_hand_in(self, save: _Save) -> None:
+        receipt = self._write(save)
+        self._retrying(save, self._folder.claim.require_intact)
+        self._retrying(save, functools.partial(hand_in, save.folder, self._world.rank, receipt))
+
+    def _write_and_commit(self, save: _Save) -> None:
+        try:
+            receipt = self._write(save)
+            # History up to this step is on the disk before anything can resume from it.
+            self._retrying(save, self._history.sync)
+            self._retrying(save, self._folder.confirm)
+        except Exception:
+            with contextlib.suppress(Exception):  # The first error is the one to see.
+                self._folder.claim.require_intact()
+                self._delete([save.checkpoint])  # Half a checkpoint should not hold on to a disk's last free space.
+            raise
+        self._retrying(save, functools.partial(commit, save.folder, receipt, save.info))
+        self._history.saved(save.checkpoint)
+        # Again, as a start that took over just before the commit may be loading what is about to be pruned.
+        self._retrying(save, self._folder.confirm)
+        self._delete(save.to_delete)
+        try:
+            manifest.remove_unnamed_shared(save.folder.parent, receipt["files"])
+        except Exception as error:
+            if not is_storage_fault(error):  # Otherwise the next save tries again.
+                raise
+        self._listener.note_save(time.monotonic() - save.began)
+
+    def _retrying(self, save: _Save, work: Callable[[], T]) -> T:
+        def pause_unless_given_up(seconds: float) -> bool:
+            self._console.warning(f"Writing {save.folder} failed. Trying again in {seconds:g} s.")
+            return self._give_up.wait(seconds)
+
+        return with_retries(work, pause_unless_given_up)
+
+    def _delete(self, checkpoints: list[CheckpointId]) -> None:
+        for checkpoint in checkpoints:
+            try:
+                manifest.remove(self._checkpoints.path(checkpoint))
+            except Exception as error:
+                if not is_storage_fault(error):
+                    raise
+                self._litter.append(checkpoint)

@@ -1,51 +1,82 @@
-"""All that may ask a run to save or to end from outside: signals, the clock, the command, and a later start."""
+"""All that may ask a run to save or to end: the script, signals, the clock, the command, and a later start."""
 
 import contextlib
+import enum
 import math
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 from resumable.distributed import slurm
 from resumable.distributed.signals import BY_CTRL_C, Signals
 from resumable.errors import EXIT_PREEMPTED
 from resumable.storage.files import is_remote, list_names
-from resumable.storage.folder_lock import Claim, Lease
+from resumable.storage.folder_lock import Lease
 from resumable.storage.request_files import Inbox
 
-PREEMPT = "preempt:"  # A request, followed by its cause.
-BY_CALL, BY_COMMAND, BY_CLOCK = "run.preempt() was called", "`resumable stop`", "the time limit is near"
-# Whatever the job's record says, these ask Slurm for another turn.
-WANTS_REQUEUE = (BY_CALL, BY_CLOCK, "SIGUSR1", "SIGUSR2")
+# Causes of a preemption. Ledgers store them, and later starts compare them.
+BY_CALL = "run.preempt() was called"
+BY_COMMAND = "`resumable stop`"
+BY_CLOCK = "the time limit is near"
 
 _EXIT_SECONDS = 30.0
 # How long a run that has to end waits for a silent store. Slurm, torchrun and Kubernetes all kill it after 30 s.
 _PATIENCE_WITH_STORE = 20.0
 
 
-def cause_in(requests: set[str]) -> str | None:
-    return min((request.removeprefix(PREEMPT) for request in requests if request.startswith(PREEMPT)), default=None)
+class Action(enum.Enum):
+    """What a request asks for when the step ends."""
+
+    SAVE = "save, and go on"
+    STOP = "finish the run, as early stopping does"
+    PREEMPT = "save, and exit with 75"
 
 
-class Watch:
-    """Each rank hears signals. Rank 0, which holds the lease, also reads the clock and the mail."""
+class Request(NamedTuple):
+    """One rank's wish, which all ranks obey.
 
-    claim: Claim  # On every rank, once the folder is taken.
+    Args:
+        action: What to do.
+        cause: Why, for a preemption.
+    """
+
+    action: Action
+    cause: str = ""
+
+
+SAVE = Request(Action.SAVE)
+STOP = Request(Action.STOP)
+
+
+def preemption_in(requests: Iterable[Request]) -> str | None:
+    """The cause of a preemption among `requests`, if there is one. Every rank picks the same of several."""
+    return min((request.cause for request in requests if request.action is Action.PREEMPT), default=None)
+
+
+class Listener:
+    """Hears what comes from outside. Each rank hears signals, and rank 0 also reads the clock and the request files.
+
+    Args:
+        run: The run's folder.
+        time_limit: The seconds from now that the process may take, or None.
+    """
 
     def __init__(self, run: Path, time_limit: float | None) -> None:
-        self._run, self.signals = run, Signals()
-        self.lease: Lease | None = None
-        self.save_seconds = 0.0  # The longest that a save has taken.
+        self.signals = Signals()
+        self._run = run
+        self._lease: Lease | None = None
         self._inbox: Inbox | None = None
+        self._cause: str | None = None  # Of a preemption that no signal to this process has asked for.
+        self._closed = threading.Event()
         self._began = time.monotonic()
         self._deadline = self._began + (time_limit or math.inf)
-        self._cause: str | None = None
-        self._polled: float | None = None
-        self._longest_gap = 0.0
-        self._has_timed_save = False
-        self._closed = threading.Event()
+        self._last_poll: float | None = None
+        self._longest_step = 0.0
+        self._longest_save = 0.0
+        self._has_asked_to_time_a_save = False
 
     def open(self, requeue: Callable[[str], None]) -> None:
         """Begin to listen. `requeue` gets the cause if the process has to end without saving."""
@@ -53,53 +84,66 @@ class Watch:
         if is_remote(self._run):
             threading.Thread(target=self._guard_exit, args=(requeue,), name="resumable-exit", daemon=True).start()
 
+    def lead(self, lease: Lease) -> None:
+        """On rank 0, which holds the `lease`: also listen to the folder and to Slurm's clock."""
+        self._lease = lease
+        self._inbox = Inbox(lease.claim)
+        if end := slurm.end_time():
+            self._deadline = min(self._deadline, time.monotonic() + end - time.time())
+
     def close(self) -> None:
         """Stop listening, and put the process's own signal handlers back."""
         self._closed.set()
+        if self._inbox:
+            self._inbox.close()
         self.signals.restore()
-
-    def lead(self, lease: Lease, cleanup: contextlib.ExitStack) -> None:
-        """On rank 0: also listen to the folder and to Slurm's clock, until `cleanup` ends."""
-        self.lease = lease
-        self._inbox = cleanup.enter_context(contextlib.closing(Inbox(lease.claim)))
-        if end := slurm.end_time():
-            self._deadline = min(self._deadline, time.monotonic() + end - time.time())
 
     @property
     def store_is_silent(self) -> bool:
         """Whether rank 0 has had no answer from the storage for some seconds."""
         return self._inbox is not None and self._inbox.store_is_silent
 
-    def poll(self) -> set[str]:
-        """This rank's requests. From the first call on there is work to lose, so signals wait for the next."""
+    def poll(self) -> set[Request]:
+        """This rank's requests. From the first call on there is work to lose, so a signal waits for the next call."""
         self.signals.defer()
-        requests = self._lead() if self.lease else set()
+        requests = set()
+        if self._lease and self._inbox:
+            self._lease.raise_if_lost()
+            commands = self._inbox.take()
+            if "stop" in commands:
+                self._cause = BY_COMMAND
+            wants_save = self._read_clock()
+            if wants_save or "save" in commands:
+                requests.add(SAVE)
         if cause := self.signals.cause or self._cause:
-            requests.add(PREEMPT + cause)
+            requests.add(Request(Action.PREEMPT, cause))
         return requests
 
-    def hear(self, cause: str) -> None:
-        """Note that the ranks have agreed to end, which another rank may have asked for."""
+    def note_preemption(self, cause: str) -> None:
+        """Note that the ranks have agreed to end for `cause`, which another rank may have heard of."""
         self._cause = self._cause or cause
 
-    def _lead(self) -> set[str]:
-        assert self.lease and self._inbox
-        self.lease.raise_if_lost()
+    def note_save(self, seconds: float) -> None:
+        """Note that a save has taken `seconds`, which the last save before the time limit will need too."""
+        self._longest_save = max(self._longest_save, seconds)
+
+    def _read_clock(self) -> bool:
+        """Ask to end if the time limit is near. Returns whether to save once, to learn how long that takes."""
+        if self._deadline == math.inf:
+            return False
         now = time.monotonic()
-        self._longest_gap, self._polled = max(self._longest_gap, now - (self._polled or now)), now
-        requests = self._inbox.take()
-        if "stop" in requests:
-            self._cause, requests = BY_COMMAND, set()
-        if self._deadline < math.inf:
-            budget = self._deadline - self._began
-            # Until the next look, a save that may be under way, the last save, and leaving.
-            needed = 2 * (self._longest_gap + self.save_seconds) + min(_EXIT_SECONDS, budget / 10)
-            if now + needed >= self._deadline:
-                self._cause = self._cause or BY_CLOCK
-            elif now > self._began + budget / 2 and not (self.save_seconds or self._has_timed_save):
-                self._has_timed_save = True
-                requests.add("save")
-        return requests
+        self._longest_step = max(self._longest_step, now - (self._last_poll or now))
+        self._last_poll = now
+        budget = self._deadline - self._began
+        # Until the next look, a save that may be under way, the last save, and leaving.
+        needed = 2 * (self._longest_step + self._longest_save) + min(_EXIT_SECONDS, budget / 10)
+        if now + needed >= self._deadline:
+            self.note_preemption(BY_CLOCK)
+            return False
+        if now < self._began + budget / 2 or self._longest_save or self._has_asked_to_time_a_save:
+            return False
+        self._has_asked_to_time_a_save = True
+        return True
 
     def _guard_exit(self, requeue: Callable[[str], None]) -> None:
         """End a process that has been told to end, but is stuck on a store that does not answer.
@@ -110,15 +154,14 @@ class Watch:
         while not self._closed.wait(0.25):
             cause = self.signals.cause or self._cause
             # A second Ctrl-C quits at once anyway, and unlike this it spares a notebook.
-            if cause in (None, BY_CTRL_C) or self._store_answers() or self._closed.is_set():
+            if cause is None or cause == BY_CTRL_C or self._store_answers() or self._closed.is_set():
                 continue
-            assert cause
             message = (
                 f"The store has not answered for {_PATIENCE_WITH_STORE:g} s, so the run ends without saving ({cause}). "
-                "A resume goes on from its last bundle.\n"
+                "A resume goes on from its last checkpoint.\n"
             )
             with contextlib.suppress(OSError):
-                os.write(2, message.encode())
+                os.write(2, message.encode())  # The stuck thread may hold the locks of logging.
             try:
                 requeue(cause)
             finally:
@@ -127,11 +170,11 @@ class Watch:
     def _store_answers(self) -> bool:
         answered = threading.Event()
 
-        def ask() -> None:
+        def keep_asking() -> None:
             while not (answered.is_set() or self._closed.wait(1)):
                 with contextlib.suppress(Exception):
                     list_names(self._run / "requests")
                     answered.set()
 
-        threading.Thread(target=ask, name="resumable-ask", daemon=True).start()
+        threading.Thread(target=keep_asking, name="resumable-ask", daemon=True).start()
         return answered.wait(_PATIENCE_WITH_STORE)

@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import torch
 
 from resumable.data.loader import Loader, check_loader
+from resumable.data.source import data_settings
 from resumable.data.step_plan import StepPlan
 from resumable.data.workers import BatchRequest
 from resumable.distributed.seeding import Seeds, preserved
 from resumable.errors import ResumableError
 from resumable.history.ledger import Ledger, Record
 from resumable.history.run_view import read
-from resumable.lifecycle.settings import data_settings, describe_changes
+from resumable.lifecycle.compatibility import describe_changes
 
 
 class MicroBatch(NamedTuple):

@@ -1,384 +1,245 @@
-"""The steps of a run, and all that happens between two of them: record, validate, judge, save, stop."""
+"""Our training loop, as a client of the life cycle. Read `Loop.steps` first."""
 
-import contextlib
 import functools
 import time
-from collections.abc import Generator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Generator, Mapping
 from typing import Any
 
+from resumable.data.indexed_source import IndexedSource
 from resumable.data.loader import Loader
+from resumable.data.source import BatchSource
+from resumable.data.stream_source import StreamSource
 from resumable.distributed.process_group import agreed, is_agreed
 from resumable.distributed.seeding import seed_all
-from resumable.errors import Diverged, Preempted, ResumableError, SampleError
-from resumable.history.ledger import storable
-from resumable.history.trackers.base import Tracker
-from resumable.history.trackers.console import Display
-from resumable.history.writer import Recorder
-from resumable.lifecycle.best_score import BestScore, Standing, forget_scores
-from resumable.lifecycle.check_plan import BY_CHECK, is_checking
-from resumable.lifecycle.check_tracer import Probe
-from resumable.lifecycle.checkpointer import Saver
-from resumable.lifecycle.save_policy import Cadence
+from resumable.engines import Batching
+from resumable.errors import ResumableError
+from resumable.history.progress import Progress
+from resumable.lifecycle.ending import is_failure
+from resumable.lifecycle.options import RunPlan, ScoreOptions, optional_count
 from resumable.lifecycle.state.validation_data import ValidationData
-from resumable.lifecycle.stop_requests import BY_CLOCK, PREEMPT, Watch, cause_in
-from resumable.storage.bundle.index import CheckpointId
-from resumable.storage.bundle.retention import Retention
-from resumable.storage.retry import with_retries
-from resumable.training.options import Options
-from resumable.training.parts import Parts
-from resumable.training.start import Start
+from resumable.lifecycle.stop_requests import BY_CLOCK, preemption_in
+from resumable.training.interrupt_check import InterruptCheck, Preemption
+from resumable.training.options import Options, limits_in, saving_in
 from resumable.training.step import Step
-from resumable.training.validation import Abandoned, InterruptCheck, Validation, validate
-
-_FEW_SKIPS = 5
+from resumable.training.step_runner import StepRunner
+from resumable.training.training_setup import TrainingSetup
+from resumable.training.validation import Validation
+from resumable.training.validator import Validator
 
 
 class Loop:
-    def __init__(
-        self,
-        folder: Path,
-        parts: Parts,
-        start: Start,
-        watch: Watch,
-        options: Options,
-        validation: Validation | None,
-        uniform: bool,
-        trackers: Sequence[Tracker],
-        display: Display,
-    ) -> None:
-        self._parts, self._world, self._start, self._watch = parts, parts.world, start, watch
-        self.options, self._validation, self._uniform = options, validation, uniform
-        self.progress, self._feed = start.progress, start.feed
-        self.step: Step | None = None
-        # In `fit`, no code runs before a step's batches that could draw a number, or reach into an optimizer.
-        self.is_users = True
-        self.requests: set[str] = set()
-        self.scores: dict[str, float] = start.scores  # Of validations of the weights as they are now.
-        self._judge = BestScore(start.description["settings"]["monitor"], options["mode"], options["early_stop"])
-        self._cadence = Cadence(options["save_every"])
-        self._limits = [options["epochs"], options["max_steps"]]
-        self._stopped = start.past.get("stopped_within") == self._limits and not start.goes_back
-        self._owes_validation = bool(validation and start.past.get("owes_validation"))
-        self._saved_step = self.progress.step if start.resumed and not start.goes_back else None
-        self._left = self._warned = False
-        self._save_is_due = False
-        self._last_skip: dict[str, Any] | None = None
+    """Takes a run's steps, and validates between them.
+
+    Args:
+        setup: The models, their engine and the life cycle.
+        validation: What to validate between steps, if anything.
+        uniform: Whether every step is one backward for each batch and then one update.
+    """
+
+    def __init__(self, setup: TrainingSetup, validation: Validation | None, uniform: bool) -> None:
+        self._setup = setup
+        self._lifecycle = setup.lifecycle
+        self._validation = validation
+        self._uniform = uniform
+        self._runner: StepRunner | None = None  # Of the step in progress.
+        self._was_left = False
         self._checked_sets = set(validation.sets if validation else ())
-        self._first_step = self.progress.step
-        self._began = self._validating = 0.0
-        self._probe = Probe(parts, start.number) if is_checking(folder) else None
-        self.outcome = self._ending()  # (status, cause), once the loop is over.
 
-        if not self.outcome:
-            start.check_data()
-        # Launching a finished run again records nothing.
-        self._repeats = self.outcome and start.adopt_ending()
-        self._cleanup = contextlib.ExitStack()
-        self._cleanup.enter_context(parts.engine.training(start.batching))
-        self._saver = Saver(folder, start, parts.engine, watch, Retention(options["keep_last"], options["keep_best"]))
-        self.recorder = Recorder(
-            watch, self._world, start, start.total_steps(self.progress), options["log_every"], trackers, display
-        )
+    def begin(self, train: Loader, options: Options, option_values: Mapping[str, list[Any]]) -> None:
+        """Resume the run, or start it.
 
-    def open(self) -> None:
-        self._world.together(lambda: None if self._repeats else self.recorder.open())
-        if self._repeats:
-            assert self.outcome
-            self.recorder.say(f"The run has finished at step {self.progress.step:,}, as {self.outcome[1]}.")
-            for note in self._start.edits:
-                self.recorder.say(note, important=True)
-        if self._start.goes_back:
-            self._save(self._start.standing)
-        if self._probe and not self._owes_validation:
-            self._probe.note(self.progress, self.scores)
+        Args:
+            train: The training data.
+            options: The user's.
+            option_values: By name, the values of those of the run's options that only `Run` knows.
+        """
+        setup = self._setup
+        lifecycle = self._lifecycle
+        engine = setup.engine
+        sets = self._validation.sets if self._validation else {}
+        self._equal_shares = bool(options.get("equal_shares")) or engine.needs_equal_shares
+        given = optional_count("micro_batches", options.get("micro_batches"))
+        micro_batches = engine.micro_batches(given or lifecycle.launch.origin.settings.get("micro_batches"))
+        source = self._source_for(train, micro_batches)
+
+        workers = [loader.workers for loader in (train, *sets.values())]
+        plan = self._plan(options, {**option_values, "workers": workers, "num_workers": workers})
+        for schedule in setup.schedules:
+            schedule.learn_length(plan.last_step(source, Progress()), plan.limits.epochs)
+            schedule.check_mode(plan.scoring.mode)
+        setup.tracked.note_members()
+        self._validation_data = ValidationData(sets, train, setup.world)
+        lifecycle.register("validation data", self._validation_data)
+
+        batching = Batching(micro_batches, train.settings().get("batch_size"), self._equal_shares)
+        lifecycle.begin(source, plan, before_history=lambda: lifecycle.cleanup.enter_context(engine.training(batching)))
+        lifecycle.cleanup.push(lambda kind, error, trace: self._close(error))
+        self._first_step = lifecycle.progress.step
 
     def steps(self) -> Generator[Step, None, None]:
-        for schedule in self._parts.schedules:
-            schedule.refuse_extra_step()
-        if self._owes_validation:
-            self._decide(None, set())
-        while not self.outcome:
-            self._began, self._validating, self.scores = time.perf_counter(), 0.0, {}
-            try:
-                share = self._feed.take()
-            except SampleError:
-                if self._world.size == 1:  # Other ranks would be in their step already.
-                    self._rescue()
-                raise
-            is_first = self.progress.step == self._first_step
-            self.step = Step(self._parts, share, self.progress, self._uniform, self._poll, self.is_users, is_first)
-            if self.is_users:
-                self.step._seed_shared()
-            try:
-                yield self.step
-            except GeneratorExit:
-                # A `break` or an exception. Undo half a step now, before the user's next lines see it.
-                self._left = True
-                self.step._abandon()
-                raise
-            if self._left:
-                raise ResumableError("The run has ended. Take its steps inside `with rs.Run(...)`.", kind="run_ended")
-            self._between_steps(self.step)
-        self._finish()
+        """Yield each step that remains, and do all that comes between two of them."""
+        lifecycle = self._lifecycle
+        for schedule in self._setup.schedules:
+            schedule.refuse_extra_step()  # Notes where each scheduler is.
+        if lifecycle.owes_validation:
+            self._validate_between_steps()
+            lifecycle.checkpoint_or_stop()
 
-    def _poll(self) -> set[str]:
-        """What this rank wants done when the step ends."""
-        requests, self.requests = self.requests | self._watch.poll(), set()
-        if self._world.rank == 0 and self._cadence.is_due(self.progress.step + 1):
-            requests.add("save")
-        return requests
+        while not lifecycle.outcome:
+            batches = lifecycle.next_step()
+            is_first = lifecycle.progress.step == self._first_step
+            self._runner = StepRunner(self._setup, batches, self._uniform, is_first)
+            yield from self._hand_to_user(self._runner)
+            self._record(self._runner, owes_validation=self._is_validation_due(self._runner))
+            if lifecycle.owes_validation:
+                self._validate_between_steps()
+            lifecycle.checkpoint_or_stop()
 
-    def _between_steps(self, step: Step) -> None:
-        standing, requests = self._count(step)
-        if self.progress.skips_in_a_row >= self.options["max_skips"]:
-            raise self._diverged()
-        self._stopped = "stop" in requests
-        if self._validation:
-            self._owes_validation = step.every(self._validation.every) if self._validation.every else step.ends_epoch
-        self._decide(standing, requests)
+        lifecycle.finish()
+        if self._validation and not lifecycle.scores:
+            lifecycle.record_scores(Validator(self._setup, self._validation, self._equal_shares).run())
+        seed_all(self._setup.world.device, self._setup.seeds.init, "after", lifecycle.progress.step)
 
-    def _diverged(self) -> BaseException:
-        skipped, step = self.progress.skips_in_a_row, self.progress.step
-        cause = f", the last because {self._last_skip['cause']}" if self._last_skip else ""
-        return agreed(
-            Diverged(
-                f"The run has diverged: {skipped} steps in a row were skipped, up to step {step:,}{cause}. "
-                "The ledger names their samples. Fix the cause, such as too high a learning rate, and resume, from an "
-                "earlier bundle if the weights are corrupt; or raise max_skips."
-            )
-        )
+    def validate_for_user(self, validation: Validation) -> dict[str, float]:
+        """Run a `validation` that the script asks for, in a step or after the last, and record its scores."""
+        began = time.perf_counter()
+        if self._was_left:
+            self._end_early()
+        self._lifecycle.reducer.meet("run.validate()", self._lifecycle.progress.step + 1)
+        seen = None
+        if self._runner:  # Later scores are compared with these.
+            seen = self._validation_data
+            self._check_new_sets(validation)
+        scores = Validator(self._setup, validation, self._equal_shares, seen=seen).run()
+        self._lifecycle.record_scores(scores, time.perf_counter() - began)
+        return scores
 
-    def _has_ended_diverged(self) -> bool:
-        """A run that ends while it is skipping never reaches max_skips. A few skips may be only bad luck."""
-        skipped = self.progress.skips_in_a_row
-        return skipped >= max(_FEW_SKIPS, self.options["max_skips"] // 10) or (
-            skipped > 0 and not self.progress.updates
-        )
-
-    def _count(self, step: Step) -> tuple[Standing | None, set[str]]:
-        """Move the cursor past a step, and put it in the ledger."""
-        record, requests = step._finish()
-        self._last_skip = record.get("skipped")
-        self.step = None
-        seconds = time.perf_counter() - self._began
-        record["seconds"] = self.progress.seconds + seconds
-        self.progress.advance(record)
-        timing = seconds - self._validating, step._share.waited, step._by_rank
-        judged = self._judge.monitor in record["values"]
-        standing = self._weigh(record["values"])
-        self.recorder.step(record, self.progress, self.scores, judged, timing)
-        if self._probe:
-            self._probe.see(step._share, record["values"])
-        return standing, requests
-
-    def _weigh(self, values: Mapping[str, float]) -> Standing | None:
-        if self._judge.monitor not in values:
-            return None
-        standing = self._judge.judge(self.progress, values)
-        for schedule in self._parts.schedules:
-            schedule.score(self._judge.for_scheduler(self.progress, standing))
-        return standing
-
-    def _decide(self, standing: Standing | None, requests: set[str]) -> None:
-        if self._owes_validation:
-            standing = self._validate(requests) or standing
-        if self._probe and not self._owes_validation:
-            self._probe.note(self.progress, self.scores)
-            self._probe.kill_if_due(self.progress.step, self._saver.wait)
-            requests |= {"save"} if self.progress.step == self._probe.save_step else set()
-            requests |= {PREEMPT + BY_CHECK} if self.progress.step >= self._probe.last_step else set()
-        if cause := cause_in(requests):
-            self._watch.hear(cause)
-        self.outcome = self._ending() or (("preempted", cause) if cause else None)
-        complaint = self._missing_score()
-        self._save_is_due |= "save" in requests
-        cannot_wait = self.outcome or self._saver.wants(standing) or (complaint and self._validation)
-        if cannot_wait or (self._save_is_due and self._saver.wait_unless_stuck()):
-            self._save(standing)
-        else:
-            self._saver.check()
-        if complaint and self._validation:
-            self._saver.wait()
-            raise agreed(ResumableError(complaint, kind="unknown_score"))
-        if complaint and not self._warned:  # A later validation of the user's may give the score.
-            self._warned = True
-            self.recorder.say(complaint, important=True)
-
-    def _validate(self, requests: set[str]) -> Standing | None:
-        """The validation that is due. A preemption leaves it to the next start, and adds itself to `requests`."""
-        assert self._validation
-        began, lookout = time.perf_counter(), InterruptCheck(self._parts, self._watch.poll)
+    def _hand_to_user(self, runner: StepRunner) -> Generator[Step, None, None]:
         try:
-            with self._as_after_last_step():
-                seen = self._start.validation_data
-                values = validate(self._parts, self._validation, self.options["equal_shares"], lookout, seen)
-        except Abandoned:
-            if cause_in(lookout.requests) == BY_CLOCK and self.progress.step == self._first_step:
-                raise agreed(
-                    ResumableError(
-                        "One validation takes longer than the time limit. Raise the limit.", kind="validation_too_long"
-                    )
-                ) from None
-            return None
-        except Exception as error:
-            if is_agreed(error) and lookout.left_no_trace():
-                self._rescue()
+            yield Step(runner)
+        except GeneratorExit:
+            # A `break` or an exception. Take back half a step now, before the user's next lines see it.
+            self._was_left = True
+            runner.abandon()
             raise
-        finally:
-            requests |= lookout.requests
-        self._owes_validation = False
-        # `evaluate` may have asked for something, such as a stop.
-        asked, self.requests = {(request, "request"): [1.0] for request in self.requests}, set()
-        requests |= {name for name, _ in self._parts.exchange.add_up("validation's end", self.progress.step, asked)}
-        self._stopped |= "stop" in requests
-        self.progress.seconds += time.perf_counter() - began
-        self.scores |= values
-        standing = self._weigh(values)
-        self.recorder.scores(values, self.progress, closing=False)
-        return standing
+        if self._was_left:
+            raise ResumableError(
+                "The run has ended, so it has no more steps. Take them inside `with rs.Run(...)`.", kind="run_ended"
+            )
 
-    def _as_after_last_step(self) -> contextlib.AbstractContextManager[None]:
-        """The training set's epoch may reach a validation set. One that a resume makes up must see the same epoch."""
-        train = self._start.train
-        if self.progress.step != self._first_step or train.is_stream:  # A stream has always read ahead.
-            return contextlib.nullcontext()
-        return train.at_epoch(self.progress.epoch if self.progress.cur_step else self.progress.epoch - 1)
+    def _record(self, runner: StepRunner, owes_validation: bool) -> None:
+        result = runner.finish()
+        result.owes_validation = owes_validation
+        self._runner = None
+        self._feed_back(self._lifecycle.record_step(result))
 
-    def _rescue(self) -> None:
-        """An error between two steps need not cost the finished ones."""
-        if self.progress.step and self._saved_step != self.progress.step:
-            self._save(None)
-            self._saver.wait()
+    def _feed_back(self, score: float | None) -> None:
+        if score is not None:
+            for schedule in self._setup.schedules:
+                schedule.score(score)
 
-    def _finish(self) -> None:
-        assert self.outcome
-        self._saver.wait()
-        self._feed.close()
-        if self._probe:
-            self._probe.finish()
-            self.outcome = "preempted", BY_CHECK  # What follows training, such as an upload, is no part of a check.
-        if self.outcome[0] == "preempted":
-            raise agreed(Preempted(self.outcome[1]))
-        self._watch.signals.act_at_once()  # All is saved.
-        if self._has_ended_diverged():
-            raise self._diverged()
-        if skipped := self.progress.skips_in_a_row:
-            which = f"its last {skipped} steps were skipped" if skipped > 1 else "its last step was skipped"
-            self.outcome = self.outcome[0], f"{self.outcome[1]}, but {which}"
-            self.recorder.say(f"The run has ended, but {which}. `rs.read(path).skips` says why.", important=True)
-        if self.progress.step == self._first_step:  # In the start that took the last step, its save has read ahead.
-            with contextlib.suppress(Exception):  # As then: the data set need not have an epoch after the last.
-                self._start.train.tell_epoch(self.progress.epoch)
-        if self._validation and not self.scores:
-            self.add_validation(validate(self._parts, self._validation, self.options["equal_shares"]), 0.0)
-        seed_all(self._world.device, self._parts.seeds.init, "after", self.progress.step)
+    def _is_validation_due(self, runner: StepRunner) -> bool:
+        if not self._validation:
+            return False
+        if self._validation.every:
+            return runner.number % self._validation.every == 0
+        return runner.batches.ends_epoch
 
-    def _ending(self) -> tuple[str, str] | None:
-        (epochs, max_steps), early_stop = self._limits, self.options["early_stop"]
-        if self._owes_validation:
-            return None
-        if epochs and self.progress.epoch >= epochs:
-            return "completed", f"it reached epochs={epochs}"
-        if max_steps and self.progress.step >= max_steps:
-            return "completed", f"it reached max_steps={max_steps}"
-        if early_stop and early_stop.has_run_out(self.progress):
-            return "early_stopped", f"{self._judge.monitor} last improved at step {self.progress.improved_step:,}"
-        return ("early_stopped", "run.stop() was called") if self._stopped else None
-
-    def _missing_score(self) -> str | None:
-        """A misspelt monitor would otherwise mean no best bundle and no early stop, in silence."""
-        wanted = self.options["keep_best"] or self.options["early_stop"] or self._parts.follows_score
-        never_scored = self.progress.best_step is None and not self.progress.stale_validations
-        if wanted and self.scores and never_scored:
-            return f"monitor is {self._judge.monitor!r}, but validation gave only {', '.join(self.scores)}."
-        return None
-
-    def _save(self, standing: Standing | None, weights_only: bool = False) -> None:
-        entry = CheckpointId(self._start.number, self.progress.step, weights_only)
-        info = {**self._start.description, "start": entry.start, "step": entry.step, "seconds": self.progress.seconds}
-        if weights_only:
-            state = self._parts.engine.weights()
+    def _validate_between_steps(self) -> None:
+        """Run the validation that is owed. A preemption leaves it to the next start."""
+        assert self._validation
+        lifecycle = self._lifecycle
+        began = time.perf_counter()
+        interrupts = InterruptCheck(self._setup, may_give_up=True)
+        try:
+            scores = Validator(self._setup, self._validation, self._equal_shares, interrupts).run()
+        except Preemption:
+            if preemption_in(interrupts.requests) == BY_CLOCK and lifecycle.progress.step == self._first_step:
+                message = "One validation takes longer than the time limit, so the run cannot get on. Raise the limit."
+                raise agreed(ResumableError(message, kind="validation_too_long")) from None
+        except Exception as error:
+            if is_agreed(error) and interrupts.left_no_trace():
+                lifecycle.rescue()
+            raise
         else:
-            state = self._parts.state(self.progress)
-            # Reading ahead comes first, as a new epoch can bring a new layout.
-            info["next_batch"] = self._feed.fingerprint()
-            info["validation_data"] = dict(self._start.validation_data.records)
-            info |= {"layout": self._start.plan.layout, "scores": storable(self.scores)}
-            info |= {
-                "stopped_within": self._limits if self._stopped else None,
-                "owes_validation": self._owes_validation,
-            }
-        prunes = not self.progress.skips_in_a_row
-        self._saver.save(entry, state, info, standing, self.recorder, prunes)
-        self._saved_step = entry.step
-        self._save_is_due = False
-        self._cadence.saved()
+            self._feed_back(lifecycle.record_owed_validation(scores, time.perf_counter() - began))
+        lifecycle.hear(interrupts.requests)
 
-    def check_validation_sets(self, sets: Mapping[str, Loader]) -> ValidationData | None:
-        """Before `run.validate`: compare the sets that this start has not seen yet with those behind earlier scores.
-
-        Returns what should see the sets' batches, if their scores will count. Every rank calls it.
-        """
-        if self.step is None:
-            return None
-        seen = self._start.validation_data
-        for name in [name for name in sets if name not in self._checked_sets]:
+    def _check_new_sets(self, validation: Validation) -> None:
+        """Compare the sets that this start has not seen yet with those behind the earlier scores."""
+        world = self._setup.world
+        data = self._validation_data
+        for name, loader in validation.sets.items():
+            if name in self._checked_sets:
+                continue
             self._checked_sets.add(name)
             # A loop may choose other data for each validation, and a resume must not be refused for that.
-            is_steady = self._world.on_first(functools.partial(seen.is_steady, name))
-            if is_steady and (change := self._start.check_validation_set(name, sets[name])):
-                self.recorder.note(f"As intended, {change}.")
-                if self._judge.monitor.startswith(f"{name}/"):
-                    forget_scores(self.progress)
-                    self._saver.forget_scores()
-            elif is_steady is None and self._world.rank == 0 and (change := seen.change(name, sets[name])):
-                self.recorder.note(f"Unless the loop changes it on purpose, {change}.")
-        return seen
+            is_steady = world.on_first(functools.partial(data.is_steady, name))
+            if is_steady is False:
+                continue
+            change = world.on_first(functools.partial(data.change, name, loader))
+            if change and is_steady:
+                self._lifecycle.accept_change(f"data.{name}", change)
+            elif change:
+                self._lifecycle.note(f"Unless the loop changes it on purpose, {change}.")
 
-    def add_validation(self, values: Mapping[str, float], seconds: float) -> None:
-        """Of `run.validate`."""
-        new = {name: value for name, value in values.items() if name not in self.scores}
-        self.scores |= values if self.step is not None else new
-        if self.step is not None:
-            self.step._add_validation(values)
-            self._validating += seconds
-        elif self.outcome and new:
-            # After the last bundle, so that a run which is extended goes on as if it had never ended here.
-            if self._judge.monitor in new:
-                self._judge.judge(self.progress, new)
-            if self._repeats:  # There is something to record after all, and a new start withdraws the old scores.
-                self._repeats, new = False, self.scores
-                self._world.together(self.recorder.open)
-            self.recorder.scores(new, self.progress, closing=True)
-            self._world.together(lambda: with_retries(self.recorder.sync))  # The next line may read the best step.
+    def _close(self, error: BaseException | None) -> None:
+        if not is_failure(error):
+            self._end_early()
+        self._was_left = True
+        if self._runner:
+            self._runner.leave_autocast()
 
-    def settle_break(self, ending: bool) -> None:
-        """If the user's loop was left early, keep its weights for reading.
-
-        They cannot be resumed from, as there is no telling what the rest of the loop's body would have done.
-        """
-        if self.outcome or not (self._left or ending):
+    def _end_early(self) -> None:
+        """If the user's loop was left before the run's end, count a whole last step, and keep the weights."""
+        lifecycle = self._lifecycle
+        if lifecycle.outcome:
             return
-        self._left = True
-        self._parts.exchange.add_up("break", self.progress.step + 1, {})
-        if self.step is not None and self.step._is_complete:
-            self._count(self.step)
-        elif self.step is not None:
-            self.step._abandon()
-            self.step, self.scores = None, {}
-        self.outcome = "interrupted", "the loop was left early; run.stop() ends it at a step that can be resumed from"
-        if self.progress.step and self._saved_step != self.progress.step:
-            self._save(None, weights_only=True)
-        self._saver.wait()
-        if self._probe:
-            self._probe.finish()
-            raise agreed(Preempted(BY_CHECK))
+        self._was_left = True
+        lifecycle.reducer.meet("a `break`", lifecycle.progress.step + 1)
+        if self._runner and self._runner.is_complete:
+            self._record(self._runner, owes_validation=False)
+        elif self._runner:
+            self._runner.abandon()
+            self._runner = None
+        lifecycle.end_early(self._setup.engine.models.capture_weights)
 
-    def close(self, status: str, cause: str) -> None:
-        self._left = True
-        with self._cleanup:
-            if self.step is not None:
-                self.step._leave_autocast()
-            self._saver.close()
-            self.recorder.close(status, cause, self.progress, self.scores)
+    def _source_for(self, train: Loader, micro_batches: int) -> BatchSource:
+        setup = self._setup
+        lockstep = setup.engine.needs_lockstep
+        if not train.is_stream:
+            return IndexedSource(train, setup.world, setup.seeds, micro_batches, self._equal_shares, lockstep)
+        if setup.engine.is_rank_independent or self._equal_shares:
+            raise agreed(
+                ResumableError(
+                    "Each rank reads an IterableDataset for itself, so it works neither with the elastic engine nor "
+                    "with equal_shares. Use a data set with indices, or leave these out.",
+                    kind="stream_unshared",
+                )
+            )
+        return StreamSource(train, setup.world, setup.seeds, micro_batches, lockstep)
+
+    def _plan(self, options: Options, option_values: Mapping[str, list[Any]]) -> RunPlan:
+        validation = self._validation
+        engine = self._setup.engine
+        monitor = options.get("monitor")
+        scoring = ScoreOptions(
+            monitor=validation.monitored(monitor) if validation else monitor or "valid/loss",
+            mode=options.get("mode", "min"),
+            early_stop=options.get("early_stop"),
+            is_fed_back=self._setup.schedules.follow_score,
+            validates_between_steps=validation is not None,
+        )
+        settings = dict(options.get("settings") or {})
+        if validation and (scoring.is_fed_back or scoring.early_stop):
+            settings["validate_every"] = validation.every  # Only then does it change the run.
+        return RunPlan(
+            limits=limits_in(options),
+            saving=saving_in(options),
+            scoring=scoring,
+            settings=settings,
+            option_values=option_values,
+            engine=engine.name,
+            is_rank_independent=engine.is_rank_independent,
+            notes=self._setup.notes + engine.notes,
+        )

@@ -1,68 +1,90 @@
-"""`Run`: a folder, a seed and settings, and the layer on which training loops are written."""
+"""`rs.Run`: the one object that a training script needs."""
 
-import contextlib
 import functools
-import time
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from os import PathLike
+from pathlib import Path
 from types import TracebackType
 from typing import Any, Self, TypeVar, Unpack
 
 import torch
 from torch import nn
 
-from resumable.data.indexed_source import Feed
 from resumable.data.loader import Loader, check_loader
-from resumable.data.stream_source import StreamFeed
-from resumable.distributed import determinism, environment
 from resumable.distributed.process_group import World
-from resumable.distributed.seeding import (
-    BY_ARGUMENT,
-    Seeds,
-    choose_seed,
-    manual_seed,
-    outer_seed,
-    owning_generators,
-    seed_all,
-)
+from resumable.distributed.seeding import Seeds
 from resumable.engines import EngineOptions, LossScale, Precision, make_engine
-from resumable.errors import Fenced, Preempted, ResumableError
+from resumable.errors import ResumableError
 from resumable.history.checkpoints import Checkpoints
 from resumable.history.progress import Progress
 from resumable.history.trackers.base import Tracker, media
-from resumable.history.trackers.console import Display
-from resumable.lifecycle.arrival import arrive, check_config
-from resumable.lifecycle.check_plan import is_checking
-from resumable.lifecycle.config import Config, inside_objects
-from resumable.lifecycle.ending import depart, requeue
-from resumable.lifecycle.find_checkpoint import Origin, find_origin, open_bundle
-from resumable.lifecycle.settings import Permission, seconds
+from resumable.lifecycle.find_checkpoint import open_checkpoint
+from resumable.lifecycle.lifecycle import Lifecycle
+from resumable.lifecycle.options import LaunchOptions
+from resumable.lifecycle.settings import seconds
 from resumable.lifecycle.state.schedule import Pace
-from resumable.lifecycle.stop_requests import BY_CALL, PREEMPT, Watch
-from resumable.storage.files import locate
+from resumable.lifecycle.stop_requests import BY_CALL, SAVE, STOP, Action, Request
 from resumable.storage.plain_values import plain_value
-from resumable.storage.retry import is_storage_fault
-from resumable.storage.secrets import Redactor
-from resumable.training.fit import fit
 from resumable.training.loop import Loop
-from resumable.training.options import Options, complete, earlier_retention
-from resumable.training.parts import AnyModel, MakeOptimizer, MakeScheduler, Parts
-from resumable.training.start import GoesBackAgain, Start
+from resumable.training.options import Options, check_names
 from resumable.training.step import Step
-from resumable.training.validation import Evaluate, Loss, Sets, Validation, validate
+from resumable.training.training_setup import AnyModel, MakeOptimizer, MakeScheduler, TrainingSetup, default_optimizer
+from resumable.training.validation import After, Evaluate, Loss, Sets, Validation
+from resumable.training.validator import Validator
 
 T = TypeVar("T")
 
 
 class Run:
-    """A context manager. Build the model inside it, so that the seed governs its initial weights.
+    """A training run that can be killed and resumed with identical results.
 
-    Without a `seed`, the run takes the config's, or else what the script has given to `torch.manual_seed`, or else 0.
-    `seeds` may give "init", "order", "augment" or "dropout" a seed of its own.
+    Entering it locks the folder, finds the latest checkpoint and seeds the generators. So build the model inside the
+    `with` block, where the seed governs its initial weights. Then call `fit`, or write your own loop with `prepare` and
+    `steps`. The same script runs under python, torchrun, srun and deepspeed.
 
-    `resume` is True to continue the run in `path` (or start it, if there is none), or names a bundle to go back to:
-    a step, a bundle's name, or "best". `may_change` names the settings that differ from the saved ones on purpose.
+    Args:
+        path: The run's folder, which all ranks must see, or a URL such as "s3://bucket/runs/a".
+        seed: Governs the initial weights, the data's order, augmentation and dropout. Without it, a new run takes the
+            config's "seed" or what `torch.manual_seed` was given before, or else 0, and a resume keeps its own.
+        seeds: A dict that gives "init", "order", "augment" or "dropout" a seed of its own.
+        config: A dict, `argparse.Namespace` or dataclass. It is stored, and a resume under another is refused.
+        resume: True continues the run, or starts it if there is none. False refuses a folder that holds a run. A
+            step, a checkpoint's name or "best" goes back to that checkpoint.
+        may_change: The names of settings that differ from the saved ones on purpose, such as ["lr"].
+        engine: "ddp", "elastic", "fsdp" or "deepspeed"; or `rs.DDP`, `rs.Elastic`, `rs.FSDP` or `rs.DeepSpeed`.
+        precision: "fp32"; or "bf16" or "fp16", which compute under autocast.
+        loss_scale: An `rs.LossScale`, for "fp16".
+        deterministic: Whether to use deterministic kernels. One that has no such form then raises an error.
+        device: By default torch's accelerator, or else the CPU.
+        backend: For the process group, by default torch's choice. A group that you have made is used as it is.
+        time_limit: Such as "4h". The run saves and exits with 75 in time before it has passed.
+        timeout: How long to wait for another rank.
+        storage_options: For the object store's client, such as its credentials.
+        trackers: `rs.Tracker`s such as `rs.WandB`, beside TensorBoard.
+        verbose: Whether to show progress on standard error.
+
+    Attributes:
+        path: The run's folder.
+        device: Where this rank computes.
+        rank: This process's rank, from 0.
+        ranks: How many there are.
+
+    Raises:
+        SettingsChanged: This is not the run that was saved.
+        DamagedBundle: The run has no sound checkpoint left.
+        SystemExit: With the code 75, when a signal or the time limit has made the run save and end.
+
+    Example:
+        >>> with rs.Run("runs/line", seed=1, resume=True, verbose=False) as run:
+        ...     model = run.fit(
+        ...         nn.Linear(1, 1),
+        ...         lambda model, x: (model(x) - 2 * x).square().mean(),
+        ...         train=rs.Loader(torch.randn(16, 1), batch_size=4),
+        ...         epochs=2,
+        ...     )
+        >>> rs.read("runs/line").progress.step
+        8
     """
 
     def __init__(
@@ -86,90 +108,136 @@ class Run:
         trackers: Sequence[Tracker] = (),
         verbose: bool = True,
     ) -> None:
-        self.path = locate(path, storage_options).absolute()
-        self._resume = False if resume is None else resume
-        self._redactor = Redactor(storage_options)
-        self._config = Config(config, self.path, self._redactor)
-        self._precision = precision
-        self._own_seeds = plain_value({} if seeds is None else seeds)
-        # A check should find where changed data leads, and not be refused at the door.
-        self._permission = Permission(may_change, self._redactor, also=["data"] if is_checking(self.path) else [])
-        self._permission.free = self._config.free_keys()
-        # The values under which a config's nested key is taken to be one of these options.
-        self._launch_options: dict[str, list[Any]] = {
-            "resume": [resume] if resume else [False, None],
-            "engine": [plain_value(engine), type(engine).__name__.lower()],
-            "time_limit": [time_limit],
-            "timeout": [timeout],
-        }
-        self._deterministic, self._trackers = deterministic, trackers
-        self._display = Display(verbose, self._redactor)
-        self._watch = Watch(self.path, None if time_limit is None else seconds("time_limit is", time_limit))
-        self._world = World(device, backend, seconds("timeout is", timeout))
-        self.device, self.rank, self.ranks = self._world.device, self._world.rank, self._world.size
-        found = choose_seed(seed, self._config.settings.get("config.seed"), outer_seed())
-        # Many scripts add the rank to their seed, which a run does not need.
-        self._use_seed(*(found if seed is not None else self._world.on_first(lambda: found)))
-        numerics = Precision(precision, loss_scale or LossScale(), self.device)
-        self._parts = Parts(self._world, make_engine(engine, self._world, numerics), self.seeds)
+        world = World(device, backend, seconds("timeout", timeout))
+        self._engine = make_engine(engine, world, Precision(precision, loss_scale or LossScale(), world.device))
+        launch = LaunchOptions(
+            seed=seed,
+            seeds=seeds,
+            config=config,
+            resume=resume,
+            may_change=may_change,
+            deterministic=deterministic,
+            threads=self._engine.threads,
+            time_limit=time_limit,
+            storage_options=storage_options,
+            trackers=trackers,
+            verbose=verbose,
+        )
+        self._lifecycle = Lifecycle(path, world, launch, settings={"precision": precision})
+        self._setup = TrainingSetup(self._lifecycle, self._engine)
+        self._option_values = {"engine": [plain_value(engine), type(engine).__name__.lower()], "timeout": [timeout]}
         self._loop: Loop | None = None
-        self._cleanup: contextlib.ExitStack | None = None
-        self._loaders: weakref.WeakSet[Loader] = weakref.WeakSet()  # Whose persistent workers end with the run.
-        self._feed: Feed | StreamFeed | None = None
-        self._entered = False
+        self._validation_loaders: weakref.WeakSet[Loader] = weakref.WeakSet()
+        self._was_entered = False
+        self._is_open = False
+
+        self.path: Path = self._lifecycle.launch.path
+        self.device = world.device
+        self.rank = world.rank
+        self.ranks = world.size
 
     def __enter__(self) -> Self:
-        if self._entered:
+        if self._was_entered:
             raise ResumableError(
-                "A Run is entered once. Make a new one, with resume=True, to go on.", kind="entered_twice"
+                "This Run has been entered before. To go on, make a new one with resume=True.", kind="entered_twice"
             )
-        self._entered = True
-        with contextlib.ExitStack() as cleanup:
-            cleanup.enter_context(owning_generators())
-            cleanup.callback(self._watch.close)
-            self._watch.open(lambda cause: requeue(Preempted(cause), self._world))
-            # Once the folder is free, and while the signal that this brings is still harmless.
-            cleanup.push(lambda kind, error, trace: requeue(error, self._world))
-            origin = arrive(self.path, self._resume, self._world, self._watch, self._check, self._redactor, cleanup)
-            self._origin = origin
-            self._keep_default_seed(origin)
-            self._parts.seeds = self.seeds
-            before = origin.past.get("environment", {})
-            threads = before["threads"] if before.get("ranks") == self.ranks else torch.get_num_threads()
-            cleanup.enter_context(determinism.pinned(self._deterministic, self._parts.engine.threads or threads))
-            cleanup.callback(self._parts.engine.close)
-            seed_all(self.device, self.seeds.init, "init")
-            cleanup.push(self._leave)
-            self._watch.signals.act_at_once()  # Until the first step has been taken, there is nothing to save.
-            self._cleanup = cleanup.pop_all()
+        self._was_entered = True
+        self._lifecycle.cleanup.callback(self._engine.close)
+        self._lifecycle.cleanup.callback(self._end_validation_workers)
+        self._lifecycle.__enter__()
+        self._is_open = True
         return self
 
-    def _use_seed(self, seed: int, source: str | None) -> None:
-        self.seed, self._seed_source = seed, source
-        self.seeds = Seeds.choose(seed, self._own_seeds)
-        self._settings = {**self.seeds.settings(seed), "precision": self._precision, **self._config.settings}
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        self._is_open = False
+        self._lifecycle.__exit__(kind, error, trace)
 
-    def _keep_default_seed(self, origin: Origin) -> None:
-        """A run that began with the default seed keeps it, whatever seed the script mentions elsewhere."""
-        began_with_default = origin.past.get("settings", {}).get("seed") == 0 and not origin.past.get("seed_source")
-        if began_with_default and self._seed_source != BY_ARGUMENT and not self._permission.covers("seed"):
-            self._use_seed(0, None)
+    @property
+    def seed(self) -> int:
+        """The run's seed."""
+        return self._lifecycle.launch.settings.seed
 
-    def _check(self, origin: Origin) -> None:
-        self._keep_default_seed(origin)
-        check_config(self._settings, self._permission, origin)
+    @property
+    def seeds(self) -> Seeds:
+        """The seed of each source of randomness: `init`, `order`, `augment` and `dropout`."""
+        return self._setup.seeds
 
-    def _seed_notes(self) -> list[str]:
-        if self._origin.past or self._seed_source == BY_ARGUMENT:
-            return []
-        if (inner := manual_seed()) not in (None, self.seed):
-            return [
-                f"torch.manual_seed({inner}) inside the run does not reach the data's order, augmentation or dropout, "
-                f"which have the seed {self.seed}. To give it to them too, pass Run(seed={inner})."
-            ]
-        return [f"The run's seed is {self.seed}, from {self._seed_source}."] if self._seed_source else []
+    @property
+    def progress(self) -> Progress:
+        """How far the run has come. Before the steps, it is that of the checkpoint which they will go on from."""
+        return self._lifecycle.progress
 
-    fit = fit
+    @property
+    def scores(self) -> dict[str, float]:
+        """What validation has recorded for the present step."""
+        return dict(self._lifecycle.scores)
+
+    @property
+    def follows_score(self) -> bool:
+        """Whether a prepared scheduler follows the monitored score, so that validating changes training."""
+        return self._setup.schedules.follow_score
+
+    def fit(
+        self,
+        model: AnyModel,
+        loss: Loss,
+        *,
+        train: Loader,
+        optimizer: MakeOptimizer = default_optimizer,
+        scheduler: MakeScheduler | None = None,
+        schedule_by: Pace = "update",
+        valid: Sets | None = None,
+        evaluate: Evaluate | None = None,
+        validate_every: int | None = None,
+        after_validation: After | None = None,
+        clip_norm: float | None = None,
+        norm_type: float = 2,
+        **options: Unpack[Options],
+    ) -> nn.Module:
+        """Train a model, from wherever the run has got to. It replaces your whole training loop.
+
+        Args:
+            model: A module, a function that builds one, or an `rs.Model`.
+            loss: A function of the model and a batch, for training and validation alike. It returns the batch's mean
+                loss, an `rs.Output`, or a Hugging Face output.
+            train: The training data.
+            optimizer: A function that builds one or more optimizers from the model. By default, AdamW.
+            scheduler: A function that builds a scheduler from an optimizer, and from `total_steps` if it asks for them.
+            schedule_by: Whether the scheduler steps after each "update" or each "epoch".
+            valid: The validation data: a `Loader`, which is named "valid", or a dict of them by name.
+            evaluate: A function that gets each set's `predictions`, and returns a dict of more scores.
+            validate_every: The steps between two validations. None means each epoch. The last weights are always
+                validated.
+            after_validation: A function that gets the scores, on every rank.
+            clip_norm: The largest norm that a step's gradient may have, or None for no clipping.
+            norm_type: Which norm, from 1 up to `math.inf`.
+            **options: Those of `steps`, such as `epochs`, `micro_batches`, `save_every` and `early_stop`.
+
+        Returns:
+            The model, with its last weights.
+        """
+        trained, _ = self.prepare(model, optimizer, scheduler, schedule_by=schedule_by)
+        validation = None
+        if valid not in (None, {}):
+            validation = Validation(trained, loss, valid, evaluate, validate_every, after_validation)
+        monitor = options.get("monitor") or ""
+        needs_score = monitor or options.get("early_stop") or self.follows_score
+        if needs_score and not validation and not monitor.startswith("train/"):
+            raise ResumableError(
+                "monitor, early stopping and ReduceLROnPlateau need a score, but there is no validation data. "
+                'Pass valid=, or monitor="train/loss".',
+                kind="needs_score",
+            )
+        options["settings"] = {"clip_norm": clip_norm, "norm_type": norm_type, **(options.get("settings") or {})}
+
+        def backward(step: Step) -> None:
+            for batch in step:
+                step.backward(loss(trained, batch))
+
+        for step in self.steps(train, validation=validation, uniform=True, **options):
+            backward(step)
+            step.update(clip_norm=clip_norm, norm_type=norm_type, closure=functools.partial(backward, step))
+        return trained
 
     def prepare(
         self,
@@ -180,194 +248,164 @@ class Run:
         schedule_by: Pace = "update",
         name: str | None = None,
     ) -> tuple[nn.Module, Any]:
-        """Put a model on the device and under the run's care. Returns it, and what `optimizer` returned.
+        """Put a model on the device and in the checkpoints. It replaces `model.to(device)` and wrapping it in DDP.
 
-        `optimizer` builds one or several from the model, and `scheduler` builds one from each of those. The run steps
-        a scheduler after each update or epoch, and a ReduceLROnPlateau with each monitored score.
+        Args:
+            model: A module, a function that builds one, or an `rs.Model`.
+            optimizer: A function that builds one or more optimizers from the model. None leaves it untrained.
+            scheduler: A function that builds a scheduler from each optimizer. The run steps it, and gives a
+                ReduceLROnPlateau each monitored score.
+            schedule_by: Whether the scheduler steps after each "update" or each "epoch".
+            name: For a run with several models. By default "model", then "model2" and so on.
+
+        Returns:
+            The model, and what `optimizer` has returned.
         """
-        self._require_open("prepare")
-        return self._parts.prepare(name, model, optimizer, scheduler, schedule_by, not self._origin.bundle)
+        self._require_before_steps("prepare")
+        return self._setup.prepare(model, optimizer, scheduler, schedule_by, name)
 
     def track(self, name: str, value: T, *, per_rank: bool | None = None) -> T:
-        """Keep `value` in every bundle, and restore it in place at a resume. Returns it.
+        """Keep an object of your own in every checkpoint, and restore it in place at a resume.
 
-        It has state_dict and load_state_dict, or is a dict, list, set, tensor or random generator. Copies that differ
-        between ranks are found and stored apart; `per_rank` says beforehand whether they do, which spares that check.
+        Args:
+            name: One that no other tracked object has.
+            value: An object with `state_dict` and `load_state_dict`, or a dict, list, set, deque, tensor, array or
+                random generator. Change it in place.
+            per_rank: Whether the ranks' copies differ. By default they are compared at each save, and stored apart
+                if they do.
+
+        Returns:
+            The same object, which has been restored already.
         """
-        self._require_open("track")
-        tracked = self._parts.track(name, value, per_rank)
-        if tracked and self._origin.bundle and not isinstance(value, nn.Module):
-            # At once, so that data can be encoded with a saved vocabulary; and again when the steps begin.
-            tracked.restore(self._origin.bundle, self._world)
+        self._require_before_steps("track")
+        self._setup.track(name, value, per_rank)
         return value
 
     def steps(
         self, train: Loader, *, validation: Validation | None = None, uniform: bool = False, **options: Unpack[Options]
     ) -> Iterator[Step]:
-        """Restore the saved state, and go through the steps that remain. Saves and stops only between steps.
+        """Restore the saved state, and go through the steps that remain. It replaces your loops over epochs and data.
 
-        `uniform` promises that every step is one backward for each batch and then one update. Gradients then travel
-        during the backward pass.
+        The run saves and stops only between steps. `rs.Step` has an example.
+
+        Args:
+            train: The training data.
+            validation: What to validate between steps.
+            uniform: Promises that every step is one backward for each batch and then one update, so that gradients
+                may travel between the ranks during the backward pass.
+            **options: Any of the following.
+
+        Keyword Args:
+            epochs: Ends the run. With no limit and no early stopping, it takes one epoch.
+            max_steps: Ends the run, if it comes first.
+            micro_batches: The batches in one step, over all ranks. By default, the ranks at the run's first start.
+            equal_shares: Gives every rank as many micro-batches, of the same sizes, for a loss with collectives.
+            save_every: A number of steps, or a time; by default "10min". The best and the last state are always saved.
+            keep_last: How many of the newest checkpoints to keep: at first 2, and at a resume what the run had.
+            keep_best: How many of the best to keep: at first 1, and at a resume what the run had.
+            monitor: The score that says what is best. By default, the first validation set's loss.
+            mode: "min", the default, or "max".
+            early_stop: An `rs.EarlyStop`.
+            max_skips: This many skipped steps in a row, by default 50, raise `rs.Diverged`.
+            log_every: The steps between the points of the training curves. The ledger has every step.
+            settings: A dict of further values that a resume must not change unasked.
         """
-        self._require_open("steps or fit")
+        self._require_before_steps("steps or fit")
         check_loader("Training", train)
-        options, engine = complete(options, earlier_retention(self._origin)), self._parts.engine
-        options["equal_shares"] |= engine.needs_equal_shares
-        settings = self._settings | self._redactor.value(plain_value(options["settings"]))
-        settings |= self._redactor.value(inside_objects("", options["settings"]))
-        sets = validation.sets if validation else {}
-        workers = [loader.workers for loader in (train, *sets.values())]
-        loop_options: dict[str, list[Any]] = {
-            "save_every": [options["save_every"]],
-            "log_every": [options["log_every"]],
-        }
-        given = {**self._launch_options, **loop_options, "workers": workers, "num_workers": workers}
-        self._permission.free = self._config.free_keys(given)
-        self._parts.notes += self._seed_notes()
+        check_names(options)
         if validation:
-            options["monitor"] = validation.monitored(options["monitor"])
-            settings |= {f"data.{name}.samples": each.sampler.num_samples for name, each in validation.sets.items()}
-            if self.follows_score or options["early_stop"]:
-                settings["validate_every"] = validation.every
-            self._loaders.update(validation.sets.values())
-        where = environment.describe(self._world, engine.name, engine.is_rank_independent, self._deterministic)
-        begin = functools.partial(
-            Start, self._parts, train, options, settings, self._permission, where, sets, self._seed_source
-        )
-        try:
-            start = begin(self._origin)
-        except GoesBackAgain:
-            self._origin = find_origin(self.path, self._resume, self._world, self._watch.claim, again=True)
-            start = begin(self._origin)
-        start.notes = [self._redactor.text(note) for note in start.notes]
-        self._feed = start.feed
-        self._loop = Loop(
-            self.path, self._parts, start, self._watch, options, validation, uniform, self._trackers, self._display
-        )
-        self._loop.open()
-        return self._loop.steps()
+            self._validation_loaders.update(validation.sets.values())
+        loop = Loop(self._setup, validation, uniform)
+        loop.begin(train, options, self._option_values)
+        self._loop = loop
+        return loop.steps()
 
     def validate(self, model: nn.Module, loss: Loss, valid: Sets, evaluate: Evaluate | None = None) -> dict[str, float]:
-        """Score one Loader, named "valid", or a dict of them. In a step or after the last, the scores are recorded.
+        """Score a model, counting each sample once. Call it on every rank, after a step's update or after the loop.
 
-        `evaluate` gets the `predictions` of all samples in data-set order, and returns a dict of further scores.
+        Args:
+            model: The model to give to `loss`.
+            loss: A function of the model and a batch, as for `fit`.
+            valid: A `Loader`, which is named "valid", or a dict of them by name.
+            evaluate: A function that gets each set's `predictions`, in data-set order, and returns more scores.
+
+        Returns:
+            The scores by tag, such as "valid/loss". Once the steps have begun, they are also recorded.
         """
         self._require_open()
-        loop, began, validation = self._loop, time.perf_counter(), Validation(model, loss, valid, evaluate)
-        if loop:
-            loop.settle_break(ending=False)
-        self._parts.exchange.add_up("validation", self.progress.step + 1, {})  # Catches `if rank == 0: validate()`.
-        self._loaders.update(validation.sets.values())
+        validation = Validation(model, loss, valid, evaluate)
+        self._validation_loaders.update(validation.sets.values())
+        if self._loop:
+            return self._loop.validate_for_user(validation)
+        self._lifecycle.reducer.meet("run.validate()", self.progress.step + 1)  # Catches `if rank == 0: validate()`.
         # Before the steps it is not known whether the loss needs equal shares, and they are safe for any.
-        equal_shares = loop.options["equal_shares"] if loop else not self._parts.engine.is_rank_independent
-        seen = loop.check_validation_sets(validation.sets) if loop else None
-        values = validate(self._parts, validation, equal_shares, seen=seen)
-        if loop:
-            loop.add_validation(values, time.perf_counter() - began)
-        return values
+        return Validator(self._setup, validation, equal_shares=not self._engine.is_rank_independent).run()
 
     def load_weights(self, which: int | str = "best") -> None:
-        """After the steps, put a bundle's weights into the prepared models, on any engine. Every rank calls it."""
+        """After the steps, put a checkpoint's weights into the prepared models, on any engine. Call it on every rank.
+
+        Args:
+            which: "best", a step, or a checkpoint's name.
+        """
         self._require_open()
-        if not (self._loop and self._loop.outcome):
+        if not self._lifecycle.outcome:
             raise ResumableError(
-                "run.load_weights() belongs after the steps. To train on from a bundle, use resume=.", kind="too_early"
+                "run.load_weights() belongs after the steps. To train on from a checkpoint, use Run(resume=...).",
+                kind="too_early",
             )
-        entry = self._world.on_first(lambda: Checkpoints(self.path).find(which, self.progress.best_step))
-        bundle = open_bundle(Checkpoints(self.path).path(entry), self._world)
-        self._world.together(lambda: self._parts.engine.load_weights(bundle))
-        self._parts.engine.spread_weights()
-
-    @property
-    def progress(self) -> Progress:
-        """Before the steps, that of the bundle which they will go on from."""
-        if self._loop:
-            return self._loop.progress
-        bundle = self._origin.bundle if self._entered else None
-        return Progress(**bundle.load("run", "progress")) if bundle else Progress()
-
-    @property
-    def scores(self) -> dict[str, float]:
-        """What validation has recorded for the present step."""
-        return dict(self._loop.scores) if self._loop else {}
-
-    @property
-    def follows_score(self) -> bool:
-        """Whether a prepared scheduler follows the monitored score, so that validating changes training."""
-        return self._parts.follows_score
+        world = self._lifecycle.world
+        checkpoints = Checkpoints(self.path)
+        chosen = world.on_first(lambda: checkpoints.find(which, self.progress.best_step))
+        checkpoint = open_checkpoint(checkpoints.path(chosen), world)
+        world.together(lambda: self._engine.models.load_validated_weights(checkpoint))
+        self._engine.spread_weights()
 
     def show(self, tag: str, value: Any, rate: int | None = None) -> None:
-        """Send rank 0's number, text, image, or with a `rate` sound, to the trackers. The history does not keep it."""
-        if not self._loop:
-            raise ResumableError("run.show() belongs to a step. Call it once the steps have begun.", kind="too_early")
-        step = self.progress.step + (self._loop.step is not None)
-        kind, arguments = media(tag, value, rate)
-        self._loop.recorder.show(kind, step, *arguments)
+        """Send something from rank 0 to TensorBoard and the other trackers. The history does not keep it.
+
+        Args:
+            tag: Its name there.
+            value: A number, a string, an image (channels first, from 0 to 1), or a sound (from -1 to 1).
+            rate: The sampling rate, which makes it a sound.
+        """
+        self._require_steps("show")
+        method, arguments = media(tag, value, rate)
+        self._lifecycle.show(method, *arguments)
 
     def save(self) -> None:
-        """Save when this step ends. Like `stop` and `preempt`, it is enough that one rank calls it."""
-        self._request("save")
+        """Save when this step ends. As with `stop` and `preempt`, it is enough that one rank calls it."""
+        self._require_steps("save")
+        self._lifecycle.request(SAVE)
 
     def stop(self) -> None:
         """Finish the run when this step ends, as early stopping does."""
-        self._request("stop")
+        self._require_steps("stop")
+        self._lifecycle.request(STOP)
 
     def preempt(self) -> None:
         """Save when this step ends, and raise SystemExit(75). A resume goes on with the next step."""
-        self._request("preempt", PREEMPT + BY_CALL)
+        self._require_steps("preempt")
+        self._lifecycle.request(Request(Action.PREEMPT, BY_CALL))
 
-    def _request(self, what: str, request: str | None = None) -> None:
-        if not self._loop:
-            raise ResumableError(
-                f"run.{what}() acts at the end of a step. Call it once the steps have begun.", kind="too_early"
-            )
-        self._loop.requests.add(request or what)
+    def _require_open(self) -> None:
+        if not self._is_open:
+            raise ResumableError("The run is not open. Use it inside `with rs.Run(...) as run:`.", kind="outside_run")
 
-    def _require_open(self, before_steps: str | None = None) -> None:
-        if not self._cleanup:
-            raise ResumableError("Use the run inside `with rs.Run(...) as run:`.", kind="outside_run")
-        if before_steps and self._loop:
+    def _require_before_steps(self, method: str) -> None:
+        self._require_open()
+        if self._loop:
             raise ResumableError(
-                f"The steps have begun, so it is too late for {before_steps}. "
+                f"The steps have begun, so it is too late for {method}. "
                 "A run has one loop: give a second stage its own Run and folder.",
                 kind="too_late",
             )
 
-    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
-        self._watch.signals.defer()
-        cleanup, self._cleanup = self._cleanup, None
-        assert cleanup
-        cleanup.__exit__(kind, error, trace)
+    def _require_steps(self, method: str) -> None:
+        if not self._loop:
+            raise ResumableError(
+                f"run.{method}() belongs to a step. Call it once the steps have begun.", kind="too_early"
+            )
 
-    def _leave(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
-        with contextlib.ExitStack() as cleanup:
-            for loader in self._loaders:
-                cleanup.callback(loader.close)
-            if self._feed:
-                cleanup.callback(self._feed.close)
-            if error and not (isinstance(error, SystemExit) and not error.code):
-                return self._depart(error)
-            try:
-                if self._loop:
-                    self._loop.settle_break(ending=True)
-            except BaseException as late:
-                self._depart(late)
-                raise
-            if self._loop:
-                assert self._loop.outcome
-                self._loop.close(*self._loop.outcome)
-        if self._watch.signals.cause:  # Too late to matter to this run, but the script should not go on to another.
-            raise Preempted(self._watch.signals.cause)
-
-    def _depart(self, error: BaseException) -> None:
-        is_recorded = bool(self._loop and self._loop.recorder.is_open)
-        claim = self._watch.claim
-        status, cause, raised = depart(error, claim, self._origin.start, self._world, self._redactor, is_recorded)
-        if self._loop:
-            try:
-                self._loop.close(status, cause)
-            except Exception as late:
-                if not (is_storage_fault(late) or isinstance(late, Fenced)):  # The first error is the one to see.
-                    raise
-        if raised is not error:
-            raise raised from error
+    def _end_validation_workers(self) -> None:
+        for loader in self._validation_loaders:
+            loader.close()

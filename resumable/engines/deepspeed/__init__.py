@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from resumable.distributed.process_group import World, agreed
 from resumable.distributed.seeding import preserved
 from resumable.engines import gradients
-from resumable.engines.base import Batching, Decide, Engine, MakeOptimizers
+from resumable.engines.base import Apply, Batching, Decide, Engine, MakeOptimizers
 from resumable.engines.deepspeed.config import Config
 from resumable.engines.deepspeed.internals import Zero
 from resumable.engines.meta import InitialValues
@@ -46,7 +46,7 @@ class DeepSpeedEngine(ShardedEngine):
         self, state: ModelState, initial: InitialValues, make_optimizers: MakeOptimizers
     ) -> dict[str, Optimizer]:
         optimizers = make_optimizers(state.model)
-        if len(self._optimizers) + len(optimizers) > 1:
+        if len(self.models.optimizers) + len(optimizers) > 1:
             raise ResumableError(
                 "DeepSpeed takes one optimizer. Use parameter groups, or another engine.",
                 kind="deepspeed_one_optimizer",
@@ -91,7 +91,7 @@ class DeepSpeedEngine(ShardedEngine):
             )
 
     def settings(self) -> dict[str, Any]:
-        return super().settings() | self._config.settings()
+        return self._config.settings()
 
     def micro_batches(self, given: int | None) -> int:
         return given or self._config.accumulation * self.world.size
@@ -117,7 +117,7 @@ class DeepSpeedEngine(ShardedEngine):
         self._has_gradients = True
         self._zero.backward(loss)
 
-    def update(self, optimizers: Sequence[Optimizer], decide: Decide, apply: Callable[[Optimizer], None]) -> None:
+    def _reduce(self, optimizers: Sequence[Optimizer], decide: Decide, apply: Apply) -> None:
         (optimizer,) = optimizers
         if not self._has_gradients:
             decide({optimizer: 0.0})
@@ -135,7 +135,7 @@ class DeepSpeedEngine(ShardedEngine):
                 gradients.multiply(list(fragments.values()), factors[0] * self._unit)
                 for fragment, grad in fragments.items():
                     fragment.grad = grad if fragment in used else None
-                apply(optimizer)
+                apply([optimizer])
                 optimizer.zero_grad()
 
         self._has_gradients = False

@@ -1,8 +1,8 @@
-"""The user's own state: what `run.track` accepts, and where in a bundle each rank finds its copy."""
+"""The user's own state: what `run.track` accepts, and how it is restored in place."""
 
 import random
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from typing import Any
 
 import numpy as np
@@ -13,110 +13,157 @@ from resumable.errors import ResumableError, UnstorableState
 from resumable.lifecycle.state.buffers import assign
 from resumable.storage.bundle.reader import Bundle
 from resumable.storage.bundle.state_tree import Place, digest
+from resumable.storage.plain_values import Settings
+from resumable.storage.provider import Change, RankCopy, State, StateProvider, find_copy
 
 _FILLABLE = (dict, list, set, deque, torch.Tensor, np.ndarray)
 _DEEPEST = 20
-_GET_AND_SET = (torch.Generator, np.random.RandomState)
-_GENERATORS = (*_GET_AND_SET, np.random.Generator, random.Random)
+_WITH_GET_STATE = (torch.Generator, np.random.RandomState)
+_GENERATORS = (*_WITH_GET_STATE, np.random.Generator, random.Random)
 
 
-class Tracked:
+class TrackedObjects(StateProvider):
+    """All the objects that the user has tracked.
+
+    Args:
+        world: The ranks, each of which has its own copy of them.
+    """
+
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._objects: dict[str, _Tracked] = {}
+
+    def add(self, name: str, value: Any, per_rank: bool | None, checkpoint: Bundle | None) -> None:
+        """Begin to track an object.
+
+        Args:
+            name: One that no other has.
+            value: The object.
+            per_rank: Whether the ranks' copies differ, or None to compare them at each save.
+            checkpoint: What the run will go on from. The object is restored from it at once, so that data can be
+                encoded with a saved vocabulary, and again when the steps begin.
+        """
+        if name in self._objects:
+            raise ResumableError(f"{name!r} is tracked already. Give each thing its own name.", kind="tracked_twice")
+        self._objects[name] = _Tracked(name, value, per_rank)
+        if checkpoint and not isinstance(value, torch.nn.Module):
+            self._objects[name].restore(checkpoint, self._world)
+
+    def note_members(self) -> None:
+        """Note what the containers hold now, which the user may hold on to, as with the tensors of a state dict."""
+        for tracked in self._objects.values():
+            tracked.note_members()
+
+    def digest(self) -> str:
+        """A hash of all their state, to see whether some code has changed it."""
+        return digest([tracked.state() for tracked in self._objects.values()])
+
+    def settings(self) -> Settings:
+        """The objects' names."""
+        return {tracked.key: True for tracked in self._objects.values()}
+
+    def compare(self, saved: Settings, present: Settings, checkpoint: Bundle | None) -> dict[str, Change]:
+        """If the ranks' copies in `checkpoint` differ, add the number of ranks to `saved` and `present`."""
+        if checkpoint and any(key.startswith("tracked.") for key in checkpoint.keys("ranks", "0")):
+            saved["ranks"] = checkpoint.manifest.info["environment"]["ranks"]
+            present["ranks"] = self._world.size
+        return {}
+
+    def capture(self) -> State:
+        """This rank's copy of each object."""
+        return State(copies={key: copy for tracked in self._objects.values() for key, copy in tracked.copies()})
+
+    def restore(self, checkpoint: Bundle, changed: Set[str]) -> None:
+        """Fill each object in place from `checkpoint`, whatever has `changed`."""
+        for tracked in self._objects.values():
+            tracked.restore(checkpoint, self._world)
+
+
+class _Tracked:
     def __init__(self, name: str, value: Any, per_rank: bool | None) -> None:
-        """With `per_rank` None, the ranks' copies are compared at each save, and stored apart only if they differ."""
-        self.name, self.value, self.per_rank = name, value, per_rank
-        if isinstance(self.value, torch.optim.Optimizer):
+        if isinstance(value, torch.optim.Optimizer):
             raise ResumableError(
-                f"{self.name!r} is an optimizer. Build it through run.prepare, which saves it too.",
-                kind="tracked_optimizer",
+                f"{name!r} is an optimizer. Build it through run.prepare, which saves it too.", kind="tracked_optimizer"
             )
-        stateful = hasattr(self.value, "state_dict") and hasattr(self.value, "load_state_dict")
-        if not stateful and not isinstance(self.value, (*_FILLABLE, *_GENERATORS)):
+        has_state_dict = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+        if not has_state_dict and not isinstance(value, (*_FILLABLE, *_GENERATORS)):
             raise UnstorableState(
-                f"{self.name!r} is a {type(self.value).__name__}, which cannot be restored in place. Give it "
+                f"{name!r} is a {type(value).__name__}, which cannot be restored in place. Give it "
                 "state_dict and load_state_dict, or track a dict, list, set, deque, tensor, array or random generator."
             )
-
-        self.key, self._members_key = f"tracked.{name}", f"members.{name}"
+        self.key = f"tracked.{name}"
+        self._members_key = f"members.{name}"
+        self._value = value
+        self._per_rank = per_rank
         self.note_members()
 
     def note_members(self) -> None:
-        """The user may hold on to what a container holds now, as with the tensors of a state dict."""
-        self._members = dict(_members(self.value))
+        self._members = dict(_members(self._value))
 
-    def entries(self) -> dict[str, tuple[Any, bool | None]]:
-        """For a bundle: the state, and which members have been changed in place and not replaced."""
-        same = [place for place, member in _members(self.value) if self._members.get(place) is member]
-        return {self.key: (self.state(), self.per_rank)} | ({self._members_key: (same, None)} if self._members else {})
+    def copies(self) -> Iterator[tuple[str, RankCopy]]:
+        """The state, and which members have been changed in place and not replaced."""
+        yield self.key, RankCopy(self.state(), self._per_rank)
+        if self._members:
+            unreplaced = [place for place, member in _members(self._value) if self._members.get(place) is member]
+            yield self._members_key, RankCopy(unreplaced)
 
     def state(self) -> Any:
-        value = self.value
+        value = self._value
         if hasattr(value, "state_dict"):
             return value.state_dict()
         if isinstance(value, np.random.Generator):
             return value.bit_generator.state
         if isinstance(value, random.Random):
             return value.getstate()
-        return value.get_state() if isinstance(value, _GET_AND_SET) else value
+        return value.get_state() if isinstance(value, _WITH_GET_STATE) else value
 
-    def restore(self, bundle: Bundle, world: World) -> None:
-        if place := locate(bundle, self.key, world.rank):
-            same = locate(bundle, self._members_key, world.rank)
-            self._load(bundle.load(*place, accelerator=world.device), set(bundle.load(*same) if same else ()))
-
-    def _load(self, state: Any, same: set[Place]) -> None:
-        value = self.value
+    def restore(self, checkpoint: Bundle, world: World) -> None:
+        if not (where := find_copy(checkpoint, self.key, world.rank)):
+            return
+        state = checkpoint.load(*where, accelerator=world.device)
+        value = self._value
         if hasattr(value, "load_state_dict"):
             value.load_state_dict(state)
         elif isinstance(value, np.random.Generator):
             value.bit_generator.state = state
         elif isinstance(value, random.Random):
             value.setstate(state)
-        elif isinstance(value, _GET_AND_SET):
+        elif isinstance(value, _WITH_GET_STATE):
             value.set_state(state)
         else:
-            self._fill(value, state, (), same & self._members.keys())
+            where_members = find_copy(checkpoint, self._members_key, world.rank)
+            unreplaced = set(checkpoint.load(*where_members)) if where_members else set()
+            self._fill(value, state, (), unreplaced & self._members.keys())
 
-    def _fill(self, live: Any, state: Any, place: Place, same: set[Place]) -> None:
+    def _fill(self, live: Any, state: Any, place: Place, unreplaced: set[Place]) -> None:
         for key, item in _items(state):
-            if (inner := (*place, key)) in same:
-                self._fill(self._members[inner], item, inner, same)
+            inner = (*place, key)
+            if inner in unreplaced:
+                self._fill(self._members[inner], item, inner, unreplaced)
                 state[key] = self._members[inner]
         if isinstance(live, torch.Tensor):
             assign(live, state)
         elif isinstance(live, np.ndarray):
             live[...] = state
+        elif isinstance(live, list | deque):
+            live.clear()
+            live.extend(state)
         else:
             live.clear()
-            live.extend(state) if isinstance(live, list | deque) else live.update(state)
+            live.update(state)
 
 
 def _items(value: Any) -> list[tuple[Any, Any]]:
-    return list(value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ())
+    if isinstance(value, dict):
+        return list(value.items())
+    return list(enumerate(value)) if isinstance(value, list) else []
 
 
 def _members(value: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
-    for key, item in _items(value) if len(place) < _DEEPEST else ():
+    """The containers, tensors and arrays inside `value`, each with its place."""
+    if len(place) >= _DEEPEST:
+        return
+    for key, item in _items(value):
         if isinstance(item, _FILLABLE):
             yield (*place, key), item
             yield from _members(item, (*place, key))
-
-
-def arrange(states: dict[str, tuple[Any, bool | None]], world: World) -> dict[str, Any]:
-    """This rank's part of a bundle. State that all ranks agree on is written once, and the rest by each rank."""
-    hashes = world.together(
-        lambda: {
-            key: digest({key: state}) for key, (state, apart) in states.items() if apart is None and world.size > 1
-        }
-    )
-    everyones = world.gather(hashes)
-    own = {
-        key: state
-        for key, (state, apart) in states.items()
-        if apart or any(theirs.get(key) != hashes.get(key) for theirs in everyones)
-    }
-    shared = {key: state for key, (state, _) in states.items() if key not in own and world.rank == 0}
-    return {**shared, "ranks": {str(world.rank): own}} if own else shared
-
-
-def locate(bundle: Bundle, key: str, rank: int) -> tuple[str, ...] | None:
-    return next((place for place in (("ranks", str(rank), key), (key,)) if key in bundle.keys(*place[:-1])), None)

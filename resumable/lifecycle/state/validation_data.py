@@ -1,67 +1,119 @@
 """Noticing at a resume that a validation set has been replaced, which would make its earlier scores meaningless."""
 
 import contextlib
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NotRequired, TypedDict
 
 import torch
 
-from resumable.data import fingerprint
+from resumable.data.fingerprint import Fingerprint, fingerprint, same
 from resumable.data.loader import Loader
 from resumable.data.workers import BatchRequest
+from resumable.distributed.process_group import World
 from resumable.distributed.seeding import preserved
 from resumable.errors import SampleError
+from resumable.storage.bundle.reader import Bundle
+from resumable.storage.plain_values import Settings
+from resumable.storage.provider import Change, StateProvider
 
 
-class ValidationData:
-    """The first batch of each set's latest validation, as rank 0 saw it.
+class _Record(TypedDict):
+    """One batch of a set, and all that is needed to load it again."""
+
+    size: int  # Of the set.
+    seed: int
+    samples: list[int]
+    epoch: int  # That the training set had been told, which may reach a validation set that was split off from it.
+    batch: Fingerprint | None
+    is_steady: NotRequired[bool | None]  # Whether all validations had this batch. None after only one.
+
+
+class ValidationData(StateProvider):
+    """Keeps a fingerprint of each validation set's first batch, on rank 0.
+
+    A set that is `fixed` at the start is read then, so that like is compared with like, whatever the loop does to it
+    later. A set that the loop passes to `run.validate` is seen as it is validated.
 
     Args:
-        saved: What `records` was in the bundle that the run goes on from.
-        train: The training data, whose `set_epoch` may reach a validation set that was split off from it.
+        fixed: The sets that are validated between steps, by name.
+        train: The training data.
+        world: The ranks.
     """
 
-    def __init__(self, saved: dict[str, Any], train: Loader) -> None:
-        self.records = dict(saved)
+    def __init__(self, fixed: Mapping[str, Loader], train: Loader, world: World) -> None:
+        self._fixed = fixed
         self._train = train
+        self._world = world
+        self._records: dict[str, _Record] = {}
 
-    def see(self, name: str, loader: Loader, ticket: BatchRequest, batch: Any) -> None:
-        """Note the first batch of the set `name`, which `loader` has just loaded for `ticket`."""
-        present = fingerprint.fingerprint(batch)
+    def settings(self) -> Settings:
+        """The sizes of the fixed sets."""
+        return {f"data.{name}.samples": loader.sampler.num_samples for name, loader in self._fixed.items()}
+
+    def compare(self, saved: Settings, present: Settings, checkpoint: Bundle | None) -> dict[str, Change]:
+        """Read each fixed set, and compare it with what `checkpoint` has. `saved` and `present` stay as they are."""
+        self._records = dict(checkpoint.manifest.info.get("validation_data", {})) if checkpoint else {}
+        changes = {}
+        for name, loader in self._fixed.items():
+            if description := self.change(name, loader):
+                # A script that makes or splits its data inside the run gets other data from another seed.
+                causes = frozenset({"seed", "seeds.init", f"data.{name}.samples"})
+                changes[f"data.{name}"] = Change(description, follows_from=causes)
+        return changes
+
+    def describe(self) -> dict[str, Any]:
+        """The fingerprints. Those of fixed sets that have none yet are taken now, which is before the first step."""
+        for name, loader in self._fixed.items():
+            if name not in self._records and self._world.rank == 0:
+                samples, _ = next(loader.sampler.in_order().steps(0, 0, 1))
+                record = _Record(size=loader.sampler.num_samples, seed=0, samples=samples, epoch=0, batch=None)
+                record["batch"] = self._load(name, loader, record)
+                self._records[name] = record
+        return {"validation_data": dict(self._records)}
+
+    def see(self, name: str, loader: Loader, request: BatchRequest, batch: Any) -> None:
+        """Note the first `batch` that `run.validate` has loaded from the `loader` of this `name` for a `request`."""
+        if name in self._fixed:
+            return
+        present = fingerprint(batch)
         is_steady = None
-        if earlier := self.records.get(name):
-            is_steady = earlier["is_steady"] is not False and fingerprint.same(earlier["batch"], present)
-        self.records[name] = {
-            "size": loader.sampler.num_samples,
-            "seed": ticket.seed,
-            "samples": ticket.samples,
-            "epoch": self._train.epoch or 0,
-            "batch": present,
-            "is_steady": is_steady,
-        }
+        if earlier := self._records.get(name):
+            is_same = earlier["batch"] is not None and same(earlier["batch"], present)
+            is_steady = is_same and earlier.get("is_steady") is not False
+        self._records[name] = _Record(
+            size=loader.sampler.num_samples,
+            seed=request.seed,
+            samples=request.samples,
+            epoch=self._train.epoch or 0,
+            batch=present,
+            is_steady=is_steady,
+        )
 
     def is_steady(self, name: str) -> bool | None:
-        """Whether all validations of this name had the same data. None after only one."""
-        return self.records.get(name, {}).get("is_steady")
+        """Whether all of `run.validate`'s validations of this `name` had the same data. None before the second."""
+        return self._records[name].get("is_steady") if name in self._records else None
 
     def change(self, name: str, loader: Loader) -> str | None:
-        """Load the noted batch again. If it is another one now, forget it and describe the change."""
-        if not (record := self.records.get(name)):
+        """Load the noted batch of the set `name` again. If `loader` gives another now, forget it and describe that."""
+        record = self._records.get(name)
+        if not record or record["batch"] is None:
             return None
         if record["size"] == loader.sampler.num_samples:
-            present = self._load(name, loader)
-            if present is None or fingerprint.same(record["batch"], present):
+            present = self._load(name, loader, record)
+            if present is None or same(record["batch"], present):
                 return None
-            if present != self._load(name, loader):  # It is never the same twice, so this says nothing.
+            if present != self._load(name, loader, record):  # It is never the same twice, so this says nothing.
                 return None
-        del self.records[name]
+        del self._records[name]
         return f"the validation set {name!r} is not the one behind the scores so far"
 
-    def _load(self, name: str, loader: Loader) -> fingerprint.Fingerprint | None:
-        record = self.records[name]
-        ticket = BatchRequest(record["seed"], name, 0, 0, 0, record["samples"])
-        with preserved(torch.device("cpu")), self._train.at_epoch(record["epoch"]):
-            try:
-                with contextlib.closing(loader.fetch([ticket])) as batches:
-                    return fingerprint.fingerprint(next(batches))
-            except SampleError:  # The next validation reports it.
-                return None
+    def _load(self, name: str, loader: Loader, record: _Record) -> Fingerprint | None:
+        request = BatchRequest(record["seed"], name, 0, 0, 0, record["samples"])
+        # Reading here would leave a trace: a file that later workers inherit, or the effect of a set_epoch.
+        if self._train.is_epoch_aware or any(each.workers for each in (self._train, loader, *self._fixed.values())):
+            return loader.fingerprint_elsewhere(request, before=lambda: self._train.tell_epoch(record["epoch"]))
+        try:
+            with preserved(torch.device("cpu")), contextlib.closing(loader.fetch([request])) as batches:
+                return fingerprint(next(batches))
+        except SampleError:  # The next validation reports it.
+            return None

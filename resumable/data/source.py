@@ -1,0 +1,115 @@
+"""What the life cycle asks of training data, whatever it is read from."""
+
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, Protocol
+
+from resumable.data.fingerprint import Fingerprint, fingerprint
+from resumable.data.workers import BatchRequest
+from resumable.samplers import Batch
+from resumable.storage.plain_values import Settings
+from resumable.storage.provider import StateProvider
+
+
+class Position(NamedTuple):
+    """A place between two steps.
+
+    Args:
+        epoch: The number of finished epochs.
+        cur_step: The number of steps finished in this epoch.
+    """
+
+    epoch: int = 0
+    cur_step: int = 0
+
+
+class StepBatches:
+    """One step's micro-batches on this rank. Each is loaded when it is first needed, and kept for a second pass.
+
+    Args:
+        all_samples: The sample indices of each micro-batch of the step, over all ranks.
+        requests: This rank's micro-batches.
+        batches: Gives the loaded batch for each request in turn.
+        ends_epoch: Whether this is the last step of its epoch.
+    """
+
+    def __init__(
+        self, all_samples: list[Batch], requests: list[BatchRequest], batches: Iterator[Any], ends_epoch: bool
+    ) -> None:
+        self.all_samples = all_samples
+        self.requests = requests
+        self.ends_epoch = ends_epoch
+        self.seconds_waited = 0.0
+        self._batches = batches
+        self._loaded: list[Any] = []
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.batch, range(len(self.requests)))
+
+    def batch(self, number: int) -> Any:
+        """This rank's micro-batch `number`, counted from 0."""
+        self.load(number + 1)
+        return self._loaded[number]
+
+    def load(self, count: int) -> None:
+        """Make sure that the first `count` micro-batches are loaded, or as many as there are."""
+        while len(self._loaded) < min(count, len(self.requests)):
+            began = time.perf_counter()
+            self._loaded.append(next(self._batches))
+            self.seconds_waited += time.perf_counter() - began
+
+    def fingerprints(self) -> list[Fingerprint]:
+        """A fingerprint of each of this rank's micro-batches."""
+        return list(map(fingerprint, self))
+
+
+class BatchSource(StateProvider, Protocol):
+    """Gives each step's batches, from any position on and without end. `restore` moves it to the saved position."""
+
+    position: Position  # Where it was placed: at the beginning, or by `restore`.
+
+    def open(self) -> None:
+        """Get ready to read from `position`. Every rank calls it."""
+        return
+
+    def next_step(self) -> StepBatches:
+        """Take the next step's batches. Every rank calls it."""
+        ...
+
+    def steps_until(self, epochs: int, position: Position) -> int | None:
+        """Count the steps from `position` until `epochs` epochs are finished. None if that cannot be known."""
+        ...
+
+    def tell_epoch(self, epoch: int) -> None:
+        """Call the data set's `set_epoch` with `epoch`, for a validation that comes before the next step."""
+        return
+
+    def fingerprint_next(self) -> Fingerprint | None:
+        """A fingerprint of the next micro-batch. None if it cannot be loaded, as the error can wait for its step."""
+        ...
+
+    def is_next(self, saved: Fingerprint, may_begin_epoch: bool) -> bool:
+        """Check that the next micro-batch is the one that it was when the run was saved.
+
+        Args:
+            saved: What `fingerprint_next` gave then.
+            may_begin_epoch: Whether the data set may be told the next epoch already.
+        """
+        ...
+
+    def notes(self) -> list[str]:
+        """What the user should know of how the data is shared out."""
+        return []
+
+    def close(self) -> None:
+        """End the loader's workers."""
+        ...
+
+
+def data_settings(loader_settings: Mapping[str, Any]) -> Settings:
+    """Sort `loader_settings` by what they say: what the data is goes under `data`, and its batching under `train`."""
+    settings = {}
+    for key, value in loader_settings.items():
+        section = "data" if key in ("samples", "lengths") else "train"
+        settings[f"{section}.{key}"] = value
+    return settings

@@ -1,0 +1,84 @@
+"""Opening a run: listen for signals, take the folder, find the checkpoint, and set up the process."""
+
+import contextlib
+from os import PathLike
+
+import torch
+
+from resumable.distributed import determinism
+from resumable.distributed.process_group import World
+from resumable.distributed.rendezvous import restarted_by
+from resumable.distributed.seeding import owning_generators, seed_all
+from resumable.errors import Preempted
+from resumable.history.trackers.console import Console
+from resumable.lifecycle.ending import requeue
+from resumable.lifecycle.find_checkpoint import Origin, find_origin, survey
+from resumable.lifecycle.options import LaunchOptions
+from resumable.lifecycle.run_folder import RunFolder
+from resumable.lifecycle.run_settings import RunSettings
+from resumable.lifecycle.settings import seconds
+from resumable.lifecycle.stop_requests import Listener
+from resumable.storage.files import locate
+from resumable.storage.plain_values import Settings
+
+
+class Launch:
+    """All that a start has before it knows what it trains.
+
+    Args:
+        path: The run's folder or URL.
+        world: The ranks.
+        options: What the user has given.
+        own_settings: Those of the client's that are known already.
+    """
+
+    origin: Origin  # Once it is open.
+
+    def __init__(self, path: str | PathLike[str], world: World, options: LaunchOptions, own_settings: Settings) -> None:
+        self.path = locate(path, options.storage_options).absolute()
+        self.options = options
+        self.settings = RunSettings(self.path, world, options, own_settings)
+        self.console = Console(self.settings.redactor, options.verbose, is_silent=world.rank > 0)
+        self.folder = RunFolder(self.path, world)
+        time_limit = None if options.time_limit is None else seconds("time_limit", options.time_limit)
+        self.listener = Listener(self.path, time_limit)
+        self._world = world
+        self._resume = False if options.resume is None else options.resume
+
+    def open(self, cleanup: contextlib.ExitStack) -> None:
+        """Take the folder and seed the generators. `cleanup` gets all that undoes it. Every rank calls it."""
+        world = self._world
+        cleanup.enter_context(owning_generators())
+        cleanup.callback(self.listener.close)
+        self.listener.open(requeue=lambda cause: requeue(Preempted(cause), world))
+        # Once the folder is free, and while the signal that a requeue brings is still harmless.
+        cleanup.push(lambda kind, error, trace: requeue(error, world))
+
+        if self._resume is False and any(world.gather(restarted_by())):
+            self._resume = True
+        cleanup.callback(self.folder.close)
+        self.folder.take(self._vet, self.listener, self.settings.redactor)
+        self.origin = find_origin(self.folder.claim, self._resume, world)
+        if self.origin.stays_stopped:
+            raise Preempted(self.origin.stays_stopped)
+        self.settings.follow(self.origin.settings)
+        world.on_first(lambda: self.settings.check_early(self.origin.settings))
+
+        cleanup.enter_context(determinism.pinned(self.options.deterministic, self._threads()))
+        seed_all(world.device, self.settings.seeds.init, "init")
+
+    def go_back_again(self) -> None:
+        """Go back to the checkpoint that `resume=` names, although the run has done so before. Every rank calls it."""
+        self.origin = find_origin(self.folder.claim, self._resume, self._world, goes_back_again=True)
+
+    def _vet(self) -> int:
+        origin, _ = survey(self.path, self._resume)
+        self.settings.check_early(origin.settings)
+        return origin.start
+
+    def _threads(self) -> int:
+        """Their number changes bits, so a resume on as many ranks takes the number that the run had."""
+        before = self.origin.past.get("environment", {})
+        if self.options.threads:
+            return self.options.threads
+        return before["threads"] if before.get("ranks") == self._world.size else torch.get_num_threads()

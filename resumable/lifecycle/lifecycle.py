@@ -1,0 +1,501 @@
+"""The life cycle of a run: open its folder, resume, record steps, save, and end.
+
+It knows nothing of gradients. A client, such as our own training loop, computes the steps:
+
+    with Lifecycle(path, world, launch) as lifecycle:
+        lifecycle.register("models", models)
+        lifecycle.begin(source, RunPlan(limits=Limits(epochs=3)))
+        while not lifecycle.outcome:
+            batches = lifecycle.next_step()
+            ...
+            lifecycle.record_step(StepResult(values))
+            lifecycle.checkpoint_or_stop()
+        lifecycle.finish()
+
+Every rank makes the same calls.
+"""
+
+import contextlib
+import enum
+import functools
+import time
+from collections.abc import Callable, Mapping, Set
+from os import PathLike
+from types import TracebackType
+from typing import Any, Self
+
+from resumable.data.source import BatchSource, StepBatches
+from resumable.distributed.metric_reduction import MetricReducer
+from resumable.distributed.process_group import World, agreed
+from resumable.errors import Fenced, Preempted, ResumableError, SampleError
+from resumable.history.ledger import readable, storable
+from resumable.history.progress import Progress
+from resumable.history.writer import HistoryWriter, StepTiming
+from resumable.lifecycle import ending, resume_check
+from resumable.lifecycle.best_score import Standing, forget_scores
+from resumable.lifecycle.check_plan import BY_CHECK, is_checking
+from resumable.lifecycle.check_tracer import CheckTracer
+from resumable.lifecycle.checkpoint_info import CheckpointInfo
+from resumable.lifecycle.checkpointer import Checkpointer
+from resumable.lifecycle.ending import Outcome
+from resumable.lifecycle.launch import Launch
+from resumable.lifecycle.options import LaunchOptions, RunPlan
+from resumable.lifecycle.resume_check import ResumeReport
+from resumable.lifecycle.run_state import RunState, saved_progress
+from resumable.lifecycle.save_policy import SavePolicy, choose_retention
+from resumable.lifecycle.scoreboard import Scoreboard
+from resumable.lifecycle.step_result import Skip, StepResult
+from resumable.lifecycle.stop_requests import SAVE, STOP, Request, preemption_in
+from resumable.storage.bundle.index import CheckpointId
+from resumable.storage.bundle.reader import Bundle
+from resumable.storage.bundle.writer import Part
+from resumable.storage.plain_values import Settings
+from resumable.storage.provider import StateProvider
+from resumable.storage.retry import is_storage_fault, with_retries
+
+
+class Phase(enum.Enum):
+    """Where a run is. Its state is whole, and can be saved, only between steps."""
+
+    PREPARING = enum.auto()
+    BETWEEN_STEPS = enum.auto()
+    IN_STEP = enum.auto()
+    CLOSED = enum.auto()
+
+
+class Lifecycle:
+    """Saves, restores and stops a run. Entering it takes the folder, finds the checkpoint and seeds the generators.
+
+    Args:
+        path: The run's folder or URL.
+        world: The ranks.
+        options: What is known of the run at its launch.
+        settings: Further settings that are known already, such as the precision.
+    """
+
+    def __init__(
+        self, path: str | PathLike[str], world: World, options: LaunchOptions, settings: Settings | None = None
+    ) -> None:
+        self.launch = Launch(path, world, options, settings or {})
+        self.world = world
+        self.reducer = MetricReducer(world)  # Clients meet through it too, so that ranks out of sync are noticed.
+        self.phase = Phase.PREPARING
+        self.progress = Progress()
+        self.outcome: Outcome | None = None  # Once no step is left to take.
+        self.owes_validation = False
+        self.cleanup = contextlib.ExitStack()  # For the client's own things, which end before the run does.
+
+        self._state = RunState(world)
+        self._exit = contextlib.ExitStack()
+        self._history: HistoryWriter | None = None
+        self._own_requests: set[Request] = set()  # This rank's, of which the others have not heard yet.
+        self._requests: set[Request] = set()  # Of all ranks, for the end of this step.
+        self._was_stopped = False
+        self._saved_step: int | None = None
+        self._last_skip: Skip | None = None
+        self._has_complained = False
+
+    def __enter__(self) -> Self:
+        with contextlib.ExitStack() as stack:
+            self.launch.open(stack)
+            if checkpoint := self.checkpoint:
+                self.progress = self.world.together(lambda: saved_progress(checkpoint))
+            stack.push(lambda kind, error, trace: self._close(error))
+            stack.enter_context(self.cleanup)
+            self.launch.listener.signals.act_at_once()  # Until the first step has been taken, there is nothing to save.
+            self._exit = stack.pop_all()
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        self.launch.listener.signals.defer()
+        self._exit.__exit__(kind, error, trace)
+
+    @property
+    def checkpoint(self) -> Bundle | None:
+        """The checkpoint that this start goes on from."""
+        return self.launch.origin.checkpoint
+
+    @property
+    def scores(self) -> dict[str, float]:
+        """What validations have given for the weights as they are now."""
+        return self._scoreboard.scores if self._history else {}
+
+    # Starting.
+
+    def register(self, name: str, provider: StateProvider) -> None:
+        """Make `provider` part of the run's state, under a `name` of its own. They are restored in this order."""
+        self._state.register(name, provider)
+
+    def begin(
+        self, source: BatchSource, plan: RunPlan, before_history: Callable[[], object] = lambda: None
+    ) -> ResumeReport:
+        """Compare this start with the saved run, restore that, and open the history.
+
+        Args:
+            source: The training data.
+            plan: How far to go, when to save, and what is best.
+            before_history: Is called once all is restored. If it refuses the run, nothing has been written yet.
+        """
+        launch = self.launch
+        self._source = source
+        self._plan = plan
+        self._policy = SavePolicy(plan.saving.save_every)
+        self.register("data", source)
+        self.cleanup.callback(source.close)
+
+        settings, changes = resume_check.compare_start(launch, plan, self._state, self.world)
+        retention = choose_retention(plan.saving, launch.origin)
+        self._scoreboard = Scoreboard(plan.scoring, keeps_best=retention.best > 0)
+        if self.checkpoint:
+            self.restore(self.checkpoint, set(changes))
+        else:
+            state = self._capture()
+            self.world.together(lambda: Part(state).check_size())  # What cannot be stored fails now, not hours later.
+            source.open()
+        if launch.origin.goes_back:
+            self._was_stopped = False
+            self._saved_step = None
+        if self._scoreboard.is_upset_by(changes):
+            forget_scores(self.progress)
+        self.outcome = self._finished()
+        if not self.outcome:
+            changes |= resume_check.compare_next_batch(launch, source, changes, self.world)
+        self._tell_epoch_for_validation()
+        before_history()
+
+        self._facts = resume_check.describe_start(launch, plan, settings, changes, retention, self._state, self.world)
+        self._facts.notes.extend(source.notes())
+        self._history = HistoryWriter(
+            launch.folder.claim, self.world, launch.console, launch.options.trackers, plan.saving.log_every
+        )
+        self._checkpointer = Checkpointer(launch, retention, self.world, self._history)
+        if self._scoreboard.is_upset_by(changes):
+            self._checkpointer.forget_scores()
+        self._tracer = CheckTracer(launch.origin.start, self.world.rank) if is_checking(launch.path) else None
+        self.phase = Phase.BETWEEN_STEPS
+
+        self._is_relaunch = bool(self.outcome and not changes and self._adopt_ending())
+        if self.outcome and self._is_relaunch:  # Launching a finished run again records nothing.
+            launch.console.info(f"The run has finished at step {self.progress.step:,}, as {self.outcome.cause}.")
+            for note in resume_check.notes_on_code(launch.origin, self._facts.code):
+                launch.console.warning(note)
+        else:
+            self._open_history()
+        if launch.origin.goes_back:
+            self._save(self._checkpointer.newest_standing)
+        if self._tracer and not self.owes_validation:
+            self._tracer.trace(self._capture(), self.progress, self.scores)
+        return ResumeReport(self.checkpoint is not None, changes, self._facts.notes)
+
+    def restore(self, checkpoint: Bundle, changed: Set[str] = frozenset()) -> None:
+        """Put every provider, the data's position and the counters back as they are in a checkpoint.
+
+        It is the one way back, for a resume as for a rollback. The history is not touched.
+
+        Args:
+            checkpoint: A verified checkpoint of this run.
+            changed: The settings that differ on purpose, whose present values stay.
+        """
+        info = checkpoint.manifest.info
+        self.progress = self._state.restore(checkpoint, changed)
+        self.progress.epoch, self.progress.cur_step = self._source.position  # Smaller data may have moved it.
+        self._source.open()
+        self._scoreboard.clear()
+        self._scoreboard.scores = readable(info.get("scores", {}))
+        self.owes_validation = self._plan.scoring.validates_between_steps and bool(info.get("owes_validation"))
+        self._was_stopped = info.get("stopped_within") == self._stop_limits()
+        self._saved_step = self.progress.step
+
+    # Steps.
+
+    def next_step(self) -> StepBatches:
+        """Begin a step, and return this rank's batches for it."""
+        self._step_began = time.perf_counter()
+        try:
+            self._batches = self._source.next_step()
+        except SampleError:
+            if self.world.size == 1:  # Other ranks would be in their step already.
+                self.rescue()
+            raise
+        self._seconds_validating = 0.0
+        self._scoreboard.clear()
+        self.phase = Phase.IN_STEP
+        return self._batches
+
+    def request(self, request: Request) -> None:
+        """Ask all ranks to obey `request` when this step ends. It is enough that one rank does."""
+        self._own_requests.add(request)
+
+    def poll(self) -> set[Request]:
+        """Take this rank's requests, its own and those from outside, for the caller to pool among the ranks."""
+        requests = self._own_requests | self.launch.listener.poll()
+        self._own_requests = set()
+        if self.world.rank == 0 and self._policy.is_time():
+            requests.add(SAVE)
+        return requests
+
+    def hear(self, requests: Set[Request]) -> None:
+        """Note `requests` that the ranks have pooled, for `checkpoint_or_stop` to obey."""
+        self._requests |= requests
+
+    def record_step(self, result: StepResult) -> float | None:
+        """Move the cursor past the step that has this `result`, and put it in the ledger.
+
+        Returns:
+            The score for a scheduler that follows it, if the step has the monitored one.
+        """
+        assert self._history
+        self.hear(self._pool_requests("the end of the step") if result.requests is None else result.requests)
+        seconds = time.perf_counter() - self._step_began
+        result.values |= self.scores
+        record = result.as_record(self.progress.step + 1, self._batches, self.progress.seconds + seconds)
+        self.progress.advance(record)
+        self.phase = Phase.BETWEEN_STEPS
+        self.owes_validation = result.owes_validation
+        self._was_stopped = False
+        self._last_skip = result.skip
+        self._policy.note_step(self.progress.step)
+
+        score = self._scoreboard.weigh(result.values, self.progress)
+        timing = StepTiming(seconds - self._seconds_validating, self._batches.seconds_waited, result.figures)
+        self._history.step(record, self.progress, self.scores, score is not None, timing)
+        if self._tracer:
+            self._tracer.see_step(self._batches, result.values)
+        if self.progress.skips_in_a_row >= self._plan.limits.max_skips:
+            raise self._divergence()
+        return score
+
+    def record_owed_validation(self, scores: Mapping[str, float], seconds: float) -> float | None:
+        """Record the `scores` of the validation that was owed between two steps, and the `seconds` that it took.
+
+        Returns:
+            The score for a scheduler that follows it, if it has the monitored one.
+        """
+        assert self._history
+        self.hear(self._pool_requests("the end of the validation"))  # Its code may have asked for a stop.
+        self.owes_validation = False
+        self.progress.seconds += seconds
+        self.scores.update(scores)
+        score = self._scoreboard.weigh(scores, self.progress)
+        self._history.scores(scores, self.progress, is_closing=False)
+        return score
+
+    def record_scores(self, scores: Mapping[str, float], seconds: float = 0.0) -> None:
+        """Record the `scores` of a validation in a step or after the last, and the `seconds` that it took."""
+        assert self._history
+        if self.phase is Phase.IN_STEP:
+            self.scores.update(scores)
+            self._seconds_validating += seconds
+            return
+        new = {name: value for name, value in scores.items() if name not in self.scores}
+        self.scores.update(new)
+        if not (self.outcome and new):
+            return
+        # After the last checkpoint, so that a run which is extended goes on as if it had never ended here.
+        self._scoreboard.weigh(new, self.progress)
+        if self._is_relaunch:  # There is something to record after all, and a new start withdraws the old scores.
+            self._is_relaunch = False
+            new = self.scores
+            self._open_history()
+        self._history.scores(new, self.progress, is_closing=True)
+        self.world.together(functools.partial(with_retries, self._history.sync))  # The next line may read the best.
+
+    def checkpoint_or_stop(self) -> Outcome | None:
+        """Between two steps, save if that is due, and decide whether to go on.
+
+        Returns:
+            The outcome if the run is over or preempted, and `finish` is next. Otherwise None.
+        """
+        if self._tracer and not self.owes_validation:
+            self._tracer.trace(self._capture(), self.progress, self.scores)
+            self.hear(self._tracer.follow_plan(self.progress.step, self._checkpointer.wait))
+        requests = self._requests
+        self._requests = set()
+        self._was_stopped |= STOP in requests
+        if SAVE in requests:
+            self._policy.note_request()
+        self.outcome = self._finished()
+        if cause := preemption_in(requests):
+            self.launch.listener.note_preemption(cause)
+            self.outcome = self.outcome or Outcome("preempted", cause)
+
+        complaint = self._scoreboard.complaint(self.progress)
+        must_fail = complaint and self._plan.scoring.validates_between_steps
+        standing = self._scoreboard.standing
+        is_ending = bool(self.outcome or must_fail)
+        is_among_best = self._checkpointer.would_keep(standing)
+        if self._policy.should_save(is_ending, is_among_best, self._checkpointer.wait_unless_stuck):
+            self._save(standing)
+        else:
+            self._checkpointer.check()
+        if must_fail:
+            self._checkpointer.wait()
+            raise agreed(ResumableError(complaint, kind="unknown_score"))
+        if complaint and not self._has_complained:  # A later validation of the user's may still give the score.
+            self._has_complained = True
+            self.launch.console.warning(complaint)
+        return self.outcome
+
+    def rescue(self) -> None:
+        """Save the finished steps before an error is raised between two steps."""
+        if self.phase is Phase.BETWEEN_STEPS and self.progress.step and self._saved_step != self.progress.step:
+            self._save(standing=None)
+            self._checkpointer.wait()
+
+    def show(self, method: str, *arguments: Any) -> None:
+        """Call the trackers' `method` with the present step's number and the other `arguments`."""
+        assert self._history
+        step = self.progress.step + 1 if self.phase is Phase.IN_STEP else self.progress.step
+        self._history.show(method, step, *arguments)
+
+    def note(self, text: str) -> None:
+        """Warn the user of `text`, and keep it for `resumable status`."""
+        assert self._history
+        self._history.note(text)
+
+    def accept_change(self, key: str, description: str) -> None:
+        """Refuse a change that shows only in mid-run, unless `may_change` covers its `key`. Takes its `description`."""
+        self.world.together(lambda: self.launch.settings.permission.require({key: description}))
+        self.note(f"As intended, {description}.")
+        if self._scoreboard.is_upset_by([key]):
+            forget_scores(self.progress)
+            self._checkpointer.forget_scores()
+
+    # Ending.
+
+    def finish(self) -> None:
+        """After the last step, wait until all is saved.
+
+        Raises:
+            Preempted: The run is not over, but this process should end.
+            Diverged: It has ended on too many skipped steps.
+        """
+        assert self.outcome
+        self._checkpointer.wait()
+        self._source.close()
+        self._end_check()
+        if self.outcome.status == "preempted":
+            raise agreed(Preempted(self.outcome.cause))
+        self.launch.listener.signals.act_at_once()
+        if ending.has_ended_diverged(self.progress, self._plan.limits):
+            raise self._divergence()
+        if skipped := self.progress.skips_in_a_row:
+            which = f"its last {skipped} steps were skipped" if skipped > 1 else "its last step was skipped"
+            self.outcome = Outcome(self.outcome.status, f"{self.outcome.cause}, but {which}")
+            self.launch.console.warning(f"The run has ended, but {which}. rs.read(path).skips says why.")
+
+    def end_early(self, weights: Callable[[], dict[str, Any]]) -> None:
+        """End a run whose loop was left, and keep what `weights` gives on each rank for reading.
+
+        No run can go on from them, as there is no telling what the rest of the loop's body would have done.
+        """
+        if self.phase is Phase.IN_STEP:
+            self._scoreboard.clear()
+            self.phase = Phase.BETWEEN_STEPS
+        cause = "the loop was left early; run.stop() ends it at a step that can be resumed from"
+        self.outcome = Outcome("interrupted", cause)
+        if self.progress.step and self._saved_step != self.progress.step:
+            checkpoint = CheckpointId(self._facts.number, self.progress.step, weights_only=True)
+            info = CheckpointInfo(start=checkpoint.start, step=checkpoint.step, seconds=self.progress.seconds)
+            self._checkpointer.save(checkpoint, weights(), {**self._facts.description, **info}, None, delete_old=False)
+        self._checkpointer.wait()
+        self._end_check()
+
+    def handle_failure(self, error: BaseException) -> BaseException:
+        """Record the `error` that has ended the run, and leave no rank waiting. Returns the error to raise."""
+        launch = self.launch
+        writes_ledger = bool(self._history and self._history.is_open)
+        outcome, to_raise = ending.explain_failure(
+            error, launch.folder.claim, launch.origin.start, self.world, launch.settings.redactor, writes_ledger
+        )
+        try:
+            self._close_history(outcome)
+        except Exception as later:
+            if not (is_storage_fault(later) or isinstance(later, Fenced)):  # Otherwise the first is the one to see.
+                raise
+        return to_raise
+
+    def _close(self, error: BaseException | None) -> None:
+        if ending.is_failure(error):
+            assert error
+            if (to_raise := self.handle_failure(error)) is not error:
+                raise to_raise from error
+            return
+        self._close_history(self.outcome or Outcome("interrupted", "the run was left before its end"))
+        if cause := self.launch.listener.signals.cause:
+            raise Preempted(cause)  # It is too late to matter to this run, but the script should not go on to another.
+
+    def _close_history(self, outcome: Outcome) -> None:
+        has_begun = self.phase is not Phase.PREPARING
+        self.phase = Phase.CLOSED
+        if self._history and has_begun:
+            self._checkpointer.close()
+            self._history.close(*outcome, self.progress, self.scores)
+
+    def _open_history(self) -> None:
+        def open_on_rank_0() -> None:
+            assert self._history
+            total_steps = self._plan.last_step(self._source, self.progress)
+            self._history.open(self._facts, self.progress, total_steps, take_over=self.launch.folder.begin_writing)
+
+        self.world.on_first(open_on_rank_0)
+
+    def _adopt_ending(self) -> bool:
+        """Whether the run had finished at this very state. If so, take over its closing scores."""
+        origin = self.launch.origin
+        stop = origin.ending
+        if not stop or origin.goes_back or stop.get("progress", {}).get("step") != self.progress.step:
+            return False
+        self.progress = Progress(**stop["progress"])
+        self.scores.update(readable(stop["scores"]))
+        return True
+
+    def _tell_epoch_for_validation(self) -> None:
+        """The training set's epoch may reach a validation set, which must see the one that an unbroken run shows it."""
+        epoch = self.progress.epoch
+        if self.owes_validation:
+            self._source.tell_epoch(epoch if self.progress.cur_step else epoch - 1)
+        elif self.outcome:  # The last save has read ahead, where the data set could.
+            with contextlib.suppress(Exception):
+                self._source.tell_epoch(epoch)
+
+    def _pool_requests(self, occasion: str) -> set[Request]:
+        return self.reducer.meet(occasion, self.progress.step + 1, requests=self.poll()).requests
+
+    def _finished(self) -> Outcome | None:
+        if self.owes_validation:
+            return None
+        return ending.finished(self.progress, self._plan.limits, self._plan.scoring, self._was_stopped)
+
+    def _stop_limits(self) -> list[int | None]:
+        return [self._plan.limits.epochs, self._plan.limits.max_steps]
+
+    def _divergence(self) -> BaseException:
+        return agreed(ending.divergence(self.progress, self._last_skip["cause"] if self._last_skip else None))
+
+    def _end_check(self) -> None:
+        if self._tracer:  # What follows training, such as an upload, is no part of a check.
+            self._tracer.finish()
+            raise agreed(Preempted(BY_CHECK))
+
+    def _capture(self) -> dict[str, Any]:
+        return self._state.capture(self.progress, allows_own_copies=not self._plan.is_rank_independent)
+
+    def _save(self, standing: Standing | None) -> None:
+        checkpoint = CheckpointId(self._facts.number, self.progress.step)
+        state = self._capture()
+        info = CheckpointInfo(
+            start=checkpoint.start,
+            step=checkpoint.step,
+            seconds=self.progress.seconds,
+            next_batch=self._source.fingerprint_next(),
+            scores=storable(self.scores),
+            stopped_within=self._stop_limits() if self._was_stopped else None,
+            owes_validation=self.owes_validation,
+        )
+        # After reading ahead, as a new epoch can bring the data a new layout.
+        description = {**self._facts.description, **self._state.describe()}
+        is_sound = not self.progress.skips_in_a_row
+        self._checkpointer.save(checkpoint, state, description | info, standing, delete_old=is_sound)
+        self._saved_step = checkpoint.step
+        self._policy.note_save()

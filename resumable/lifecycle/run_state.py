@@ -1,0 +1,136 @@
+"""All the state of a run as one thing: its providers together, to compare, restore and capture."""
+
+import functools
+from collections.abc import Mapping, Set
+from typing import Any
+
+from resumable.distributed.process_group import World, agreed
+from resumable.errors import ResumableError
+from resumable.history.progress import Progress
+from resumable.lifecycle.run_settings import RunSettings
+from resumable.lifecycle.settings import INSIDE
+from resumable.storage.bundle.reader import Bundle
+from resumable.storage.bundle.state_tree import digest
+from resumable.storage.plain_values import Settings
+from resumable.storage.provider import Change, RankCopy, State, StateProvider
+
+
+class RunState:
+    """The providers of a run's state, in the order in which they are restored.
+
+    Args:
+        world: The ranks.
+    """
+
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._providers: dict[str, StateProvider] = {}
+
+    def register(self, name: str, provider: StateProvider) -> None:
+        """Add a `provider` under a `name` that no other has."""
+        assert name not in self._providers, name
+        self._providers[name] = provider
+
+    def settings(self) -> Settings:
+        """Every provider's settings."""
+        return {key: value for provider in self._providers.values() for key, value in provider.settings().items()}
+
+    def describe(self) -> dict[str, Any]:
+        """Every provider's description."""
+        return {key: value for provider in self._providers.values() for key, value in provider.describe().items()}
+
+    def compare(
+        self, saved: Settings, present: Settings, checkpoint: Bundle | None, run_settings: RunSettings
+    ) -> dict[str, str]:
+        """On rank 0, refuse a resume that is not the same run.
+
+        Args:
+            saved: The settings that the run was saved with.
+            present: This start's.
+            checkpoint: What the run will go on from, if anything.
+            run_settings: Knows which changes are free, and which are intended.
+
+        Returns:
+            A description of each intended change, by key.
+        """
+        saved = dict(saved)
+        present = dict(present)
+        further: dict[str, Change] = {}
+        for provider in self._providers.values():
+            further |= provider.compare(saved, present, checkpoint)
+        changes = run_settings.changes(saved, present)
+        unexplained = {key: change.text for key, change in further.items() if change.follows_from.isdisjoint(changes)}
+        run_settings.permission.require(changes | unexplained)
+        return changes | {key: change.text for key, change in further.items()}
+
+    def restore(self, checkpoint: Bundle, changed: Set[str]) -> Progress:
+        """Put every provider back as in `checkpoint`, apart from the `changed` settings. Every rank calls it."""
+        for provider in self._providers.values():
+            self._world.together(functools.partial(provider.restore, checkpoint, changed))
+        return self._world.together(lambda: saved_progress(checkpoint))
+
+    def capture(self, progress: Progress, allows_own_copies: bool) -> dict[str, Any]:
+        """Make this rank's part of a checkpoint. Every rank calls it.
+
+        Args:
+            progress: Where the run is.
+            allows_own_copies: Whether state may differ between the ranks, which ties the run to their number.
+        """
+        states = self._world.together(lambda: [provider.capture() for provider in self._providers.values()])
+        merged = State()
+        for state in states:
+            merged.entries |= state.entries
+            merged.copies |= state.copies
+            merged.counters |= state.counters
+        if "local" in merged.copies:  # A digest sees the order of the keys, and this one has always come last.
+            merged.copies["local"] = merged.copies.pop("local")
+        part = merged.entries | self._place_copies(merged.copies)
+        if "ranks" in part and not allows_own_copies:
+            key = next(iter(part["ranks"][str(self._world.rank)]))
+            message = f"The elastic engine needs the same {key} on every rank. Make it the same, or use another engine."
+            raise agreed(ResumableError(message, kind="depends_on_ranks"))
+        if self._world.rank == 0:
+            # The time is in the manifest, as it differs between runs that have the same bits.
+            counted = {name: value for name, value in vars(progress).items() if name != "seconds"}
+            part["run"] = {"progress": counted, **merged.counters}
+        return part
+
+    def _place_copies(self, copies: Mapping[str, RankCopy]) -> dict[str, Any]:
+        """What all ranks agree on is written once, and the rest by each rank under its own number."""
+        world = self._world
+        undecided = [key for key, copy in copies.items() if copy.per_rank is None and world.size > 1]
+        hashes = world.together(lambda: {key: digest({key: copies[key].value}) for key in undecided})
+        everyones = world.gather(hashes)
+        shared = {}
+        own = {}
+        for key, copy in copies.items():
+            if copy.per_rank or any(theirs.get(key) != hashes.get(key) for theirs in everyones):
+                own[key] = copy.value
+            elif world.rank == 0:
+                shared[key] = copy.value
+        return {**shared, "ranks": {str(world.rank): own}} if own else shared
+
+
+def saved_progress(checkpoint: Bundle) -> Progress:
+    """Read how far the run had come in `checkpoint`."""
+    return Progress(**checkpoint.load("run", "progress"), seconds=checkpoint.manifest.info["seconds"])
+
+
+def require_same_on_all_ranks(settings: Settings, world: World) -> None:
+    """Refuse `settings` that differ between the ranks of the `world`, which would part ways later or go wrong unseen.
+
+    A config may differ, as it often holds the rank.
+    """
+    own = {key: value for key, value in settings.items() if not key.startswith("config.") and INSIDE not in key}
+    first = world.on_first(lambda: own)
+    differences = [(key, own.get(key)) for key in first | own if first.get(key) != own.get(key)]
+    for rank, theirs in enumerate(world.gather(differences)):
+        if theirs:
+            key, value = theirs[0]
+            raise agreed(
+                ResumableError(
+                    f"{key} is {first.get(key)!r} on rank 0 and {value!r} on rank {rank}. Give every rank the same "
+                    "seed, settings and whole data set: the run shares out the work and the randomness.",
+                    kind="ranks_differ",
+                )
+            )

@@ -1,0 +1,134 @@
+"""A run's models and their optimizers as state, by the plain models' names."""
+
+from collections.abc import Set
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from resumable.distributed.process_group import World
+from resumable.lifecycle.state.model_state import ModelState
+from resumable.lifecycle.state.moving_average import MovingAverage
+from resumable.lifecycle.state.optimizer_state import add_later_groups, group_names, load_optimizer, optimizer_state
+from resumable.storage.bundle.reader import Bundle
+from resumable.storage.plain_values import Settings
+from resumable.storage.provider import Change, RankCopy, State, StateProvider, find_copy
+
+
+class Models(StateProvider):
+    """Weights, buffers, moving averages and optimizer state, of which every rank holds the same whole copy.
+
+    Args:
+        world: The ranks.
+    """
+
+    def __init__(self, world: World) -> None:
+        self.world = world
+        self.states: dict[str, ModelState] = {}
+        self.optimizers: dict[str, Optimizer] = {}
+        self.averages: dict[str, MovingAverage] = {}
+
+    def add(self, name: str, model: nn.Module, optimizers: dict[str, Optimizer]) -> None:
+        """Take in a `model` that is ready on its device under a `name`, with its `optimizers` by their names."""
+        self.states[name] = ModelState(model)
+        self.states[name].note_scratch()
+        self.optimizers.update(optimizers)
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        """The models themselves."""
+        return [state.model for state in self.states.values()]
+
+    def settings(self) -> Settings:
+        """Shapes, frozen parameters and parameter groups."""
+        settings: Settings = {}
+        for name, state in self.states.items():
+            settings[f"{name}.shapes"] = state.shapes
+            settings[f"{name}.frozen"] = state.modes()["frozen"]
+            if name in self.averages:
+                settings[f"{name}.average"] = self.averages[name].decay
+        names = self._parameter_names(as_prepared=True)
+        for name, optimizer in self.optimizers.items():
+            settings[f"{name}.groups"] = group_names(optimizer, names)
+        return settings
+
+    def describe(self) -> dict[str, Any]:
+        """How many parameters each model has."""
+        return {"models": {name: state.counts() for name, state in self.states.items()}}
+
+    def compare(self, saved: Settings, present: Settings, checkpoint: Bundle | None) -> dict[str, Change]:
+        """Add to `saved` and `present` the tensors that only the `checkpoint`, or only a model, has."""
+        stored = checkpoint.keys() if checkpoint else []
+        for name, state in self.states.items():
+            # A difference in the parameters' shapes would say it all.
+            if checkpoint and name in stored and saved.get(f"{name}.shapes") == present[f"{name}.shapes"]:
+                saved[f"{name}.tensors"], present[f"{name}.tensors"] = state.unmatched(checkpoint, name)
+        return {}
+
+    def capture(self) -> State:
+        """This rank's part of the models and the optimizers."""
+        entries = self.capture_weights() | self._capture_optimizers()
+        if self.world.rank == 0:
+            entries["modes"] = {name: state.modes() for name, state in self.states.items()}
+        # Buffers that no state dict holds may differ between the ranks. Mostly none has changed.
+        local = {name: buffers for name, state in self.states.items() if (buffers := state.changed_scratch())}
+        return State(entries=entries, copies={"local": RankCopy(local)})
+
+    def capture_weights(self) -> dict[str, Any]:
+        """What this rank writes of the weights and their moving averages: whole tensors, or its ranges of them."""
+        weights = {}
+        averages = {}
+        for name, state in self.states.items():
+            if (own := state.weights(self.world)) is not None:
+                weights[name] = own
+                if name in self.averages:
+                    averages[name] = self.averages[name].weights(self.world)
+        return {**weights, "average": averages} if averages else weights
+
+    def restore(self, checkpoint: Bundle, changed: Set[str]) -> None:
+        """Load all that `checkpoint` has of these models, apart from what the `changed` settings replace."""
+        stored = checkpoint.keys()
+        local = checkpoint.load(*(find_copy(checkpoint, "local", self.world.rank) or ("ranks", "0", "local")))
+        for name, state in self.states.items():
+            if name not in stored:
+                continue
+            state.load_weights(checkpoint, name)
+            if name in self.averages:
+                self.averages[name].load(checkpoint, name)
+            state.load_scratch(local.get(name, {}))
+            if f"{name}.frozen" not in changed:
+                state.load_modes(checkpoint.load("modes", name))
+        for name, optimizer in self.optimizers.items():
+            is_regrouped = f"{name}.groups" in changed
+            if name in stored and f"{name}.class" not in changed:
+                self._restore_optimizer(optimizer, checkpoint, name, is_regrouped)
+            elif name in stored and not is_regrouped:  # Another class starts afresh, on all that the old one trained.
+                add_later_groups(optimizer, checkpoint.load(name, "members"), self._parameter_names())
+
+    def load_validated_weights(self, checkpoint: Bundle) -> None:
+        """Load only the weights of `checkpoint` that were validated: the moving average, where there is one."""
+        for name, state in self.states.items():
+            state.load_weights(checkpoint, name)
+            if name in self.averages:
+                self.averages[name].load(checkpoint, name)
+                self.averages[name].put_in()
+
+    def _capture_optimizers(self) -> dict[str, Any]:
+        if self.world.rank:
+            return {}
+        names = self._parameter_names()
+        return {name: optimizer_state(optimizer, names) for name, optimizer in self.optimizers.items()}
+
+    def _restore_optimizer(self, optimizer: Optimizer, checkpoint: Bundle, name: str, is_regrouped: bool) -> None:
+        load_optimizer(optimizer, checkpoint.load(name), self._parameter_names(), is_regrouped)
+
+    def _parameter_names(self, as_prepared: bool = False) -> dict[torch.Tensor, str]:
+        """Of what the optimizers step. The first model's go by their plain names, and another's by `model/name`."""
+        names: dict[torch.Tensor, str] = {}
+        for number, (owner, state) in enumerate(self.states.items()):
+            for name, parameter in state.stepped().items():
+                if as_prepared:
+                    name = state.first_names.get(parameter, name)
+                names.setdefault(parameter, f"{owner}/{name}" if number else name)
+        return names

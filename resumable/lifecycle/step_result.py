@@ -1,0 +1,58 @@
+"""What a client tells the life cycle of a step that it has finished."""
+
+from dataclasses import dataclass, field
+from typing import Any, TypedDict
+
+from resumable.data.source import StepBatches
+from resumable.lifecycle.stop_requests import Request
+
+
+class Skip(TypedDict):
+    """Why a step changed nothing, and the samples that may be to blame."""
+
+    cause: str
+    samples: list[int]
+
+
+@dataclass
+class StepResult:
+    """A finished step. All but `figures` must be the same on every rank.
+
+    Args:
+        values: The step's metrics, by tag.
+        weight: The samples, tokens or frames behind its loss. None means its samples.
+        skip: If it was skipped, why.
+        is_idle: Whether it had nothing to learn from, so that it is neither an update nor a skip.
+        owes_validation: Whether a validation is due before the next step.
+        requests: Those of all ranks, if the client has pooled `Lifecycle.poll()` in a collective of its own. With
+            None, the life cycle asks the ranks itself.
+        figures: Each rank's own figures, for the curves.
+    """
+
+    values: dict[str, float]
+    weight: float | None = None
+    skip: Skip | None = None
+    is_idle: bool = False
+    owes_validation: bool = False
+    requests: set[Request] | None = None
+    figures: list[list[float]] = field(default_factory=list)
+
+    def as_record(self, number: int, batches: StepBatches, seconds: float) -> dict[str, Any]:
+        """Make the step's line of the ledger.
+
+        Args:
+            number: The step's number, from 1.
+            batches: What it trained on.
+            seconds: Of training so far, with this step.
+        """
+        samples = sum(map(len, batches.all_samples))
+        weight = float(samples) if self.weight is None else self.weight
+        record = {"kind": "step", "step": number, "samples": samples, "weight": weight, "values": self.values}
+        if self.skip:
+            record["skipped"] = self.skip
+        elif self.is_idle:
+            record["idle"] = True
+        if batches.ends_epoch:
+            record["ends_epoch"] = True
+        record["seconds"] = seconds
+        return record

@@ -1,0 +1,104 @@
+"""The interface between anything that has state and the checkpoints that hold it."""
+
+from collections.abc import Set
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from resumable.storage.bundle.reader import Bundle
+from resumable.storage.plain_values import Settings
+
+
+class RankCopy(NamedTuple):
+    """State of which every rank has a copy of its own.
+
+    Args:
+        value: This rank's copy.
+        per_rank: Whether the copies differ. With None they are compared at each save, and stored once if equal.
+    """
+
+    value: Any
+    per_rank: bool | None = None
+
+
+@dataclass
+class State:
+    """One provider's part of a checkpoint, on one rank.
+
+    Args:
+        entries: What this rank writes, by top-level key. Ranks may each write ranges of the same tensors.
+        copies: What every rank holds for itself, by top-level key. `find_copy` finds it again.
+        counters: Small values that are the same on every rank. They are stored under "run".
+    """
+
+    entries: dict[str, Any] = field(default_factory=dict)
+    copies: dict[str, RankCopy] = field(default_factory=dict)
+    counters: dict[str, Any] = field(default_factory=dict)
+
+
+class Change(NamedTuple):
+    """A difference between the saved run and the present one.
+
+    Args:
+        text: What differs, as a clause for the user.
+        follows_from: Settings that would explain it. If one of them has changed, it needs no permission of its own.
+    """
+
+    text: str
+    follows_from: frozenset[str] = frozenset()
+
+
+class StateProvider(Protocol):
+    """Something that a run saves and restores: its models, its schedules, its data, or the user's own objects.
+
+    A subclass overrides what applies to it.
+    """
+
+    def settings(self) -> Settings:
+        """The values that a resume must not change unasked. It is called before anything is restored."""
+        return {}
+
+    def compare(self, saved: Settings, present: Settings, checkpoint: Bundle | None) -> dict[str, Change]:
+        """On rank 0, find the differences that the settings do not show.
+
+        Args:
+            saved: The saved run's settings. Edit both to drop a difference that means nothing.
+            present: This start's settings.
+            checkpoint: What the run will go on from, or None if it never got as far as a save.
+
+        Returns:
+            Further changes, each under the name that `may_change` must cover.
+        """
+        return {}
+
+    def restore(self, checkpoint: Bundle, changed: Set[str]) -> None:
+        """Put the saved state back in place. Every rank calls it.
+
+        Args:
+            checkpoint: The verified checkpoint.
+            changed: The settings that differ on purpose, whose present values stay.
+        """
+        return
+
+    def capture(self) -> State:
+        """This rank's part of a checkpoint. The tensors are the live ones, which the caller copies."""
+        return State()
+
+    def describe(self) -> dict[str, Any]:
+        """Plain values for rank 0 to put in the start's record and in each manifest, where readers need no torch."""
+        return {}
+
+
+def find_copy(checkpoint: Bundle, key: str, rank: int) -> tuple[str, ...] | None:
+    """Find where a checkpoint holds a rank's `RankCopy`.
+
+    Args:
+        checkpoint: The checkpoint.
+        key: The copy's key in `State.copies`.
+        rank: Whose copy.
+
+    Returns:
+        The place to give to `checkpoint.load`, or None if there is no such copy.
+    """
+    if key in checkpoint.keys("ranks", str(rank)):
+        return "ranks", str(rank), key
+    return (key,) if key in checkpoint.keys() else None  # noqa: SIM118 (a bundle is no dict)

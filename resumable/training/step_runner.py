@@ -1,0 +1,402 @@
+"""What happens in one step: hand out the batches, take their losses, decide, and update."""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.optim import Optimizer
+
+from resumable.data.device_transfer import to_device
+from resumable.data.source import StepBatches
+from resumable.data.workers import BatchRequest
+from resumable.distributed.metric_reduction import Terms, Totals, results
+from resumable.distributed.process_group import agreed
+from resumable.distributed.seeding import seed_all
+from resumable.engines import OtherClip, Update
+from resumable.errors import ResumableError
+from resumable.lifecycle.state.schedule import Schedule
+from resumable.lifecycle.step_result import Skip, StepResult
+from resumable.lifecycle.stop_requests import Request
+from resumable.training.grad_scaler_check import refuse_scaled_loss
+from resumable.training.gradient_guard import GradientGuard
+from resumable.training.loss_output import Mean, Number, Sum, understand
+from resumable.training.loss_rules import FIRST_RULES
+from resumable.training.metrics import Tally, snapshot
+from resumable.training.optimizer_update import Clip, SkipCause, StepNumbers, check_clipping, decide_update
+from resumable.training.training_setup import TrainingSetup
+
+# Hashing tracked state in every step would cost too much. Saves compare the ranks' copies too.
+_STEPS_CHECKED = 3
+
+
+class _NotFinite(Exception):
+    """Ends an optimizer's step from inside its closure."""
+
+
+class StepRunner:
+    """Runs one step. The user sees it only through a `Step`, which documents the calls that they share.
+
+    Args:
+        setup: The models, their optimizers and the engine.
+        batches: This rank's share of the step.
+        uniform: Whether the step is one backward for each batch and then one update.
+        is_first: Whether it is this start's first step.
+    """
+
+    def __init__(self, setup: TrainingSetup, batches: StepBatches, uniform: bool, is_first: bool) -> None:
+        self.progress = setup.lifecycle.progress
+        self.number = self.progress.step + 1
+        self.batches = batches
+        self.samples = [index for batch in batches.all_samples for index in batch]
+        self.skip: Skip | None = None
+        self._setup = setup
+        self._engine = setup.engine
+        self._uniform = uniform
+        self._is_first = is_first
+        self._guard = GradientGuard(setup.engine, self.number)
+        self._began = time.perf_counter()
+        self._busy_seconds = 0.0
+
+        # Where the script is in its passes over the batches.
+        self._passes = 0
+        self._is_iterating = False
+        self._request: BatchRequest | None = None
+        self._batch_number = 0
+        self._autocast: contextlib.AbstractContextManager[Any] | None = None
+        self._tracked_before: str | None = None
+
+        # For each optimizer with gradients, all those that its backward calls name.
+        self._pending: dict[Schedule, list[Schedule]] = {}
+        self._done: list[Schedule] = []  # Those whose update has been called.
+        self._stepped: list[Schedule] = []  # Those whose optimizer has then taken a step.
+        self._is_abandoned = False
+
+        # What this rank has seen, and what all ranks have told each other.
+        self._tally = Tally()
+        self._losses: list[tuple[Any, list[int]]] = []
+        self._totals: Totals = {}
+        self._values: dict[str, float] = {}
+        self._requests: set[Request] = set()
+        self._figures: list[list[float]] = []
+
+        self._engine.begin_step(len(batches.all_samples))
+        self._seed_all_ranks_alike()
+
+    @property
+    def is_filler(self) -> bool:
+        """Whether the present batch is a repeat that counts for nothing."""
+        return self._request is not None and not self._request.counts
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether every optimizer has had its update."""
+        return len(self._done) == len(self._setup.schedules)
+
+    def each_batch(self) -> Iterator[Any]:
+        """Go through this rank's batches, each on the device, under autocast and with its own random numbers."""
+        device = self._setup.world.device
+        self._passes += 1
+        self._is_iterating = True
+        is_checked = self._engine.is_rank_independent and self.number <= _STEPS_CHECKED
+        self._tracked_before = self._setup.tracked.digest() if is_checked else None
+        try:
+            for number, request in enumerate(self.batches.requests):
+                self.leave_autocast()
+                batch = to_device(self.batches.batch(number), device)
+                self._request = request
+                self._batch_number = number
+                self._engine.enter_batch(request.slot)
+                seed_all(device, self._setup.seeds.dropout, *request.position("forward"), self._passes)
+                self._autocast = self._engine.precision.autocast()
+                self._autocast.__enter__()
+                yield batch
+        finally:
+            self._is_iterating = False
+        self._leave_batches()
+
+    def backward(self, result: Any, optimizer: Optimizer | None) -> None:
+        """Add the gradient of the loss in `result`, for one `optimizer` or with None for all."""
+        schedules = self._choose(optimizer)
+        for schedule in schedules:
+            if self._pending.setdefault(schedule, schedules) != schedules:
+                raise ResumableError(
+                    f"Some calls of step.backward() in this step name {schedule.name}, and others name no optimizer. "
+                    "Name it in all that are for it, or in none.",
+                    kind="optimizer_named_inconsistently",
+                )
+        if self._request:
+            samples = self._request.samples
+            batch = self.batches.batch(self._batch_number)
+        else:
+            samples = [index for request in self.batches.requests if request.counts for index in request.samples]
+            batch = None
+        loss, weight, output = understand(result, batch, len(samples), self._setup.loss_rules)
+        if self.skip:
+            return
+        if self._is_first:
+            refuse_scaled_loss(loss)
+
+        if self.is_filler:
+            weight = 0.0
+        else:
+            value = snapshot("The loss", loss)
+            for schedule in schedules:
+                self._tally.add(f"{schedule.tag}/loss", value, weight, len(samples))
+            self._tally.add_metrics("train", output.metrics, weight, len(samples))
+            if weight:
+                self._losses.append((value, samples))
+
+        self._guard.check()
+        is_last = self._uniform and self._request is not None and self._batch_number == len(self.batches.requests) - 1
+        self._engine.backward(loss, weight, [schedule.optimizer for schedule in schedules], is_last)
+        self._guard.watch()
+
+    def update(
+        self, optimizer: Optimizer | None, clip_norm: float | None, norm_type: float, closure: Callable[[], None] | None
+    ) -> bool:
+        """Apply the step's gradient, and return whether an optimizer has taken a step."""
+        self._check_update_is_in_place()
+        check_clipping(clip_norm, norm_type)
+        if self._request:
+            self._leave_batches()
+        self._guard.check()
+        schedules = self._choose(optimizer)
+        self._done += schedules
+
+        stepped: list[Schedule] = []
+        if not self.skip:
+            limit = self._engine.clip_norm(clip_norm)
+            with contextlib.suppress(_NotFinite):
+                stepped = self._apply(schedules, Clip(limit, norm_type) if limit else None, closure)
+        self._stepped += stepped
+        for schedule in schedules:
+            self._pending.pop(schedule, None)
+            self._engine.clear(schedule.optimizer)
+        if self.skip:
+            self._engine.roll_back()
+            return False
+        self._engine.settle()
+        return bool(stepped)
+
+    def log(self, name: str, value: Number | Mean | Sum) -> None:
+        """Add `value` to the metric `train/name`."""
+        # Outside the batches every rank logs the same, which would count once for each of them.
+        is_echo = self._engine.is_rank_independent and not self._request and self._setup.world.rank > 0
+        if not (self.is_filler or is_echo):
+            self._tally.add_metrics("train", {name: value}, 1.0, 1)
+
+    def finish(self) -> StepResult:
+        """End the step: meet the other ranks, step the schedulers, and say what the step has done."""
+        self.leave_autocast()
+        self._guard.release()
+        schedules = self._setup.schedules
+        for schedule in schedules:
+            schedule.refuse_extra_step()
+        self._meet("the end of the step", {(schedule.name, "pending"): [1.0] for schedule in self._pending})
+        if not (self._uniform and self._done):  # A forward pass may have followed the update.
+            self._engine.settle()
+        if not self._done and any(part == "pending" for _, part in self._totals):
+            self.skip = Skip(cause=SkipCause.NO_UPDATE.value, samples=sorted(self.samples))
+        for schedule in self._pending:
+            self._engine.clear(schedule.optimizer)
+
+        values = results(self._totals) | self._values
+        if self.skip:
+            self._engine.roll_back()
+            for schedule in self._done:
+                if f"{schedule.tag}/loss/nonfinite" in values:
+                    values[f"{schedule.tag}/loss"] = math.nan  # The mean of the finite rest would hide the event.
+                values[f"{schedule.tag}/grad_norm"] = math.nan
+        elif self._stepped:
+            self._engine.after_update(self.progress.updates)
+            for schedule in self._stepped:
+                schedule.tick("update")
+        if self.batches.ends_epoch:
+            for schedule in schedules:
+                schedule.tick("epoch")
+                schedule.tell_epochs(self.progress.epoch + 1)
+        return StepResult(
+            values,
+            weight=self._totals.get(("train/loss", "weight"), 0.0),
+            skip=self.skip,
+            is_idle=not self._stepped,
+            requests=self._requests,
+            figures=self._figures,
+        )
+
+    def abandon(self) -> None:
+        """Take the step back because the loop was left in it, unless it has had all its updates."""
+        self.leave_autocast()
+        self._guard.release()
+        if not (self.is_complete or self._is_abandoned):
+            self._engine.roll_back()
+        self._is_abandoned = True
+
+    def leave_autocast(self) -> None:
+        """Turn off the autocast that the present batch was given under."""
+        if self._autocast:
+            self._autocast.__exit__(None, None, None)
+            self._autocast = None
+
+    def _apply(self, schedules: list[Schedule], clip: Clip | None, repeat: Callable[[], None] | None) -> list[Schedule]:
+        for schedule in schedules:
+            self._values |= schedule.rates()
+        if self._engine.precision.is_scaled:
+            self._values["train/loss_scale"] = self._engine.precision.scale
+        self._meet_for_update()
+        needs_closure = any(schedule.needs_closure for schedule in schedules)
+        update = Update(
+            optimizers=[schedule.optimizer for schedule in schedules],
+            other_clip=self._other_clip(clip),
+            # If a later update of this step turns out not to be finite, this one is taken back.
+            is_revocable=needs_closure or not self.is_complete,
+            closure=self._closure(schedules, clip, repeat) if needs_closure else None,
+        )
+        stepped = self._engine.update(update, decide=lambda norms: self._decide(schedules, clip, norms))
+        return [schedule for schedule in schedules if schedule.optimizer in stepped]
+
+    def _other_clip(self, clip: Clip | None) -> OtherClip | None:
+        if clip is None or clip.order == 2:
+            return None
+        # A run that began under the first rules clips each optimizer alone, and must keep its bits.
+        return OtherClip(*clip, is_for_each_alone=self._setup.loss_rules.version == FIRST_RULES)
+
+    def _decide(
+        self, schedules: list[Schedule], clip: Clip | None, summed_norms: dict[Optimizer, float]
+    ) -> dict[Optimizer, float]:
+        """The engine's one call back. Returns the factor for each optimizer that is to take a step."""
+        numbers = StepNumbers(
+            weights={each.name: self._totals.get((f"{each.tag}/loss", "weight"), 0.0) for each in schedules},
+            summed_norms={each.name: summed_norms[each.optimizer] for each in schedules},
+            has_nonfinite_loss=any(self._totals.get((f"{each.tag}/loss", "nonfinite")) for each in schedules),
+        )
+        decision = decide_update(numbers, clip)
+        if decision.skip is SkipCause.LOSS:
+            self.skip = Skip(cause=decision.skip.value, samples=self._samples_of_nonfinite_losses())
+        elif decision.skip:
+            self.skip = Skip(cause=decision.skip.value, samples=sorted(self.samples))
+            self._engine.precision.after_overflow()
+        factors = {}
+        for schedule in schedules:
+            if schedule.name in decision.factors:
+                factors[schedule.optimizer] = decision.factors[schedule.name]
+                # A closure's later passes do not count.
+                self._values.setdefault(f"{schedule.tag}/grad_norm", decision.norms[schedule.name])
+        return factors
+
+    def _samples_of_nonfinite_losses(self) -> list[int]:
+        own = [index for loss, samples in self._losses if not math.isfinite(loss) for index in samples]
+        return sorted({index for theirs in self._setup.world.gather(own) for index in theirs})
+
+    def _closure(
+        self, schedules: list[Schedule], clip: Clip | None, repeat: Callable[[], None] | None
+    ) -> Callable[[], float]:
+        """Make the function with which an optimizer such as LBFGS evaluates the step's loss and gradient again."""
+        schedule = next(each for each in schedules if each.needs_closure)
+        if repeat is None or len(self._setup.schedules) > 1:
+            raise agreed(
+                ResumableError(
+                    f"{type(schedule.optimizer).__name__} evaluates the loss again. It must be the run's only "
+                    "optimizer, and step.update(closure=...) must get a function that repeats the backward calls.",
+                    kind="needs_closure",
+                )
+            )
+        tag = f"{schedule.tag}/loss"
+        first_totals = self._totals
+        passes = self._passes
+        is_first_call = True
+
+        def evaluate() -> float:
+            nonlocal is_first_call
+            if is_first_call:  # The gradient is in place already.
+                is_first_call = False
+                return results(first_totals)[tag]
+            # As if the first pass had not been, so that this one draws the same random numbers.
+            self._totals = {}
+            self._passes = passes - 1
+            self._done = []
+            try:
+                self._engine.clear(schedule.optimizer)
+                repeat()
+                self._guard.check()
+                self._meet_for_update()
+                update = Update([schedule.optimizer], self._other_clip(clip), takes_step=False)
+                self._engine.update(update, decide=lambda norms: self._decide(schedules, clip, norms))
+                if self.skip:
+                    raise _NotFinite
+                return results(self._totals)[tag]
+            finally:
+                self._totals = first_totals
+                self._done = [schedule]
+
+        return evaluate
+
+    def _meet_for_update(self) -> None:
+        self._busy_seconds = self._busy_seconds or time.perf_counter() - self._began  # From here on, ranks may wait.
+        self._meet(f"step.update() of {' and '.join(schedule.name for schedule in self._done)}")
+
+    def _meet(self, occasion: str, more_terms: Terms | None = None) -> None:
+        """Add up the metrics so far over the ranks, and pool their requests."""
+        lifecycle = self._setup.lifecycle
+        terms = {**self._tally.drain(), **(more_terms or {})}
+        meeting = lifecycle.reducer.meet(occasion, self.number, terms, lifecycle.poll(), self._own_figures(terms))
+        self._requests |= meeting.requests
+        self._figures = self._figures or meeting.figures
+        for key, amount in meeting.totals.items():
+            self._totals[key] = self._totals.get(key, 0.0) + amount
+
+    def _own_figures(self, terms: Terms) -> list[float]:
+        world = self._setup.world
+        if world.size == 1:
+            return []
+        weight = sum(terms.get(("train/loss", "weight"), ()))
+        loss = sum(terms.get(("train/loss", "sum"), ())) / weight if weight else math.nan
+        return [loss, self.batches.seconds_waited, self._busy_seconds, world.peak_gb()]
+
+    def _choose(self, optimizer: Optimizer | None) -> list[Schedule]:
+        """The named optimizer's schedule, or with None those of all that still await their update."""
+        named = [each for each in self._setup.schedules if optimizer is None or each.optimizer is optimizer]
+        if not named:
+            raise ResumableError(
+                "The run does not know this optimizer. Build it through run.prepare(model, optimizer=...).",
+                kind="unknown_optimizer",
+            )
+        chosen = [schedule for schedule in named if schedule not in self._done]
+        if not chosen:
+            raise ResumableError(
+                f"{named[0].name} has had its update in step {self.number:,}, and each optimizer has one at most. "
+                "Call step.backward() for all its losses first, and then step.update() once.",
+                kind="second_update",
+            )
+        return chosen
+
+    def _check_update_is_in_place(self) -> None:
+        if self._is_iterating:
+            raise ResumableError(
+                "step.update() was called inside `for batch in step:`. Move it after that loop.",
+                kind="update_inside_batches",
+            )
+        if self._setup.lifecycle.scores:
+            raise ResumableError(
+                "step.update() was called after run.validate() in the same step. Validate after the update, as a "
+                "score belongs to the weights that the step ends with.",
+                kind="validated_before_update",
+            )
+
+    def _leave_batches(self) -> None:
+        self.leave_autocast()
+        self._request = None
+        self._engine.enter_batch(None)
+        if self._tracked_before and self._tracked_before != self._setup.tracked.digest():
+            raise ResumableError(
+                "The elastic engine cannot make this independent of the ranks: tracked state is changed inside "
+                "`for batch in step`, where each rank sees other batches. Make it a buffer, or change it outside.",
+                kind="depends_on_ranks",
+            )
+        self._seed_all_ranks_alike()
+
+    def _seed_all_ranks_alike(self) -> None:
+        """Code outside the batches draws the same numbers on every rank, however many batches each has run."""
+        seed_all(self._setup.world.device, self._setup.seeds.dropout, "step", self.number, self._passes)

@@ -1,0 +1,164 @@
+"""Running a validation: each sample exactly once, on any number of ranks, and with no trace in training."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_map_only
+
+from resumable.data.device_transfer import to_device
+from resumable.data.loader import Loader
+from resumable.data.step_plan import cut
+from resumable.data.workers import BatchRequest
+from resumable.distributed.metric_reduction import results, total
+from resumable.distributed.process_group import slots_of
+from resumable.distributed.seeding import preserved, seed_all
+from resumable.errors import ResumableError
+from resumable.lifecycle.state.validation_data import ValidationData
+from resumable.training.interrupt_check import InterruptCheck
+from resumable.training.loss_output import scalar, understand
+from resumable.training.metrics import Tally
+from resumable.training.training_setup import TrainingSetup
+from resumable.training.validation import Evaluate, Validation
+
+
+class Validator:
+    """One validation. Every rank makes one, and calls `run`.
+
+    Args:
+        setup: The models and their engine.
+        validation: What to validate.
+        equal_shares: Whether the loss may hold collectives, so that every rank must run batches of the same sizes.
+        interrupts: Lets the ranks meet between batches. By default they only notice a rank that has left.
+        seen: Gets each set's first batch, if these scores will be compared with later ones.
+    """
+
+    def __init__(
+        self,
+        setup: TrainingSetup,
+        validation: Validation,
+        equal_shares: bool,
+        interrupts: InterruptCheck | None = None,
+        seen: ValidationData | None = None,
+    ) -> None:
+        self._setup = setup
+        self._world = setup.world
+        self._validation = validation
+        self._equal_shares = equal_shares
+        self._interrupts = interrupts or InterruptCheck(setup, may_give_up=False)
+        self._seen = seen
+
+    def run(self) -> dict[str, float]:
+        """Score each set, and return the scores by tag."""
+        scores: dict[str, float] = {}
+        with preserved(self._world.device), self._setup.engine.evaluating(self._validation.model):
+            for name, loader in self._validation.sets.items():
+                scores |= self._score_set(name, loader)
+            if after := self._validation.after:
+                self._seed("after validation")
+                self._world.together(lambda: after(dict(scores)))
+        return scores
+
+    def _score_set(self, name: str, loader: Loader) -> dict[str, float]:
+        world = self._world
+        tally = Tally()
+        predictions: dict[int, Any] = {}
+        requests = list(self._equal_requests(name, loader) if self._equal_shares else self._requests(name, loader))
+        batches_on_every_rank = min(world.gather(len(requests)))
+        with contextlib.closing(loader.fetch(requests)) as batches:
+            for number, request in enumerate(requests):
+                if number < batches_on_every_rank:
+                    self._interrupts.before_batch()
+                try:
+                    batch = next(batches)
+                    if self._seen and number == 0 and world.rank == 0:
+                        self._seen.see(name, loader, request, batch)
+                    predictions |= self._score_batch(request, to_device(batch, world.device), tally)
+                except Exception as error:
+                    if world.size > 1 and (self._equal_shares or self._setup.engine.needs_lockstep):
+                        raise  # The other ranks may be inside a collective of the forward pass.
+                    self._interrupts.fail(error)
+        self._interrupts.after_set()
+
+        scores = results(total(*world.gather(dict(tally.drain()))))
+        scores[f"{name}/nonfinite"] = scores.pop(f"{name}/loss/nonfinite", 0.0)
+        if evaluate := self._validation.evaluate:
+            shares = world.collect(predictions)
+            self._seed(name, "evaluate")
+            scores |= world.on_first(lambda: _evaluate(evaluate, name, shares))
+        return scores
+
+    def _score_batch(self, request: BatchRequest, batch: Any, tally: Tally) -> dict[int, Any]:
+        """Add a batch's loss and metrics to the tally, and return its predictions by sample if they are wanted."""
+        name = request.purpose
+        samples = len(request.samples)
+        model = self._validation.model
+        self._seed(*request.position("forward"))
+        with self._setup.engine.precision.autocast():
+            result = self._validation.loss(model, batch)
+            loss, weight, output = understand(result, batch, samples, self._setup.loss_rules, model)
+        if not request.counts:
+            return {}
+        tally.add(f"{name}/loss", loss, weight, samples)
+        tally.add_metrics(name, output.metrics, weight, samples)
+        if not self._validation.evaluate:
+            return {}
+        return dict(zip(request.samples, _copied_rows(output.predictions, samples), strict=True))
+
+    def _requests(self, name: str, loader: Loader) -> Iterator[BatchRequest]:
+        """This rank's batches, dealt out in turn. They are the same for every seed and validation."""
+        rank = self._world.rank
+        sampler = loader.sampler.in_order()
+        for step, (samples, _) in enumerate(sampler.steps(0, 0, 1)):
+            request = BatchRequest(self._setup.seeds.augment, name, 0, step, 0, samples)
+            owner = step % self._world.size
+            if owner == rank:
+                yield request
+            elif self._setup.engine.needs_lockstep and owner < rank and step + 1 == sampler.step_count(1):
+                yield request._replace(counts=False)  # The last round has no batch for this rank.
+
+    def _equal_requests(self, name: str, loader: Loader) -> Iterator[BatchRequest]:
+        """This rank's batches, which match those of the other ranks in number and size."""
+        rank = self._world.rank
+        ranks = self._world.size
+        seed = self._setup.seeds.augment
+        for step, (samples, size) in enumerate(loader.sampler.in_order().steps(0, 0, ranks)):
+            batches = cut(samples, size, ranks)
+            for slot in slots_of(rank, ranks, len(batches)):
+                yield BatchRequest(seed, name, 0, step, slot, batches[slot])
+            # What cannot be shared equally is run by all ranks, since each must join the collectives, and counted once.
+            left_over = samples[len(samples) // ranks * ranks :]
+            for slot, rest in enumerate(cut(left_over, size, 1), len(batches)):
+                yield BatchRequest(seed, name, 0, step, slot, rest, counts=rank == 0)
+
+    def _seed(self, *position: int | str) -> None:
+        seed_all(self._world.device, self._setup.seeds.dropout, *position)
+
+
+def _copied_rows(predictions: Any, samples: int) -> list[Any]:
+    if predictions is None or len(predictions) != samples:
+        found = "none" if predictions is None else len(predictions)
+        raise ResumableError(
+            f"A batch of {samples} samples gave {found} predictions. With `evaluate`, the loss function must return "
+            "rs.Output(..., predictions=...) with one entry for each sample.",
+            kind="bad_predictions",
+        )
+    rows = predictions.cpu() if isinstance(predictions, torch.Tensor) else predictions
+    # A row that is a view would take its whole batch along when it is sent, and may be written to again.
+    return [tree_map_only((torch.Tensor, np.ndarray), _copy_to_host, row) for row in rows]
+
+
+def _copy_to_host(values: Any) -> Any:
+    return values.to("cpu", copy=True) if isinstance(values, torch.Tensor) else values.copy()
+
+
+def _evaluate(evaluate: Evaluate, name: str, shares: list[dict[int, Any]]) -> dict[str, float]:
+    by_sample = {index: prediction for share in shares for index, prediction in share.items()}
+    scores = evaluate([by_sample[index] for index in sorted(by_sample)])
+    if not isinstance(scores, Mapping):
+        raise ResumableError(
+            f'`evaluate` must return a dict, such as {{"wer": 0.1}}, but returned {scores!r}.', kind="bad_scores"
+        )
+    return {f"{name}/{key}": scalar(key, value) for key, value in scores.items()}
