@@ -1,132 +1,168 @@
-"""Which bundles a run has, and which of them it keeps."""
+"""Which checkpoints belong to a run's present history. That takes the ledger as well as their folders."""
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from resumable.errors import DamagedBundle, NewerFormat, ResumableError
+from resumable.errors import DamagedBundle, ResumableError
 from resumable.history.ledger import Ledger
-from resumable.storage.bundle.index import CheckpointId
-from resumable.storage.bundle.manifest import MALFORMED, Manifest, is_committed
-from resumable.storage.bundle.retention import Kept, ranked
-from resumable.storage.files import list_names
+from resumable.storage.bundle.index import CheckpointId, CheckpointIndex
+from resumable.storage.bundle.retention import Kept, KeptCheckpoint, ranked
 
 T = TypeVar("T")
 
 _ATTEMPTS = 50
-_NAME = re.compile(r"step-(\d{8,})-start-(\d+)(-weights)?")
 
 
-class Checkpoints:
+class Checkpoints(CheckpointIndex):
+    """Finds a run's checkpoints. The ledger tells it which have been lost, and which the run has gone back on.
+
+    Args:
+        run: The run's folder.
+    """
+
     def __init__(self, run: Path) -> None:
-        self.folder = run / "bundles"
-
-    def path(self, entry: CheckpointId) -> Path:
-        return self.folder / entry.name
-
-    def folders(self) -> list[CheckpointId]:
-        """Newest first, committed or not."""
-        matches = map(_NAME.fullmatch, list_names(self.folder))
-        return sorted((CheckpointId(int(m[2]), int(m[1]), bool(m[3])) for m in matches if m), reverse=True)
-
-    def committed(self) -> list[CheckpointId]:
-        return [entry for entry in self.folders() if is_committed(self.path(entry))]
+        super().__init__(run)
+        self._run = run
 
     def current(self) -> list[CheckpointId]:
-        """The bundles that a resume may use, newest first. One that the run should have but has lost is among them."""
-        last_saved = next((entry for entry in self._saves() if not entry.weights_only), None)
-        return _with_newest(last_saved, self._listed())
+        """Return the checkpoints that a resume may use, newest first.
+
+        One that the run should have, but has lost, is among them.
+        """
+        last_saved = next(self._full_saves(), None)
+        return _with_newest(last_saved, self.listed())
 
     def readable(self) -> list[CheckpointId]:
-        """Newest first: the current ones, after the weights that a `break` may have left."""
+        """Return the `current` checkpoints, newest first, after the weights that a `break` may have left."""
         last_saved = next(self._saves(), None)
-        return _with_newest(last_saved, sorted({*self.committed()[:1], *self.current()}, reverse=True))
+        newest_committed = self.committed()[:1]
+        entries = sorted({*newest_committed, *self.current()}, reverse=True)
+        return _with_newest(last_saved, entries)
 
     def latest_in_a_row(self) -> list[CheckpointId]:
-        """The newest bundles, as far back as none was pruned between them. An old best one is not among them."""
-        chain = dict(Ledger(self.folder.parent).chain())
+        """Return the newest checkpoints, as far back as none was pruned between them.
+
+        An old one that is only kept for its score is not among them.
+        """
+        last_steps = self._last_steps()
         current = self.current()
-        kept_steps = {entry.step for entry in current}
-        if not chain:  # Without a ledger, there is no telling what was pruned.
+        if not last_steps:  # Without a ledger, there is no telling what was pruned.
             return current[:1]
-        saves = (
-            entry for entry in self._saves() if not entry.weights_only and entry.step <= chain.get(entry.start, -1)
-        )
-        last_pruned = next((entry.step for entry in saves if entry.step not in kept_steps), -1)
-        return [entry for entry in current if entry.step > last_pruned]
-
-    def _saves(self) -> Iterator[CheckpointId]:
-        """Newest first. A bundle without its manifest looks like one that was never committed; the ledger knows."""
-        for record in Ledger(self.folder.parent).saves_backwards():
-            yield CheckpointId(record["start"], record["step"], record.get("weights_only", False))
-
-    def _listed(self) -> list[CheckpointId]:
-        """What the newest sound manifest lists, after any newer bundle whose manifest is damaged."""
-        unreadable: list[CheckpointId] = []
-        for entry in self.committed():
-            if not entry.weights_only:
-                if (kept := self._kept_by(entry)) is not None:
-                    return unreadable + [CheckpointId(start, step) for start, step, _ in reversed(kept)]
-                unreadable.append(entry)
-        return unreadable
+        kept_steps = {entry.step for entry in current}
+        for saved in self._full_saves():
+            if _is_in_history(saved, last_steps) and saved.step not in kept_steps:
+                return [entry for entry in current if entry.step > saved.step]
+        return current
 
     def kept(self) -> Kept:
-        return next(filter(None, map(self._kept_by, self.current())), [])
-
-    def _kept_by(self, entry: CheckpointId) -> Kept | None:
-        try:
-            kept = Manifest.read(self.path(entry)).info["kept"]
-            return [[int(start), int(step), standing and list(map(float, standing))] for start, step, standing in kept]
-        except NewerFormat:
-            raise
-        except MALFORMED:
-            return None
+        """Return the list of kept checkpoints, with their scores, from the newest manifest that can be read."""
+        for entry in self.current():
+            if kept := self.kept_by(entry):
+                return [list(each) for each in kept]
+        return []
 
     def find(self, which: int | str, best_step: int | None) -> CheckpointId:
-        """By name, or of those in the run's present history by step or as the "best"."""
-        committed = self.committed()
+        """Return the checkpoint that a user has asked for.
+
+        Args:
+            which: "best", a step, or a checkpoint's name. One that the run has gone back on is only found by name.
+            best_step: The step with the best score, according to the ledger.
+
+        Raises:
+            ResumableError: If there is no such checkpoint.
+        """
         if which == "best":
-            # The ledger knows of a closing validation, but may also be ahead of the bundles.
-            steps = [best_step, *(item[1] for item in ranked(self.kept())[:1])]
-            readable = self.readable()
-            found = [entry for step in steps for entry in readable if entry.step == step]
-            if not found:
-                raise ResumableError(
-                    f"{self.folder.parent} has no best bundle. That takes a finite monitored score, and keep_best > 0.",
-                    kind="no_best_checkpoint",
-                )
-            return found[0]
-        chain = dict(Ledger(self.folder.parent).chain())
-        standing = {*self.readable(), *(e for e in committed if e.step <= chain.get(e.start, -1))}
+            return self._find_best(best_step)
+        committed = self.committed()
+        last_steps = self._last_steps()
+        readable = self.readable()
+        set_aside = []
         for entry in committed:
-            if str(which) == entry.name or (str(which) == str(entry.step) and entry in standing):
+            if str(which) == entry.name:
                 return entry
-        if aside := [entry.name for entry in committed if str(which) == str(entry.step)]:
+            if str(which) == str(entry.step):
+                if entry in readable or _is_in_history(entry, last_steps):
+                    return entry
+                set_aside.append(entry)
+        if set_aside:
             raise ResumableError(
-                f"{self.folder.parent} has gone back on its step {which}. To use that bundle, name it: {aside[0]}.",
+                f"{self._run} has gone back on its step {which}, so that checkpoint is no longer part of its history. "
+                f"To use it anyway, give its name in place of the step: {set_aside[0].name}.",
                 kind="checkpoint_set_aside",
             )
-        listed = ", ".join(entry.name for entry in reversed(committed)) or "none"
+        if committed:
+            names = ", ".join(entry.name for entry in reversed(committed))
+            advice = f"Give the step or the name of one that it has: {names}."
+        else:
+            advice = "It has none at all, so let it train until its first save."
+        raise ResumableError(f"{self._run} has no checkpoint {which!r}. {advice}", kind="no_such_checkpoint")
+
+    def _find_best(self, best_step: int | None) -> CheckpointId:
+        # The ledger knows of a closing validation, but may also be ahead of the checkpoints.
+        steps = [best_step]
+        if by_score := ranked(self.kept()):
+            steps.append(KeptCheckpoint(*by_score[0]).step)
+        readable = self.readable()
+        for step in steps:
+            for entry in readable:
+                if entry.step == step:
+                    return entry
         raise ResumableError(
-            f"{self.folder.parent} has no bundle {which!r}. Its bundles: {listed}.", kind="no_such_checkpoint"
+            f"{self._run} has no best checkpoint. A run keeps one if it has a finite monitored score, and "
+            'keep_best > 0. Ask for "last" or for a step instead.',
+            kind="no_best_checkpoint",
         )
+
+    def _last_steps(self) -> dict[int, float]:
+        """For each start in the present history, the last of its steps that counts."""
+        return dict(Ledger(self._run).chain())
+
+    def _saves(self) -> Iterator[CheckpointId]:
+        """Newest first. A checkpoint that has lost its manifest looks as if never committed, but the ledger knows."""
+        for record in Ledger(self._run).saves_backwards():
+            yield CheckpointId(record["start"], record["step"], record.get("weights_only", False))
+
+    def _full_saves(self) -> Iterator[CheckpointId]:
+        return (entry for entry in self._saves() if not entry.weights_only)
+
+
+def _is_in_history(entry: CheckpointId, last_steps: dict[int, float]) -> bool:
+    return entry.step <= last_steps.get(entry.start, -1)
 
 
 def _with_newest(newest: CheckpointId | None, entries: list[CheckpointId]) -> list[CheckpointId]:
-    return [newest, *entries] if newest and all(newest > entry for entry in entries) else entries
+    if newest is not None and all(newest > entry for entry in entries):
+        return [newest, *entries]
+    return entries
 
 
 def retry_after_pruning(runs: Sequence[Path], work: Callable[[], T]) -> T:
-    """Do `work` again if a live run has removed a bundle from under it."""
+    """Call `work`, and call it again if it fails because a live run has deleted a checkpoint from under it.
+
+    Args:
+        runs: The folders of the runs that `work` reads.
+        work: Finds a checkpoint and reads it.
+
+    Returns:
+        What `work` returns.
+
+    Raises:
+        ResumableError: If the checkpoints keep changing.
+    """
+
+    def committed() -> list[list[CheckpointId]]:
+        return [CheckpointIndex(run).committed() for run in runs]
+
     for _ in range(_ATTEMPTS):
-        before = [Checkpoints(run).committed() for run in runs]
+        before = committed()
         try:
             return work()
         except (DamagedBundle, FileNotFoundError):
-            if before == [Checkpoints(run).committed() for run in runs]:
+            if committed() == before:
                 raise
     raise ResumableError(
-        "The run replaces its bundles faster than they can be read. Stop it first, or keep more.",
+        f"The checkpoints of {' or '.join(map(str, runs))} are replaced faster than they can be read: {_ATTEMPTS} "
+        "attempts failed. Stop the run first, or give it a larger keep_last.",
         kind="pruned_while_reading",
     )

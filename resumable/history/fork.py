@@ -1,4 +1,4 @@
-"""Forks: a new run that begins as a copy of another's bundle and history, and needs nothing of it afterwards."""
+"""Forks: a new run that begins as a copy of another's checkpoint and history, and needs nothing of it afterwards."""
 
 import contextlib
 import dataclasses
@@ -8,22 +8,37 @@ import uuid
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, cast
 
 from resumable.errors import Busy, DamagedBundle, Fenced, ResumableError
-from resumable.history import ledger
 from resumable.history.checkpoints import Checkpoints, retry_after_pruning
-from resumable.history.ledger import Ledger
-from resumable.storage.bundle.index import CheckpointId
+from resumable.history.ledger import Ledger, is_own_file
+from resumable.storage.bundle.index import CheckpointId, CheckpointIndex
 from resumable.storage.bundle.manifest import Manifest, remove
+from resumable.storage.bundle.retention import KeptCheckpoint
 from resumable.storage.checked_json import FORMAT, check_format, seal, unseal
 from resumable.storage.files import copy_file, delete, list_names, locate, read_bytes, write_atomically
 from resumable.storage.folder_lock import acquire, is_held
 from resumable.storage.secrets import Redactor
 
-_RECORD = "fork.json"
-_CAUSE = "this is where the fork begins"
-_CURVES_FILE = re.compile(r"events\.out\.tfevents\.start-(\d+)(\.\d+)?")
+_RECORD_FILE = "fork.json"
+_LARGEST_RECORD = 1 << 20
+_STOP_CAUSE = "this is where the fork begins"
+_TENSORBOARD_FILE = re.compile(r"events\.out\.tfevents\.start-(?P<start>\d+)(\.\d+)?")
+_POLL_SECONDS = 0.1
+
+
+class _ForkRecord(TypedDict):
+    """What fork.json holds. It is written before anything is copied, and again when all is."""
+
+    format: int
+    path: str  # The parent's.
+    at: str  # As the user gave it.
+    bundle: str
+    start: int
+    step: int
+    identity: str  # The parent's.
+    whole: bool  # Whether the copy is complete.
 
 
 def fork(
@@ -32,130 +47,224 @@ def fork(
     at: int | str = "last",
     storage_options: Mapping[str, Any] | None = None,
 ) -> None:
-    """Make `path` a run that goes on from the parent's "last" or "best" bundle, or one given by step or name.
+    """Make a new run that goes on from another's checkpoint, with the history up to there.
 
-    A script continues it with resume=True. If `path` is that fork already, nothing happens.
+    A script continues the new run with `resume=True`. The parent is not changed, and may be deleted afterwards. If
+    `path` is that fork already, nothing happens, so a script may call this on every rank and at every start.
+
+    Args:
+        parent: The folder or URL of the run to fork. It may still be training.
+        path: The folder or URL of the new run.
+        at: The parent's checkpoint: "last", "best", a step, or a checkpoint's name.
+        storage_options: For URLs, the options of their fsspec file system, such as credentials.
+
+    Raises:
+        ResumableError: If the parent has no such checkpoint, or `path` holds another run.
+        DamagedBundle: If the checkpoint is corrupt.
+
+    Example:
+        >>> def train(path, steps):
+        ...     with rs.Run(path, seed=1, resume=True, verbose=False) as run:
+        ...         data = rs.Loader(torch.randn(8, 2), batch_size=2)
+        ...         run.fit(nn.Linear(2, 1), lambda model, x: model(x).square().mean(), train=data, max_steps=steps)
+        >>> train("runs/warm", steps=2)
+        >>> rs.fork("runs/warm", "runs/longer")
+        >>> train("runs/longer", steps=4)
+        >>> view = rs.read("runs/longer")
+        >>> view.parent["step"], view.progress.step
+        (2, 4)
     """
-    source, run = (locate(each, storage_options).resolve() for each in (parent, path))
+    source = locate(parent, storage_options).resolve()
+    run = locate(path, storage_options).resolve()
     while not _is_made(run, source, at):
-        if _record(run) and is_held(run):  # Every rank of a script may be here.
-            time.sleep(0.1)
+        # Every rank of a script may be here. One makes the fork, and the others wait for it.
+        if _read_record(run) and is_held(run):
+            time.sleep(_POLL_SECONDS)
             continue
         try:
             retry_after_pruning([source], lambda: _make(run, source, at))
         except (Busy, Fenced):
-            if not _record(run):
+            if not _read_record(run):  # The folder is held by something other than a fork.
                 raise
 
 
-def _make(run: Path, source: Path, at: int | str) -> None:
-    entry = _choose(source, at)
-    if entry.start not in Ledger(source).starts:
-        raise DamagedBundle(
-            f"The ledger of {source} lacks start {entry.start}, so a fork would have no history. Restore the file."
-        )
-    record = {"format": FORMAT, "path": _shown(str(source)), "at": str(at), "bundle": entry.name}
-    identity = Manifest.read(Checkpoints(source).path(entry)).info["identity"]
-    record |= {"start": entry.start, "step": entry.step, "identity": identity}
-    with contextlib.closing(acquire(run, lambda: 0)) as lease:
-        if not _is_made(run, source, at):
-            lease.begin_writing()
-            write_atomically(run / _RECORD, seal({**record, "whole": False}, indent=1))
-            _copy(source, entry, run)
-            lease.confirm()
-            write_atomically(run / _RECORD, seal({**record, "whole": True}, indent=1))
-
-
 def parent_of(run: Path) -> dict[str, Any] | None:
-    record = _record(run)
-    return record and {key: record[key] for key in ("path", "bundle", "start", "step", "identity")}
+    """Return where a fork came from, as `RunView.parent` describes it, or None if the run is not a fork.
+
+    Args:
+        run: The run's folder.
+    """
+    record = _read_record(run)
+    if record is None:
+        return None
+    return {
+        "path": record["path"],
+        "bundle": record["bundle"],
+        "start": record["start"],
+        "step": record["step"],
+        "identity": record["identity"],
+    }
 
 
 def require_whole(run: Path) -> None:
-    if (record := _record(run)) and not record["whole"]:
+    """Refuse a fork whose copying was interrupted. Any other folder passes.
+
+    Args:
+        run: The run's folder.
+    """
+    record = _read_record(run)
+    if record and not record["whole"]:
         raise ResumableError(
-            f"Forking {record['path']} into {run} was interrupted. Fork it again.", kind="fork_interrupted"
+            f"Forking {record['path']} into {run} was interrupted. Fork it again, with rs.fork or `resumable fork`.",
+            kind="fork_interrupted",
         )
 
 
-def _record(run: Path) -> dict[str, Any] | None:
-    if _RECORD not in list_names(run):
+def _read_record(run: Path) -> _ForkRecord | None:
+    if _RECORD_FILE not in list_names(run):
         return None
-    if not (record := unseal(read_bytes(run / _RECORD, 1 << 20))):
-        raise DamagedBundle(
-            f"{run / _RECORD} does not match its checksum. It only names the parent: delete it to go on."
-        )
-    check_format(record["format"], run / _RECORD)
-    return record
+    path = run / _RECORD_FILE
+    record = unseal(read_bytes(path, _LARGEST_RECORD))
+    if not record:
+        raise DamagedBundle(f"{path} does not match its checksum. It only names the parent: delete it to go on.")
+    check_format(record["format"], path)
+    return cast(_ForkRecord, record)
+
+
+def _write_record(run: Path, record: _ForkRecord) -> None:
+    write_atomically(run / _RECORD_FILE, seal(dict(record), indent=1))
 
 
 def _is_made(run: Path, source: Path, at: int | str) -> bool:
-    is_occupied = Ledger(run).last_start or Checkpoints(run).folders()  # First, as a fork begins with its record.
-    if not (record := _record(run)):
+    """Whether `run` is the wanted fork already. Raises if it holds anything else."""
+    # A fork writes its record first. So read that last, or one that another rank has just begun would look foreign.
+    is_occupied = Ledger(run).last_start or CheckpointIndex(run).folders()
+    record = _read_record(run)
+    if record is None:
         if is_occupied:
             raise ResumableError(f"{run} holds a run already. Fork into another folder.", kind="run_exists")
         return False
-    if record["whole"] and not (_shown(record["path"]) == _shown(str(source)) and str(at) in _names_of(record)):
+    if not record["whole"]:
+        return False
+    has_same_parent = _without_credentials(record["path"]) == _without_credentials(str(source))
+    has_same_checkpoint = str(at) in (record["at"], record["bundle"], str(record["step"]))
+    if not (has_same_parent and has_same_checkpoint):
         raise ResumableError(
-            f"{run} is a fork of {record['path']} at step {record['step']:,}. Choose another folder.", kind="other_fork"
+            f"{run} is a fork of {record['path']} at step {record['step']:,}, and not of "
+            f"{_without_credentials(str(source))} at {at!r}. Fork into another folder.",
+            kind="other_fork",
         )
-    return record["whole"]
+    return True
 
 
-def _shown(path: str) -> str:
+def _without_credentials(path: str) -> str:
     """A URL's user part may be a credential."""
     return Redactor(None).text(path) if "://" in path else path
 
 
-def _names_of(record: Mapping[str, Any]) -> tuple[str, ...]:
-    return record["at"], record["bundle"], str(record["step"])
+def _make(run: Path, source: Path, at: int | str) -> None:
+    entry = _choose_checkpoint(source, at)
+    if entry.start not in Ledger(source).starts:
+        raise DamagedBundle(
+            f"The ledger of {source} lacks start {entry.start}, so a fork would have no history. Restore that "
+            "start's file in its ledger folder from a copy."
+        )
+    record: _ForkRecord = {
+        "format": FORMAT,
+        "path": _without_credentials(str(source)),
+        "at": str(at),
+        "bundle": entry.name,
+        "start": entry.start,
+        "step": entry.step,
+        "identity": Manifest.read(CheckpointIndex(source).path(entry)).info["identity"],
+        "whole": False,
+    }
+    with contextlib.closing(acquire(run, lambda: 0)) as lease:
+        if _is_made(run, source, at):  # Another rank was quicker.
+            return
+        lease.begin_writing()
+        _write_record(run, record)
+        _clear_earlier_attempt(run)
+        _copy_checkpoints(source, entry, run)
+        Ledger(source).copy(entry.start, entry.step, run, _STOP_CAUSE)
+        _copy_tensorboard(source, entry, run)
+        lease.confirm()
+        record["whole"] = True
+        _write_record(run, record)
 
 
-def _choose(source: Path, at: int | str) -> CheckpointId:
+def _choose_checkpoint(source: Path, at: int | str) -> CheckpointId:
     require_whole(source)
-    catalogue = Checkpoints(source)
-    if not (current := catalogue.current()):
-        raise ResumableError(f"There is no run with a bundle in {source}.", kind="no_checkpoint")
-    entry = current[0] if at == "last" else catalogue.find(at, Ledger(source).progress().best_step)
+    checkpoints = Checkpoints(source)
+    current = checkpoints.current()
+    if not current:
+        raise ResumableError(
+            f"There is no run with a checkpoint in {source}. Check the path, or wait for the run's first save.",
+            kind="no_checkpoint",
+        )
+    entry = current[0] if at == "last" else checkpoints.find(at, Ledger(source).progress().best_step)
     if entry.weights_only:
         raise ResumableError(
-            f"{entry.name} holds only the weights that a `break` left. Choose another bundle.", kind="weights_only"
+            f"{entry.name} holds only the weights that a `break` left, so no run can go on from it. Choose another "
+            'checkpoint, such as "last".',
+            kind="weights_only",
         )
     return entry
 
 
-def _copy(source: Path, entry: CheckpointId, run: Path) -> None:
-    # An interrupted attempt may have been at another bundle.
-    for earlier in Checkpoints(run).folders():
-        remove(Checkpoints(run).path(earlier))
-    for name in filter(ledger.is_own_file, list_names(run / "ledger")):
-        delete(run / "ledger" / name)
-    for name in filter(_CURVES_FILE.fullmatch, list_names(run / "tensorboard")):
-        delete(run / "tensorboard" / name)
-    _copy_bundles(source, entry, run)
-    Ledger(source).copy(entry.start, entry.step, run, _CAUSE)
-    # The fork's first start tells TensorBoard to drop the points after its step.
-    for name in list_names(source / "tensorboard"):
-        if (match := _CURVES_FILE.fullmatch(name)) and int(match[1]) <= entry.start:
-            copy_file(source / "tensorboard" / name, run / "tensorboard" / name, may_link=False)
+def _clear_earlier_attempt(run: Path) -> None:
+    """An interrupted attempt may have been at another checkpoint."""
+    index = CheckpointIndex(run)
+    for entry in index.folders():
+        remove(index.path(entry))
+    for name in list_names(run / "ledger"):
+        if is_own_file(name):
+            delete(run / "ledger" / name)
+    for name in list_names(run / "tensorboard"):
+        if _TENSORBOARD_FILE.fullmatch(name):
+            delete(run / "tensorboard" / name)
 
 
-def _copy_bundles(source: Path, entry: CheckpointId, run: Path) -> None:
-    """The chosen one, and those that were the best then, if the parent still has them."""
-    theirs, ours, identity = Checkpoints(source), Checkpoints(run), uuid.uuid4().hex
-    kept, committed = Manifest.read(theirs.path(entry)).info["kept"], theirs.committed()
-    kept = [item for item in kept if (each := CheckpointId(*item[:2])) == entry or (item[2] and each in committed)]
-    copied = set[Path]()
-    for number, item in enumerate(kept, 1):
-        original = Manifest.read(theirs.path(CheckpointId(*item[:2])))
-        info = {**original.info, "kept": kept[:number], "pruned": [], "identity": identity, "request": None}
-        copy = dataclasses.replace(original, folder=ours.path(CheckpointId(*item[:2])), info=info)
-        for name in original.files:
-            if copy.path(name) not in copied:  # Bundles share frozen weights.
-                copied.add(copy.path(name))
-                try:
-                    copy_file(original.path(name), copy.path(name), may_link=True)
-                except FileNotFoundError:
-                    raise DamagedBundle(f"{original.path(name)} is missing") from None
+def _copy_checkpoints(source: Path, chosen: CheckpointId, run: Path) -> None:
+    """Copy the chosen one, and those that were the best then, if the parent still has them."""
+    source_index = CheckpointIndex(source)
+    kept_then = Manifest.read(source_index.path(chosen)).info["kept"]
+    committed = source_index.committed()
+    identity = uuid.uuid4().hex
+    kept_by_fork = []
+    copied_files: set[Path] = set()
+    for stored in kept_then:
+        kept = KeptCheckpoint(*stored)
+        entry = CheckpointId(kept.start, kept.step)
+        is_wanted = entry == chosen or (kept.standing and entry in committed)
+        if not is_wanted:
+            continue
+        kept_by_fork.append(stored)
+        original = Manifest.read(source_index.path(entry))
+        info = {**original.info, "kept": list(kept_by_fork), "pruned": [], "identity": identity, "request": None}
+        copy = dataclasses.replace(original, folder=CheckpointIndex(run).path(entry), info=info)
+        _copy_files(original, copy, copied_files)
         copy.verify()
         copy.write()
+
+
+def _copy_files(original: Manifest, copy: Manifest, copied_files: set[Path]) -> None:
+    for name in original.files:
+        target = copy.path(name)
+        if target in copied_files:  # Checkpoints share frozen weights.
+            continue
+        copied_files.add(target)
+        try:
+            copy_file(original.path(name), target, may_link=True)
+        except FileNotFoundError:
+            raise DamagedBundle(
+                f"{original.path(name)} is missing. Restore it from a copy, or fork at another checkpoint."
+            ) from None
+
+
+def _copy_tensorboard(source: Path, entry: CheckpointId, run: Path) -> None:
+    """Whole files will do, as the fork's first start tells TensorBoard to drop the points after its step."""
+    for name in list_names(source / "tensorboard"):
+        match = _TENSORBOARD_FILE.fullmatch(name)
+        if match and int(match["start"]) <= entry.start:
+            copy_file(source / "tensorboard" / name, run / "tensorboard" / name, may_link=False)

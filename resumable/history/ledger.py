@@ -1,11 +1,14 @@
-"""The ledger: what happened, as JSON Lines that are only ever appended.
+"""Reads and writes the ledger: what has happened in a run, as JSON Lines that are only ever appended.
 
-Each start of the run writes a segment of its own, which names the segment and the step that it resumed from. History
-is that chain, each segment cut where the next one took over. Every line carries its checksum.
+Each start of the run writes a segment of its own, which names the start and the step that it resumed from. The run's
+history is that chain of segments, each cut where the next one took over. `records.py` says what the lines hold.
+
+    ledger/start-0002.jsonl          the segment of the second start
+    ledger/start-0002.rank-3.json    how its rank 3 ended, if that left on its own
+    ledger/start-0002.note.json      what it noticed on its way
 """
 
-import itertools
-import json
+import functools
 import math
 import os
 import re
@@ -13,237 +16,344 @@ import time
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from types import NoneType
-from typing import Any
-
-import orjson
+from typing import IO, Any, cast
 
 from resumable.history.progress import Progress
+from resumable.history.records import NoteRecord, SavedRecord, from_line, nan_if_null, stop_record, to_line
 from resumable.storage.append_only_file import AppendOnlyFile, open_append_only, pieces, read_piece
-from resumable.storage.checked_json import FORMAT, SEAL_SIZE, check_format, check_size, seal, sealed, unseal
+from resumable.storage.checked_json import FORMAT, check_size
 from resumable.storage.files import copy_file, list_names, read_bytes, write_atomically
 from resumable.storage.folder_lock import Claim
 
+# One of the records in `records.py`, whose "kind" says which.
 Record = dict[str, Any]
 
-_FILE = re.compile(r"start-(\d{1,9})\.(jsonl|rank-\d+\.json|note\.json)")
+_SEGMENT = "jsonl"
+_FILE = re.compile(r"start-(?P<start>\d{1,9})\.(?P<suffix>jsonl|rank-\d+\.json|note\.json)")
 _BLOCK = 1 << 16
+# Bounds the memory that reading a corrupt file can take.
 _LONGEST_LINE = 64 << 20
-_NUMBER = (int, float)
-# What readers rely on. A record without it counts as damaged.
-_FIELDS: dict[str, dict[str, Any]] = {
-    "start": {"parent": int, "progress": dict, "cause": str, "time": _NUMBER, "notes": list, "settings": dict},
-    "step": {"step": int, "samples": int, "weight": _NUMBER, "values": dict, "seconds": _NUMBER},
-    "scores": {"step": int, "values": dict, "progress": dict},
-    "closing": {"step": int, "values": dict, "progress": dict},
-    "saved": {"start": int, "step": int},
-    "stop": {"status": str, "cause": str, "time": _NUMBER},
-    "note": {"text": str},
-}
-_COUNTERS = {name: (*_NUMBER, NoneType) if value is None else _NUMBER for name, value in vars(Progress()).items()}
 
 
-def _path(run: Path, start: int, ending: str = "jsonl") -> Path:
-    return run / "ledger" / f"start-{start:04d}.{ending}"
+def _path(run: Path, start: int, suffix: str = _SEGMENT) -> Path:
+    return run / "ledger" / f"start-{start:04d}.{suffix}"
+
+
+def is_own_file(name: str) -> bool:
+    """Say whether a file in `ledger/` is one that a run writes, a later piece or a draft included.
+
+    Args:
+        name: The file's name.
+    """
+    return bool(_FILE.fullmatch(re.sub(r"\.(\d+|draft)$", "", name)))
 
 
 def storable(values: Mapping[str, float]) -> dict[str, float | None]:
-    """JSON has no NaN."""
+    """Return metrics with None for each that is not finite, as JSON has no NaN.
+
+    Args:
+        values: The metrics by tag.
+    """
     return {name: value if math.isfinite(value) else None for name, value in values.items()}
 
 
-def readable(values: Mapping[str, float | None]) -> dict[str, float]:
-    return {name: math.nan if value is None else value for name, value in values.items()}
+def readable(values: Mapping[str, Any]) -> dict[str, float]:
+    """Return stored metrics with NaN for each that was not finite.
+
+    Args:
+        values: The metrics by tag, as `storable` left them.
+    """
+    if None not in values.values():  # Nearly always, and a copy is much quicker.
+        return dict(values)
+    return {name: nan_if_null(value) for name, value in values.items()}
 
 
-def encode(record: Record) -> bytes:
-    """A line of the ledger. In a step's, a value that is not finite becomes null."""
-    # orjson is several times as quick, but refuses what settings may hold: huge integers, and undecodable file names.
-    is_step = record["kind"] == "step"
-    line = sealed(orjson.dumps(record, option=orjson.OPT_SERIALIZE_NUMPY)) if is_step else seal(record)
+def encode(record: Mapping[str, Any]) -> bytes:
+    """Return the line to append to a segment, and refuse one that is too long to be read back.
+
+    Args:
+        record: Any record. In a step's, a value that is not finite becomes null.
+    """
+    line = to_line(record)
     if len(line) > _LONGEST_LINE:
         check_size(f"The record of step {record.get('step')}", len(line), _LONGEST_LINE, "Record fewer metrics.")
     return line
 
 
-def is_own_file(name: str) -> bool:
-    """Whether a file of this name in `ledger/` is one that a run writes."""
-    return bool(_FILE.fullmatch(re.sub(r"\.(\d+|draft)$", "", name)))
+def first_line(opening: Mapping[str, Any]) -> bytes:
+    """Return the line that begins a segment, and refuse one that is too long to be read back.
 
-
-def mention(tag: str) -> bytes:
-    """What every line that has this tag contains, however it is escaped."""
-    return max(re.findall(r"[\w/. -]+", tag, re.ASCII), key=len, default="").encode()
-
-
-def first_line(opening: Record) -> bytes:
-    """The record that begins a start's segment. One that is too long to be read back is refused."""
-    line = seal({"kind": "start", "format": FORMAT, "time": time.time(), **opening})
+    Args:
+        opening: The fields of a `StartRecord`, without "kind", "format" and "time".
+    """
+    line = to_line({"kind": "start", "format": FORMAT, "time": time.time(), **opening})
     advice = "Keep large data out of config= and settings=: give its path or its hash instead."
     check_size("The record of the run's settings", len(line), _LONGEST_LINE, advice)
     return line
 
 
 def open_segment(claim: Claim, start: int, line: bytes) -> AppendOnlyFile:
-    """Begin a start's segment with its `first_line`."""
+    """Create a start's segment, and return it for appending.
+
+    Args:
+        claim: This process's claim on the run's folder.
+        start: The start's number.
+        line: Its `first_line`.
+    """
     return open_append_only(_path(claim.run, start), line, claim)
 
 
 def report_ending(run: Path, start: int, rank: int, status: str, cause: str) -> None:
-    """For a rank that leaves on its own. Its launcher may end rank 0 before that has heard of it."""
-    record = {"kind": "stop", "status": status, "cause": cause, "time": time.time()}
-    write_atomically(_path(run, start, f"rank-{rank}.json"), seal(record))
+    """Record why a rank leaves on its own. Its launcher may end rank 0 before that has heard of it.
+
+    Args:
+        run: The run's folder.
+        start: The start's number.
+        rank: The rank that leaves.
+        status: How it ends, such as "failed".
+        cause: Why, in words.
+    """
+    write_atomically(_path(run, start, f"rank-{rank}.json"), to_line(stop_record(status, cause)))
 
 
 def add_note(run: Path, start: int, text: str) -> None:
-    """In a file of its own, so that a reader need not search the segment for it."""
-    write_atomically(_path(run, start, "note.json"), seal({"kind": "note", "text": text}))
+    """Store a start's note. It has a file of its own, so that a reader need not search the segment for it.
 
-
-def _parse(data: bytes, path: Path) -> Record | None:
-    record = unseal(data, orjson.loads if data.startswith(b'"kind":"step"', SEAL_SIZE) else json.loads)
-    if record and isinstance(record.get("format"), int):
-        check_format(record["format"], path)
-    if not record or not isinstance(record.get("kind"), str) or record["kind"] not in _FIELDS:
-        return None
-    fields = _FIELDS[record["kind"]]
-    fits = all(map(isinstance, map(record.get, fields), fields.values()))
-    if "progress" in record:
-        counters = record["progress"]
-        fits = fits and isinstance(counters, dict) and counters.keys() == _COUNTERS.keys()
-        fits = fits and all(isinstance(counters[name], kind) for name, kind in _COUNTERS.items())
-    return record if fits else None
-
-
-def _counting(records: Iterator[Record], last_step: float) -> Iterator[Record]:
-    # A closing validation is off the schedule: a run that went on past it never had it.
-    kinds = ("step", "scores", "closing") if last_step == math.inf else ("step", "scores")
-    return (record for record in records if record["kind"] in kinds and record["step"] <= last_step)
+    Args:
+        run: The run's folder.
+        start: The start's number.
+        text: The note, which replaces that start's earlier one.
+    """
+    record: NoteRecord = {"kind": "note", "text": text}
+    write_atomically(_path(run, start, "note.json"), to_line(record))
 
 
 class Ledger:
-    """Reads the files that the ledger had when this was made."""
+    """Reads the files that a run's ledger had when this object was made.
+
+    Several methods take `containing`. Lines without those bytes are passed over undecoded, which is much quicker.
+
+    Args:
+        run: The run's folder.
+
+    Attributes:
+        starts: The numbers of the starts that have a segment, oldest first.
+        last_start: The newest start that has left any file, or 0.
+    """
 
     def __init__(self, run: Path) -> None:
-        self._run, self._names = run, list_names(run / "ledger")
-        self._files = [(int(match[1]), match[2]) for name in self._names if (match := _FILE.fullmatch(name))]
-        self.starts = sorted(start for start, ending in self._files if ending == "jsonl")
+        self._run = run
+        self._names = list_names(run / "ledger")
+        matches = filter(None, map(_FILE.fullmatch, self._names))
+        files = [(int(match["start"]), match["suffix"]) for match in matches]
+        self._side_files = [(start, suffix) for start, suffix in files if suffix != _SEGMENT]
+        self.starts = sorted(start for start, suffix in files if suffix == _SEGMENT)
         # A start that ended before its first step may have left only a report.
-        self.last_start = max((start for start, _ in self._files), default=0)
+        self.last_start = max((start for start, _ in files), default=0)
 
     def opening(self, start: int) -> Record | None:
-        """A segment's first record, unless that is damaged."""
-        with read_piece(path := _path(self._run, start)) as file:
-            record = _parse(file.readline(_LONGEST_LINE), path)
+        """Return the `StartRecord` of a start, or None if it is corrupt.
+
+        Args:
+            start: One of `starts`.
+        """
+        path = _path(self._run, start)
+        with read_piece(path) as file:
+            record = from_line(file.readline(_LONGEST_LINE), path)
         return record if record and record["kind"] == "start" else None
 
     def ending(self, start: int) -> Record | None:
-        """How a start ended, if it lived to say so."""
+        """Return the `StopRecord` of a start, or None if it is running or did not live to write one.
+
+        Args:
+            start: The start's number.
+        """
         last = next(self.backwards(start), None)
-        return last if last and last["kind"] == "stop" and "scores" in last else self.reported_ending(start)
+        if last and last["kind"] == "stop" and "scores" in last:
+            return last
+        return self.reported_ending(start)
 
     def reported_ending(self, start: int) -> Record | None:
-        return min(self._beside(start, "stop"), key=lambda record: record["time"], default=None)
+        """Return the `StopRecord` of the first rank that left on its own, if any did.
+
+        Args:
+            start: The start's number.
+        """
+        return min(self._side_records(start, "stop"), key=lambda record: record["time"], default=None)
 
     def notes(self, start: int) -> list[str]:
-        return [record["text"] for record in self._beside(start, "note")]
+        """Return what `add_note` has stored.
 
-    def _beside(self, start: int, kind: str) -> list[Record]:
-        paths = [_path(self._run, start, ending) for at, ending in self._files if at == start and ending != "jsonl"]
-        records = (_parse(read_bytes(path, _LONGEST_LINE), path) for path in paths)
-        return [record for record in records if record and record["kind"] == kind]
+        Args:
+            start: The start's number.
+        """
+        return [record["text"] for record in self._side_records(start, "note")]
+
+    def _side_records(self, start: int, kind: str) -> list[Record]:
+        paths = [_path(self._run, start, suffix) for number, suffix in self._side_files if number == start]
+        return [record for record in map(_read_side_file, paths) if record and record["kind"] == kind]
 
     def records(self, start: int, containing: bytes = b"") -> Iterator[Record]:
+        """Yield a segment's records, oldest first, and warn of each corrupt line.
+
+        Args:
+            start: The start's number.
+            containing: Only lines with these bytes are read.
+        """
         for path in pieces(_path(self._run, start), self._names):
             with read_piece(path) as file:
-                for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE), b""), 1):
+                lines = iter(functools.partial(file.readline, _LONGEST_LINE), b"")
+                for number, line in enumerate(lines, 1):
                     if containing not in line:
                         continue
-                    if record := _parse(line, path):
+                    if record := from_line(line, path):
                         yield record
-                    elif line.endswith(b"\n"):  # A kill tears only the last line, whose step no bundle includes.
+                    elif line.endswith(b"\n"):  # A kill tears only the last line, whose step no checkpoint includes.
                         warnings.warn(f"Line {number} of {path} is damaged; the history lacks it.", stacklevel=2)
 
     def backwards(self, start: int, containing: bytes = b"") -> Iterator[Record]:
-        """Newest first, reading no more than is asked for."""
+        """Yield a segment's sound records, newest first, reading no more of it than is asked for.
+
+        Args:
+            start: The start's number.
+            containing: Only lines with these bytes are read.
+        """
         for path in reversed(pieces(_path(self._run, start), self._names)):
             with read_piece(path) as file:
-                position, partial = file.seek(0, os.SEEK_END), b""
-                while position:
-                    size = min(position, max(_BLOCK, len(partial)))
-                    position = file.seek(position - size)
-                    lines = (file.read(size) + partial).splitlines(keepends=True)
-                    partial = lines.pop(0)[:_LONGEST_LINE] if position else b""
-                    yield from filter(None, (_parse(line, path) for line in reversed(lines) if containing in line))
+                for line in _lines_backwards(file):
+                    if containing in line and (record := from_line(line, path)):
+                        yield record
+
+    def chain(self, parent: float = math.inf, last_step: float = math.inf) -> list[tuple[int, float]]:
+        """Return the starts that make up the run's history, oldest first, each with the last step of it that counts.
+
+        Args:
+            parent: The start that the history ends in. By default it is the newest.
+            last_step: The step that the history ends at. By default there is no limit.
+        """
+        chain: list[tuple[int, float]] = []
+        for start in reversed(self.starts):
+            if start > parent:  # The run has gone back to before this start.
+                continue
+            chain.append((start, last_step))
+            if opening := self.opening(start):
+                parent = opening["parent"]
+                last_step = min(last_step, opening["progress"]["step"])
+                continue
+            # Without its first line, the segment's first step shows where it took over.
+            steps = (record for record in self.records(start) if record["kind"] == "step")
+            if first := next(steps, None):
+                last_step = min(last_step, first["step"] - 1)
+        return chain[::-1]
+
+    def steps(self, containing: bytes = b"") -> Iterator[Record]:
+        """Yield the `StepRecord` of each step in the run's history, and each `ScoresRecord`, oldest first.
+
+        Args:
+            containing: Only lines with these bytes are read.
+        """
+        for start, last_step in self.chain():
+            yield from _those_that_count(self.records(start, containing), last_step)
+
+    def steps_backwards(self, containing: bytes = b"") -> Iterator[Record]:
+        """Yield what `steps` does, newest first.
+
+        Args:
+            containing: Only lines with these bytes are read.
+        """
+        for start, last_step in reversed(self.chain()):
+            yield from _those_that_count(self.backwards(start, containing), last_step)
+
+    def saves_backwards(self) -> Iterator[SavedRecord]:
+        """Yield the record of each committed checkpoint, newest first, also of those that have been pruned since."""
+        for start in reversed(self.starts):
+            for record in self.backwards(start, b'"saved"'):
+                if record["kind"] == "saved":
+                    yield cast(SavedRecord, record)
 
     def progress(self) -> Progress:
+        """Return the counters after the last finished step: the last that were recorded, plus the steps since."""
         for start in reversed(self.starts):
-            later: list[Record] = []
+            later_steps: list[Record] = []
             for record in self.backwards(start):
                 if "progress" in record:
                     progress = Progress(**record["progress"])
-                    for step in reversed(later):
+                    for step in reversed(later_steps):
                         progress.advance(step)
                     return progress
                 if record["kind"] == "step":
-                    later.append(record)
+                    later_steps.append(record)
         return Progress()
 
-    def saves_backwards(self) -> Iterator[Record]:
-        """The record of each bundle that was committed, newest first, also of those that have been pruned since."""
-        for start in reversed(self.starts):
-            yield from (record for record in self.backwards(start, b'"saved"') if record["kind"] == "saved")
-
     def faults(self, saved_step: int) -> list[str]:
-        """What is damaged or missing in a ledger that should reach `saved_step`. Reads all of it."""
+        """Read the whole ledger, and describe each part that is corrupt or missing.
+
+        Args:
+            saved_step: The step of the newest checkpoint, which the ledger should reach.
+        """
         faults = []
-        for start, ending in self._files:
-            path = _path(self._run, start, ending)
-            if ending != "jsonl" and not _parse(read_bytes(path, _LONGEST_LINE), path):
+        for start, suffix in self._side_files:
+            path = _path(self._run, start, suffix)
+            if not _read_side_file(path):
                 faults.append(f"{path} does not match its checksum")
         last_steps = dict(self.chain())
         expected = 1
-        with warnings.catch_warnings(record=True) as damage:
+        with warnings.catch_warnings(record=True) as corrupt_lines:
             warnings.simplefilter("always")
             for start in self.starts:
                 if not self.opening(start):
                     faults.append(f"{_path(self._run, start)} has no sound first line")
                 for record in self.records(start):
-                    if record["kind"] == "step" and record["step"] <= last_steps.get(start, 0):
-                        if record["step"] > expected:
-                            faults.append(f"the ledger lacks steps {expected:,} to {record['step'] - 1:,}")
-                        expected = record["step"] + 1
+                    if record["kind"] != "step" or record["step"] > last_steps.get(start, 0):
+                        continue
+                    if record["step"] > expected:
+                        faults.append(f"the ledger lacks steps {expected:,} to {record['step'] - 1:,}")
+                    expected = record["step"] + 1
         if expected <= saved_step:
             faults.append(f"the ledger lacks steps {expected:,} to {saved_step:,}, which are saved")
-        return [str(warning.message) for warning in damage] + faults
-
-    def steps(self, containing: bytes = b"") -> Iterator[Record]:
-        """The records of each step that still counts and of its validation, in order."""
-        for start, last_step in self.chain():
-            yield from _counting(self.records(start, containing), last_step)
-
-    def steps_backwards(self, containing: bytes = b"") -> Iterator[Record]:
-        for start, last_step in reversed(self.chain()):
-            yield from _counting(self.backwards(start, containing), last_step)
+        return [str(warning.message) for warning in corrupt_lines] + faults
 
     def copy(self, start: int, step: int, to: Path, cause: str) -> None:
-        """Give another folder the history as it was when `start` had finished `step`, and a stop there."""
-        *earlier, _ = self.chain(start, step)
-        for number, _ in earlier:
-            for name in (name for name in self._names if name.startswith(f"start-{number:04d}.") and is_own_file(name)):
-                copy_file(self._run / "ledger" / name, to / "ledger" / name, may_link=True)
-        reached = (r for r in self.records(start) if r["kind"] not in ("closing", "stop") and r.get("step", 0) <= step)
-        stop = {"kind": "stop", "status": "interrupted", "cause": cause, "time": time.time(), "scores": {}}
-        write_atomically(_path(to, start), b"".join(map(encode, itertools.chain(reached, [stop]))))
+        """Give another run the history up to a step, as if this one had been interrupted there.
 
-    def chain(self, parent: float = math.inf, last_step: float = math.inf) -> list[tuple[int, float]]:
-        """(start, the last of its steps that counts), oldest first, up to that start and step."""
-        chain: list[tuple[int, float]] = []
-        for start in reversed(self.starts):
-            if start <= parent:
-                chain.append((start, last_step))
-                if opening := self.opening(start):
-                    parent, last_step = opening["parent"], min(last_step, opening["progress"]["step"])
-                elif first := next((record for record in self.records(start) if record["kind"] == "step"), None):
-                    last_step = min(last_step, first["step"] - 1)
-        return chain[::-1]
+        Args:
+            start: The start that took the step.
+            step: The last step to copy.
+            to: The other run's folder.
+            cause: What its ledger gives as the reason for the stop.
+        """
+        for earlier, _ in self.chain(start, step)[:-1]:
+            for name in self._names:
+                if name.startswith(f"start-{earlier:04d}.") and is_own_file(name):
+                    copy_file(self._run / "ledger" / name, to / "ledger" / name, may_link=True)
+        stop = stop_record("interrupted", cause)
+        stop["scores"] = {}
+        lines = []
+        for record in self.records(start):
+            if record["kind"] not in ("closing", "stop") and record.get("step", 0) <= step:
+                lines.append(encode(record))
+        lines.append(encode(stop))
+        write_atomically(_path(to, start), b"".join(lines))
+
+
+def _read_side_file(path: Path) -> Record | None:
+    return from_line(read_bytes(path, _LONGEST_LINE), path)
+
+
+def _lines_backwards(file: IO[bytes]) -> Iterator[bytes]:
+    position = file.seek(0, os.SEEK_END)
+    partial = b""  # The end of a line that begins before `position`.
+    while position:
+        # Growing with a long line keeps the time linear.
+        size = min(position, max(_BLOCK, len(partial)))
+        position = file.seek(position - size)
+        lines = (file.read(size) + partial).splitlines(keepends=True)
+        if position:
+            partial = lines.pop(0)[:_LONGEST_LINE]
+        yield from reversed(lines)
+
+
+def _those_that_count(records: Iterator[Record], last_step: float) -> Iterator[Record]:
+    # A closing validation is off the schedule: a run that went on past it never had it.
+    kinds = ("step", "scores", "closing") if last_step == math.inf else ("step", "scores")
+    return (record for record in records if record["kind"] in kinds and record["step"] <= last_step)

@@ -1,6 +1,5 @@
-"""Reading a run, also while it is going. Only reading tensors imports torch."""
+"""`rs.read`: looking at a run, also while it is going. Only reading tensors imports torch."""
 
-import functools
 import math
 import warnings
 from collections import defaultdict
@@ -13,10 +12,13 @@ from resumable import garbage_collection
 from resumable.errors import DamagedBundle, ResumableError
 from resumable.history.checkpoints import Checkpoints, retry_after_pruning
 from resumable.history.fork import parent_of
-from resumable.history.ledger import Ledger, Record, mention
+from resumable.history.ledger import Ledger, Record, readable
 from resumable.history.progress import Progress
+from resumable.history.records import nan_if_null, search_text
+from resumable.history.saved_weights import load_weights, outline_weights
 from resumable.storage.bundle.index import CheckpointId
 from resumable.storage.bundle.manifest import well_formed
+from resumable.storage.bundle.retention import best_first, standing_of
 from resumable.storage.files import locate
 from resumable.storage.folder_lock import is_held
 
@@ -24,216 +26,318 @@ if TYPE_CHECKING:
     from resumable.storage.bundle.reader import Bundle
 
 T = TypeVar("T")
+# "last", "best", a step, or a checkpoint's name.
 Which = int | str
 
 
 def read(path: str | PathLike[str], storage_options: Mapping[str, Any] | None = None) -> "RunView":
+    """Open a run to read its status, metrics and weights. It may be finished, killed, or still training.
+
+    Args:
+        path: The run's folder, or its URL, such as "s3://bucket/runs/first".
+        storage_options: For a URL, the options of its fsspec file system, such as credentials.
+
+    Raises:
+        ResumableError: If there is no run there.
+
+    Example:
+        >>> with rs.Run("runs/tiny", verbose=False) as run:
+        ...     data = rs.Loader(torch.randn(8, 2), batch_size=2)
+        ...     model = run.fit(nn.Linear(2, 1), lambda net, x: net(x).square().mean(), train=data, valid=data)
+        >>> view = rs.read("runs/tiny")
+        >>> view.status
+        'completed'
+        >>> [step for step, loss in view.history("train/loss")]
+        [1, 2, 3, 4]
+        >>> nn.Linear(2, 1).load_state_dict(view.weights("best"))
+        <All keys matched successfully>
+    """
     return RunView(locate(path, storage_options))
 
 
 class RunView:
-    """Read-only. Each attribute is read from the folder when it is asked for."""
+    """A read-only view of a run, which `rs.read` returns. Each member reads the folder again when it is used.
+
+    If a checkpoint that you ask for is corrupt or lost, the view raises `DamagedBundle`. It never gives another in
+    its place.
+
+    Args:
+        path: The run's folder. It stays available as `path`.
+    """
 
     def __init__(self, path: Path) -> None:
-        self.path, self._catalogue = path, Checkpoints(path)
-        if not (self._ledger.last_start or self._catalogue.folders() or is_held(path)):
-            raise ResumableError(
-                f"There is no run in {path}." if path.is_dir() else f"There is no folder {path}.", kind="no_run"
-            )
-
-    @property
-    def _ledger(self) -> Ledger:
-        return Ledger(self.path)
+        self.path = path
+        self._checkpoints = Checkpoints(path)
+        if not (self._ledger.last_start or self._checkpoints.folders() or is_held(path)):
+            problem = f"There is no run in {path}." if path.is_dir() else f"There is no folder {path}."
+            raise ResumableError(f"{problem} Give the path that the script passed to rs.Run.", kind="no_run")
 
     @property
     def status(self) -> str:
-        """One of running, completed, early_stopped, pruned, preempted, failed and interrupted."""
-        return "running" if is_held(self.path) else self._ending().get("status", "interrupted")
+        """One of "running", "completed", "early_stopped", "pruned", "preempted", "failed" and "interrupted".
+
+        A run that was killed is "interrupted".
+        """
+        if is_held(self.path):
+            return "running"
+        return self._ending().get("status", "interrupted")
 
     @property
     def cause(self) -> str | None:
-        """Why the run last ended, if it lived to say so."""
-        return None if is_held(self.path) else self._ending().get("cause")
-
-    def _ending(self) -> dict[str, Any]:
-        ledger = self._ledger
-        return ledger.ending(ledger.last_start) or {}
+        """Why the run last ended. It is None while it runs, and if it did not live to say why."""
+        if is_held(self.path):
+            return None
+        return self._ending().get("cause")
 
     @property
     def progress(self) -> Progress:
-        """As of the last finished step. After a kill, that may be later than the newest bundle."""
+        """The counters as of the last finished step. After a kill, that may be later than the newest checkpoint."""
         return self._ledger.progress()
 
     @property
     def starts(self) -> list[dict[str, Any]]:
-        """Each start's record, with its cause, settings and environment, and under "stop" how it ended, if known."""
+        """A record of each time that the run was started, oldest first.
+
+        Among its keys are "start" (the number), "cause", "settings", "environment", "notes", and "stop", which says
+        how that start ended, or is None if that is not known.
+        """
         ledger = self._ledger
-        return [
-            {**record, "start": start, "stop": ledger.ending(start), "notes": record["notes"] + ledger.notes(start)}
-            for start in ledger.starts
-            if (record := ledger.opening(start))
-        ]
+        starts = []
+        for start in ledger.starts:
+            if opening := ledger.opening(start):
+                notes = opening["notes"] + ledger.notes(start)
+                starts.append({**opening, "start": start, "stop": ledger.ending(start), "notes": notes})
+        return starts
 
     @property
     def parent(self) -> dict[str, Any] | None:
-        """Of a fork: the `path` and `identity` of the run that it came from, and a `bundle`, `start` and `step`."""
+        """Where a fork came from, or None if the run is not a fork.
+
+        It has the "path" and "identity" of the parent, and the "bundle" (name), "start" and "step" of the checkpoint.
+        """
         return parent_of(self.path)
 
     @property
     def bundles(self) -> list[str]:
-        """The names of the bundles that the run keeps, oldest first."""
-        committed = self._catalogue.committed()
-        return [entry.name for entry in reversed(self._catalogue.current()) if entry in committed]
+        """The names of the checkpoints that the run keeps, oldest first."""
+        committed = self._checkpoints.committed()
+        return [entry.name for entry in reversed(self._checkpoints.current()) if entry in committed]
 
     @property
     def skips(self) -> list[dict[str, Any]]:
-        """Each skipped step, with its cause and the samples that may be to blame."""
-        return [{"step": r["step"], **r["skipped"]} for r in self._ledger.steps(b'"skipped"') if "skipped" in r]
+        """For each skipped step, its "step", the "cause", and the "samples" that may be to blame."""
+        records = self._ledger.steps(b'"skipped"')
+        return [{"step": record["step"], **record["skipped"]} for record in records if "skipped" in record]
 
     @property
     def tags(self) -> list[str]:
+        """The names of all recorded metrics, such as "train/loss", sorted."""
         return sorted({tag for record in self._ledger.steps() for tag in record["values"]})
 
     @garbage_collection.paused()
     def history(self, tag: str) -> list[tuple[int, float]]:
-        """[(step, value), ...], each step once. A value that was not finite is NaN."""
-        return list(_points(self._ledger.steps(mention(tag)), tag))
+        """Return a metric's curve as [(step, value), ...].
+
+        Steps count from 1, and each appears once however often it was replayed. A value that was not finite is NaN.
+
+        Args:
+            tag: One of `tags`. Any other gives an empty list.
+        """
+        return list(_points(self._ledger.steps(search_text(tag)), tag))
 
     @garbage_collection.paused()
     def histories(self, tags: Iterable[str] | None = None) -> dict[str, list[tuple[int, float]]]:
-        """The history of these tags, or of all, in one pass."""
-        found: dict[str, list[tuple[int, float]]] = defaultdict(list, {tag: [] for tag in tags or ()})
+        """Return the `history` of several metrics, by tag, in one pass over the ledger.
+
+        Args:
+            tags: The metrics to read. By default, all.
+        """
+        curves: dict[str, list[tuple[int, float]]] = defaultdict(list)
+        for tag in tags or ():
+            curves[tag] = []
         for record in self._ledger.steps():
-            for tag, value in record["values"].items():
-                if tags is None or tag in found:
-                    found[tag].append((record["step"], math.nan if value is None else value))
-        return dict(found)
+            step = record["step"]
+            for tag, value in readable(record["values"]).items():
+                if tags is None or tag in curves:
+                    curves[tag].append((step, value))
+        return dict(curves)
 
     def latest(self, tag: str) -> tuple[int, float] | None:
-        """The last of a tag's history, without reading the rest."""
-        return next(_points(self._ledger.steps_backwards(mention(tag)), tag), None)
+        """Return the last (step, value) of a metric without reading the rest, or None if it has no point.
+
+        Args:
+            tag: The metric's name.
+        """
+        return next(_points(self._ledger.steps_backwards(search_text(tag)), tag), None)
 
     def weights(
         self, which: Which | list[Which] = "last", model: str | None = None, raw: bool = False
     ) -> dict[str, Any]:
-        """A state dict for the plain model, from the "last" or "best" bundle, or one given by step or name.
+        """Return a state dict for the plain model, whichever engine and however many ranks trained it.
 
-        Of a list of bundles, oldest first, it is their mean. A moving average takes the weights' place unless `raw`.
+        Args:
+            which: "last", "best", a step, or a checkpoint's name. A list of them, oldest first, gives their mean.
+            model: The model's name, if the run has several. By default, the first.
+            raw: If the run keeps a moving average, that is returned. Pass True for the trained weights instead.
+
+        Example:
+            >>> with rs.Run("runs/averaged", verbose=False) as run:
+            ...     data = rs.Loader(torch.randn(8, 2), batch_size=2)
+            ...     model = run.fit(nn.Linear(2, 1), lambda net, x: net(x).square().mean(), train=data, save_every=2)
+            >>> view = rs.read("runs/averaged")
+            >>> view.choose(2, "last")
+            [2, 4]
+            >>> sorted(view.weights([2, 4]))  # The mean of the two.
+            ['bias', 'weight']
         """
-        if isinstance(which, list) and len(which) > 1:
-            from resumable.storage.bundle.averaging import mean_weights
+        if isinstance(which, list):
+            if len(which) > 1:
+                from resumable.storage.bundle.averaging import mean_weights
 
-            return mean_weights([self.lazy_weights(each, model, raw) for each in which])
-
-        def load(bundle: "Bundle") -> dict[str, Any]:
-            name = _model_name(bundle, model)
-            weights = bundle.load(name)
-            for key, mean in bundle.load("average", name).items() if bundle.keys("average", name) and not raw else ():
-                weights[key].copy_(mean)
-            return weights
-
-        return self._use(which[0] if isinstance(which, list) else which, load)
+                return mean_weights([self.lazy_weights(each, model, raw) for each in which])
+            which = which[0]
+        return self._read_checkpoint(which, lambda bundle: load_weights(bundle, model, raw))
 
     def lazy_weights(self, which: Which, model: str | None = None, raw: bool = False) -> dict[str, Any]:
-        """Each tensor's shape, and a function that reads it."""
+        """Return {key: (shape, load)} for a state dict, where `load()` reads that one tensor. It saves memory.
 
-        def outline(bundle: "Bundle") -> dict[str, Any]:
-            name = _model_name(bundle, model)
-            forms, averaged = bundle.forms(name), set(() if raw else bundle.keys("average", name))
-
-            def load(key: str) -> Any:
-                return (
-                    bundle.load("average", name, key).to(forms[key][1]) if key in averaged else bundle.load(name, key)
-                )
-
-            return {key: (forms.get(key, [None])[0], functools.partial(load, key)) for key in bundle.keys(name)}
-
-        return self._use(which, outline)
+        Args:
+            which: "last", "best", a step, or a checkpoint's name.
+            model: The model's name, if the run has several. By default, the first.
+            raw: Pass True for the trained weights in place of their moving average.
+        """
+        return self._read_checkpoint(which, lambda bundle: outline_weights(bundle, model, raw))
 
     def choose(self, count: int, which: str = "best", by: str | None = None, mode: str = "min") -> list[Which]:
-        """The steps of the "last" or "best" `count` kept bundles, oldest first. `by` is by default the monitor."""
-        if which not in ("best", "last") or mode not in ("min", "max"):
-            raise ResumableError(
-                f'Bundles are the "best" or the "last", by "min" or "max"; not {which!r} by {mode!r}.',
-                kind="bad_choice",
-            )
-        entries = self._catalogue.current() if which == "best" else self._catalogue.latest_in_a_row()
-        steps = list(dict.fromkeys(entry.step for entry in entries))
+        """Return the steps of some of the kept checkpoints, oldest first, for `weights` to average.
+
+        Args:
+            count: How many.
+            which: "best" for those with the best scores, or "last" for the newest, with none pruned between them.
+            by: The tag of the score. By default it is the run's `monitor`, with the run's own `mode`.
+            mode: With `by`: "min" if lower scores are better, or "max".
+
+        Raises:
+            ResumableError: If the run keeps fewer than `count` such checkpoints.
+        """
+        if which not in ("best", "last"):
+            raise ResumableError(f'which must be "best" or "last", but got {which!r}.', kind="bad_choice")
+        if mode not in ("min", "max"):
+            raise ResumableError(f'mode must be "min" or "max", but got {mode!r}.', kind="bad_choice")
         if which == "best":
+            steps = _distinct_steps(self._checkpoints.current())
             if not by:
                 by, mode = self._monitored()
-            scores, left_out = dict(self.history(by)), dict(self.history(f"{by.partition('/')[0]}/nonfinite"))
-            steps = [step for step in steps if math.isfinite(scores.get(step, math.nan))]
-            steps.sort(key=lambda step: (left_out.get(step, 0), scores[step] * (1 if mode == "min" else -1), step))
+            steps = self._by_score(steps, by, mode)
+            described = f"checkpoints with a {by}"
+        else:
+            steps = _distinct_steps(self._checkpoints.latest_in_a_row())
+            described = "checkpoints in a row at its end"
         if len(steps) < count:
-            what = f"bundles with a {by}" if which == "best" else "bundles in a row at its end"
             raise ResumableError(
-                f"The run keeps {len(steps)} {what}, not {count}. Its keep_{which} decides that.",
+                f"The run keeps {len(steps)} {described}, not {count}. Ask for fewer, or train with "
+                f"keep_{which}={count}.",
                 kind="too_few_checkpoints",
             )
         return [*sorted(steps[:count])]
 
     def state(self, which: int | str = "last") -> dict[str, Any]:
-        """All that a bundle holds: weights, optimizers, schedules, counters and tracked state."""
-        return self._use(which, lambda bundle: bundle.load())
-
-    def info(self, which: int | str = "last") -> dict[str, Any]:
-        """What a bundle's manifest says of the run, such as its "step", "settings" and "models".
+        """Return all that a checkpoint holds: weights, optimizers, schedules, counters and tracked state.
 
         Args:
-            which: "last", "best", a step, or a bundle's name.
+            which: "last", "best", a step, or a checkpoint's name.
         """
-        return self._use(which, lambda bundle: bundle.manifest.info)
+        return self._read_checkpoint(which, lambda bundle: bundle.load())
+
+    def info(self, which: int | str = "last") -> dict[str, Any]:
+        """Return what a checkpoint's manifest says of the run, such as its "step", "settings" and "models".
+
+        Args:
+            which: "last", "best", a step, or a checkpoint's name.
+        """
+        return self._read_checkpoint(which, lambda bundle: bundle.manifest.info)
 
     def digest(self, which: int | str = "last") -> str:
-        """A hash of every bit of `state`. A resumed run's equals an unbroken one's."""
+        """Return a hash of every bit of `state`. A run that was killed and resumed has the same as an unbroken one.
+
+        Args:
+            which: "last", "best", a step, or a checkpoint's name.
+        """
         from resumable.storage.bundle.state_tree import digest
 
         return digest(self.state(which))
 
+    @property
+    def _ledger(self) -> Ledger:
+        """A new one each time, as a live run adds files."""
+        return Ledger(self.path)
+
+    def _ending(self) -> Record:
+        ledger = self._ledger
+        return ledger.ending(ledger.last_start) or {}
+
     def _monitored(self) -> tuple[str, str]:
-        if not (starts := self.starts):
+        starts = self.starts
+        if not starts:
             raise ResumableError(
-                f"{self.path} has no sound record of its monitored score. Name a score with --by.", kind="damaged_start"
+                f"{self.path} has no sound record of which score it monitors. Name a score with by=, or with --by on "
+                "the command line.",
+                kind="damaged_start",
             )
         settings = starts[-1]["settings"]
         return settings["monitor"], settings["mode"]
 
-    def _use(self, which: int | str, work: Callable[["Bundle"], T]) -> T:
-        """Never falls back to another bundle, whose weights would pass for the ones that were asked for."""
+    def _by_score(self, steps: list[int], tag: str, mode: str) -> list[int]:
+        """Those of the steps that have a finite score, best first."""
+        split = tag.partition("/")[0]
+        scores = dict(self.history(tag))
+        nonfinite = dict(self.history(f"{split}/nonfinite"))
+        standings = {}
+        for step in sorted(steps):
+            score = scores.get(step, math.nan)
+            if math.isfinite(score):
+                standings[step] = standing_of(score, mode, nonfinite.get(step, 0))
+        return best_first(standings)
+
+    def _read_checkpoint(self, which: Which, work: Callable[["Bundle"], T]) -> T:
+        """Never falls back to another checkpoint, whose weights would pass for the ones that were asked for."""
         from resumable.storage.bundle.reader import Bundle
 
         def attempt() -> T:
-            with well_formed(folder := self._catalogue.path(self._find(which))):
+            folder = self._checkpoints.path(self._find(which))
+            with well_formed(folder):
                 return work(Bundle(folder))
 
         try:
             return retry_after_pruning([self.path], attempt)
         except (DamagedBundle, FileNotFoundError) as error:
             raise DamagedBundle(
-                f"{self.path} has no sound bundle for {which!r}: {error}. Restore the files from a copy, or ask for "
-                "another bundle by its step; `resumable verify` lists the sound ones."
+                f"{self.path} has no sound checkpoint for {which!r}: {error}. Restore the files from a copy, or ask "
+                "for another checkpoint by its step; `resumable verify` lists the sound ones."
             ) from error
 
-    def _find(self, which: int | str) -> CheckpointId:
+    def _find(self, which: Which) -> CheckpointId:
         if which == "last":
-            if not (entries := self._catalogue.readable()):
-                raise ResumableError(f"{self.path} has no bundle yet.", kind="no_checkpoint")
+            entries = self._checkpoints.readable()
+            if not entries:
+                raise ResumableError(
+                    f"{self.path} has no checkpoint yet. Try again after its first save.", kind="no_checkpoint"
+                )
             return entries[0]
         best_step = self.progress.best_step
-        entry = self._catalogue.find(which, best_step)
+        entry = self._checkpoints.find(which, best_step)
         if which == "best" and entry.step != best_step and self.status != "running":
+            # The level is that of the line which called a public method.
             warnings.warn(f"The best step, {best_step}, was never saved. Reading {entry.name}.", stacklevel=6)
         return entry
 
 
 def _points(records: Iterator[Record], tag: str) -> Iterator[tuple[int, float]]:
-    points = ((record["step"], record["values"][tag]) for record in records if tag in record["values"])
-    return ((step, math.nan if value is None else value) for step, value in points)
+    for record in records:
+        values = record["values"]
+        if tag in values:
+            yield record["step"], nan_if_null(values[tag])
 
 
-def _model_name(bundle: "Bundle", model: str | None) -> str:
-    names = list(bundle.manifest.info["models"])
-    if (model or next(iter(names), None)) not in names:
-        raise ResumableError(f"The run has no model {model!r}. Its models: {', '.join(names)}.", kind="no_such_model")
-    return model or names[0]
+def _distinct_steps(entries: list[CheckpointId]) -> list[int]:
+    return list(dict.fromkeys(entry.step for entry in entries))

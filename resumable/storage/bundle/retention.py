@@ -1,32 +1,141 @@
-"""Which checkpoints a run keeps."""
+"""How validation scores are ranked, and which checkpoints a run keeps."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
-# The bundles that are kept, oldest first: [start, step, the standing of its score or None]. Each manifest holds this
-# list as of its own commit, so the ranking survives a resume, and bundles that the run went back on are not in it.
+T = TypeVar("T")
+
+# What a validation is ranked by: (the samples left out as non-finite, the score signed so that lower is better).
+# The count comes first because a model that fails on more samples is worse, however well it does on the rest.
+Standing = tuple[float, float]
+
+# The checkpoints that a run keeps, oldest first, each as a list of the fields of `KeptCheckpoint`. Each manifest holds
+# this list as of its own commit, so the ranking survives a resume, and checkpoints that the run went back on are not
+# in it.
 Kept = list[list[Any]]
+
+
+def signed(score: float, mode: str) -> float:
+    """Turn a score into one where lower is better, or back again.
+
+    Args:
+        score: The value to turn.
+        mode: "min" if lower scores are better, or "max".
+    """
+    return score if mode == "min" else -score
+
+
+def standing_of(score: float, mode: str, nonfinite: float) -> Standing:
+    """Return what a validation is ranked by.
+
+    Args:
+        score: The monitored score.
+        mode: "min" if lower scores are better, or "max".
+        nonfinite: How many samples were left out of the score because their value was not finite.
+    """
+    return nonfinite, signed(score, mode)
+
+
+def beats(later: Standing, earlier: Standing, margin: float = 0.0) -> bool:
+    """Say whether a validation ranks above an earlier one. In a tie it does not.
+
+    Args:
+        later: The new validation's standing.
+        earlier: The standing to beat.
+        margin: With as many non-finite samples, the score must be better by more than this.
+    """
+    nonfinite, score = earlier
+    return later < (nonfinite, score - margin)
+
+
+def best_first(standings: Mapping[T, Sequence[float]]) -> list[T]:
+    """Rank validations: fewer non-finite samples first, then the better score, then the earlier.
+
+    Args:
+        standings: Each validation's standing, oldest first, under any key.
+
+    Returns:
+        The keys.
+    """
+    # The sort is stable, which leaves the earlier of two equals in front.
+    return sorted(standings, key=lambda key: tuple(standings[key]))
+
+
+class KeptCheckpoint(NamedTuple):
+    """Names the parts of one entry of a `Kept` list: `KeptCheckpoint(*entry)` reads one, and `list` stores it.
+
+    Args:
+        start: The start of the run that saved the checkpoint.
+        step: The step after which it was saved.
+        standing: Its `Standing` as a list, or None if the step has no finite score.
+    """
+
+    start: int
+    step: int
+    standing: list[float] | None
+
+
+def ranked(kept: Kept) -> Kept:
+    """Return the entries that have a score, best first.
+
+    Args:
+        kept: The entries, oldest first.
+    """
+    return [kept[position] for position in best_first(_standings_by_position(kept))]
+
+
+def _standings_by_position(kept: Kept) -> dict[int, list[float]]:
+    standings = {}
+    for position, entry in enumerate(kept):
+        standing = KeptCheckpoint(*entry).standing
+        if standing is not None:
+            standings[position] = standing
+    return standings
 
 
 @dataclass(frozen=True)
 class Retention:
+    """Decides which checkpoints stay after a save.
+
+    Args:
+        last: How many of the newest to keep.
+        best: How many of those with the best scores to keep as well.
+    """
+
     last: int
     best: int
 
     def select(self, kept: Kept) -> Kept:
+        """Return the entries that stay, oldest first.
+
+        Args:
+            kept: The candidates, oldest first.
+        """
         best = ranked(kept)[: self.best]
-        return [item for number, item in enumerate(kept) if number >= len(kept) - self.last or item in best]
+        first_recent = len(kept) - self.last
+        return [entry for position, entry in enumerate(kept) if position >= first_recent or entry in best]
+
+    def admits(self, kept: Kept, standing: Iterable[float]) -> bool:
+        """Say whether a new checkpoint would be kept as one of the best.
+
+        Args:
+            kept: The checkpoints that are kept now.
+            standing: The new one's standing.
+        """
+        standings = _standings_by_position(kept)
+        newcomer = len(kept)
+        standings[newcomer] = list(standing)
+        return newcomer in best_first(standings)[: self.best]
 
     @classmethod
     def sparing(cls, kept: Kept, usual: "Retention") -> "Retention":
-        """For a run that has not recorded its own: the usual one, unless that would delete some of `kept`."""
-        return usual if usual.select(kept) == kept else cls(len(kept), max(usual.best, len(ranked(kept))))
+        """Guess the retention of a run that has not recorded its own, so that none of its checkpoints is deleted.
 
-    def admits(self, kept: Kept, standing: Iterable[float]) -> bool:
-        return sum(item[2] <= list(standing) for item in ranked(kept)) < self.best
-
-
-def ranked(kept: Kept) -> Kept:
-    """Those with a score, best first; of equals, the earlier."""
-    return sorted((item for item in kept if item[2] is not None), key=lambda item: item[2])
+        Args:
+            kept: The checkpoints that the run has.
+            usual: The default, which is returned if it keeps them all.
+        """
+        if usual.select(kept) == kept:
+            return usual
+        return cls(last=len(kept), best=max(usual.best, len(ranked(kept))))
