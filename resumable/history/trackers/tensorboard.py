@@ -1,7 +1,7 @@
-"""TensorBoard event files.
+"""The tracker that writes TensorBoard's event files.
 
-Written here, from TensorBoard's own messages, because torch's SummaryWriter checksums in pure Python on a thread
-that competes with training, and cannot say when a point is on the disk.
+They are written here, from TensorBoard's own messages, because torch's SummaryWriter checksums in pure Python on a
+thread that competes with training, and cannot say when a point is on the disk.
 """
 
 import struct
@@ -18,13 +18,23 @@ from resumable.storage.folder_lock import Claim
 
 
 class TensorBoard(Tracker):
-    """Points wait for `flush`, as many at once cost a fraction of each alone. A resume makes lost ones again."""
+    """Writes one event file for each start, in the run's `tensorboard` folder.
+
+    Numbers wait for `flush`, as many at once cost a fraction of each alone. A resume makes lost ones again.
+
+    Args:
+        claim: This process's claim on the run's folder.
+
+    Attributes:
+        journal: The event file, once `open` has made it. The caller syncs and closes it.
+    """
 
     def __init__(self, claim: Claim) -> None:
         self._claim = claim
         self._points: list[tuple[float, int, Mapping[str, float]]] = []
 
     def open(self, opening: Opening) -> None:
+        """Create this start's event file. See `Tracker.open`."""
         version = Event(wall_time=time.time(), file_version="brain.Event:2")
         # Tells TensorBoard to drop the points of the steps that will now be replayed.
         purge = Event(wall_time=time.time(), step=opening.step + 1, session_log=SessionLog(status=SessionLog.START))
@@ -33,13 +43,22 @@ class TensorBoard(Tracker):
         self.journal = open_append_only(path, _framed(version) + _framed(purge), self._claim)
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
+        """Queue numbers for the next `flush`. See `Tracker.scalars`."""
         self._points.append((time.time(), step, values))
 
     def flush(self) -> None:
-        points, self._points = self._points, []
-        frames, event, tags, slots = [], Event(), list[str](), list[Any]()
-        for event.wall_time, event.step, values in points:
-            if list(values) != tags:  # Filling a message again is quicker than building one.
+        """Append the queued numbers to the event file."""
+        points = self._points
+        self._points = []
+        frames = []
+        # Filling one message again is quicker than building one for each step.
+        event = Event()
+        tags: list[str] = []
+        slots: list[Any] = []
+        for wall_time, step, values in points:
+            event.wall_time = wall_time
+            event.step = step
+            if list(values) != tags:
                 tags = list(values)
                 event.ClearField("summary")
                 slots = [event.summary.value.add(tag=tag) for tag in tags]
@@ -49,25 +68,35 @@ class TensorBoard(Tracker):
         self.journal.append(b"".join(frames))
 
     def text(self, step: int, tag: str, text: str) -> None:
+        """Write a text. See `Tracker.text`."""
         # TensorBoard reads Markdown, in which indented lines stay as they are.
-        self._media(step, "text", tag, "".join(f"    {line}" for line in text.splitlines(keepends=True)))
+        indented = "".join(f"    {line}" for line in text.splitlines(keepends=True))
+        self._write_summary(step, _summaries().text(tag, indented))
 
     def image(self, step: int, tag: str, pixels: Any) -> None:
-        self._media(step, "image", tag, pixels[None])
+        """Write an image. See `Tracker.image`."""
+        batch_of_one = pixels[None]
+        self._write_summary(step, _summaries().image(tag, batch_of_one))
 
     def audio(self, step: int, tag: str, sound: Any, rate: int) -> None:
-        self._media(step, "audio", tag, sound, rate)
+        """Write a sound. See `Tracker.audio`."""
+        self._write_summary(step, _summaries().audio(tag, sound, rate))
 
-    def _media(self, step: int, kind: str, *arguments: Any) -> None:
-        from torch.utils.tensorboard import summary
+    def _write_summary(self, step: int, summary: Any) -> None:
+        self.flush()  # Keeps the file in the order of the steps.
+        event = Event(wall_time=time.time(), step=step, summary=summary)
+        self.journal.append(_framed(event))
 
-        self.flush()
-        self.journal.append(
-            _framed(Event(wall_time=time.time(), step=step, summary=getattr(summary, kind)(*arguments)))
-        )
+
+def _summaries() -> Any:
+    """torch's encoders of media. Most runs show none, and need not wait for the import."""
+    from torch.utils.tensorboard import summary
+
+    return summary
 
 
 def _framed(event: Event) -> bytes:
+    """An event as a record of the TFRecord format."""
     data = event.SerializeToString()
     length = struct.pack("<Q", len(data))
     return length + _masked_crc(length) + data + _masked_crc(data)
@@ -76,4 +105,5 @@ def _framed(event: Event) -> bytes:
 def _masked_crc(data: bytes) -> bytes:
     """The checksum of the TFRecord format."""
     crc = google_crc32c.value(data)
-    return struct.pack("<I", (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF)
+    rotated = (crc >> 15) | (crc << 17)
+    return struct.pack("<I", (rotated + 0xA282EAD8) & 0xFFFFFFFF)
