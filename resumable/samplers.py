@@ -18,6 +18,8 @@ __all__ = [
     "ShardSampler",
     "StatefulDistributedSampler",
     "derive_key",
+    "epoch_receivers",
+    "forward_epoch",
     "split",
     "whole_number",
 ]
@@ -25,6 +27,7 @@ __all__ = [
 if TYPE_CHECKING:
     from samplers import BatchSampler, DistributedDynamicBatchSampler, Mixture, ShardSampler, StatefulDistributedSampler
     from samplers.base import Batch, split, whole_number
+    from samplers.epoch_forwarding import epoch_receivers, forward_epoch
     from samplers.keys import derive_key
 else:
 
@@ -38,13 +41,20 @@ else:
             return importlib.import_module("samplers")
         # Under this module's name, so that a spawned worker which unpickles a sampler comes here first.
         spec = importlib.util.spec_from_file_location(f"{__name__}.package", ours)
-        sys.modules[spec.name] = package = importlib.util.module_from_spec(spec)
+        package = importlib.util.module_from_spec(spec)
+        sys.modules[spec.name] = package
         spec.loader.exec_module(package)
         return package
 
     _package = _import_ours()
-    globals().update({name: getattr(_package, name) for name in _package.__all__})
+    BatchSampler = _package.BatchSampler
+    DistributedDynamicBatchSampler = _package.DistributedDynamicBatchSampler
+    Mixture = _package.Mixture
+    ShardSampler = _package.ShardSampler
+    StatefulDistributedSampler = _package.StatefulDistributedSampler
     Batch = _package.base.Batch
     split = _package.base.split
     whole_number = _package.base.whole_number
     derive_key = _package.keys.derive_key
+    epoch_receivers = _package.epoch_forwarding.epoch_receivers
+    forward_epoch = _package.epoch_forwarding.forward_epoch

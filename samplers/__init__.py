@@ -1,8 +1,14 @@
-"""Which samples, in which order: batch samplers whose order is a function of (seed, epoch, position).
+"""Batch samplers whose order depends only on the seed, the epoch and the position, so that they resume exactly.
 
-Its modules import each other by relative names, as `resumable.samplers` loads it under another name where a user's own
-`samplers` has taken this one.
+- `StatefulDistributedSampler`: batches of a fixed size.
+- `DistributedDynamicBatchSampler`: batches of similar lengths, under a budget of tokens.
+- `ShardSampler`: batches from a corpus that is read a few shards at a time.
+- `Mixture`: a data set that draws from several others in chosen proportions.
+- `BatchSampler`: the base class of the three samplers.
 """
+
+# The modules import each other by relative names, as `resumable.samplers` loads this package under another name where
+# a user's own `samplers` has taken this one.
 
 import pkgutil
 

@@ -13,7 +13,29 @@ _BLOCK = 4096
 
 
 class StatefulDistributedSampler(BatchSampler):
-    """Batches of `batch_size` indices into `dataset`. Seeking to any position takes constant time and memory."""
+    """Replaces `DistributedSampler` and `batch_size=`, and can go on from the middle of an epoch.
+
+    No sample is repeated to fill a batch. Seeking to any position takes constant time and memory.
+
+    Args:
+        dataset: The data set. Only its length is used.
+        batch_size: The samples in one batch on one rank.
+        shuffle: Whether each epoch has a new random order.
+        seed: The seed of the order. By default it is the run's seed, or 0 outside a run.
+        drop_last: Whether to leave out an epoch's last step if its batches are not full.
+        num_replicas: The number of ranks, for a plain `DataLoader`. By default it comes from the process group.
+        rank: This process's rank, for a plain `DataLoader`. By default it comes from the process group.
+
+    Example:
+        >>> from samplers import StatefulDistributedSampler
+        >>> sampler = StatefulDistributedSampler(range(5), 2, shuffle=False)
+        >>> next(iter(sampler))
+        [0, 1]
+        >>> resumed = StatefulDistributedSampler(range(5), 2, shuffle=False)
+        >>> resumed.load_state_dict(sampler.state_dict())
+        >>> list(resumed)
+        [[2, 3], [4]]
+    """
 
     def __init__(
         self,
@@ -32,45 +54,64 @@ class StatefulDistributedSampler(BatchSampler):
 
     @property
     def limits(self) -> dict[str, Any]:
+        """The arguments `batch_size` and `drop_last`."""
         return {"batch_size": self.batch_size, "drop_last": self.drop_last}
 
     @property
     def capacity(self) -> int:
+        """The samples that one batch may hold."""
         return self.batch_size
 
     def with_limits(self, limits: Mapping[str, Any]) -> Self:
+        """Return a copy with the `batch_size` and `drop_last` in `limits`."""
         other = copy(self)
-        other.batch_size, other.drop_last = limits["batch_size"], limits["drop_last"]
+        other.batch_size = limits["batch_size"]
+        other.drop_last = limits["drop_last"]
         return other
 
     def in_order(self) -> Self:
+        """Return a copy that gives every sample, unshuffled."""
         other = copy(self)
-        other.shuffle = other.drop_last = False
+        other.shuffle = False
+        other.drop_last = False
         return other
 
     def largest_batch(self, samples: Batch) -> int:
+        """Return the batch size, whatever the `samples` are."""
         return self.batch_size
 
     def step_count(self, width: int, *, fill: bool = False) -> int:
-        whole, rest = divmod(self.num_samples, width * self.batch_size)
-        unfillable = fill and rest < width and (self.batch_size == 1 or whole == 0)
-        return whole + (rest > 0 and not self.drop_last and not unfillable)
+        """Return the number of steps in an epoch. `BatchSampler.steps` describes `width` and `fill`."""
+        full_steps, rest = divmod(self.num_samples, width * self.batch_size)
+        if rest == 0 or self.drop_last:
+            return full_steps
+        can_borrow = self.batch_size > 1 and full_steps > 0
+        if fill and rest < width and not can_borrow:
+            return full_steps
+        return full_steps + 1
 
     def steps(
         self, seed: int, epoch: int, width: int, start: int = 0, *, fill: bool = False
     ) -> Iterator[tuple[Batch, int]]:
-        size, count = width * self.batch_size, self.step_count(width, fill=fill)
+        """Yield each step's samples, and the batch size. `BatchSampler.steps` describes the arguments."""
+        step_size = width * self.batch_size
+        step_count = self.step_count(width, fill=fill)
 
         def offset(step: int) -> int:
-            if fill and step == count - 1:
-                return min(step * size, self.num_samples - width)
-            return min(step * size, self.num_samples)
+            """Return where a step starts in the epoch's order."""
+            if fill and step == step_count - 1:
+                return min(step * step_size, self.num_samples - width)  # It may borrow from the step before.
+            return min(step * step_size, self.num_samples)
 
         key = derive_key(seed, "order", epoch)
-        steps_per_block = max(1, _BLOCK // size)
-        for first in range(start, count, steps_per_block):
-            last = min(first + steps_per_block, count)
-            low, high = offset(first), offset(last)
-            block = permuted(self.num_samples, key, low, high).tolist() if self.shuffle else list(range(low, high))
-            for step in range(first, last):
-                yield block[offset(step) - low : offset(step + 1) - low], self.batch_size
+        steps_per_block = max(1, _BLOCK // step_size)
+        for first_step in range(start, step_count, steps_per_block):
+            end_step = min(first_step + steps_per_block, step_count)
+            block_start = offset(first_step)
+            block_end = offset(end_step)
+            if self.shuffle:
+                block = permuted(self.num_samples, key, block_start, block_end).tolist()
+            else:
+                block = list(range(block_start, block_end))
+            for step in range(first_step, end_step):
+                yield block[offset(step) - block_start : offset(step + 1) - block_start], self.batch_size

@@ -9,12 +9,24 @@ Words = NDArray[np.uint64]
 
 
 def derive_key(*parts: int | str) -> int:
-    """A 64-bit key for (seed, purpose, position...). Hashing keeps seed 1, epoch 2 apart from seed 2, epoch 1."""
-    return xxhash.xxh3_64_intdigest((("%s/" * len(parts)) % parts)[:-1].encode())
+    """Return a 64-bit key for a place in a run. Hashing keeps seed 1, epoch 2 apart from seed 2, epoch 1.
+
+    Args:
+        *parts: Usually a seed, a purpose and a position, such as (7, "order", epoch).
+    """
+    # The same text as "/".join(map(str, parts)), but quicker, and this runs for every sample.
+    template = "%s/" * len(parts)
+    text = (template % parts)[:-1]
+    return xxhash.xxh3_64_intdigest(text.encode())
 
 
 def scramble(words: Words, key: int) -> Words:
-    """Well-mixed 64-bit noise for each word: the SplitMix64 function, which never maps two words to one."""
+    """Return well-mixed 64-bit noise for each word. This is SplitMix64, which never maps two words to one.
+
+    Args:
+        words: Unsigned 64-bit integers.
+        key: A result of `derive_key`. Each key gives other noise.
+    """
     mixed = words * np.uint64(0x9E3779B97F4A7C15)
     mixed += np.uint64(key)
     mixed ^= mixed >> np.uint64(30)
@@ -26,5 +38,11 @@ def scramble(words: Words, key: int) -> Words:
 
 
 def uniform(positions: Indices, key: int) -> NDArray[np.float64]:
-    """A number in [0, 1) for each."""
-    return (scramble(positions.view(np.uint64), key) >> np.uint64(40)).astype(np.float64) * 2.0**-24
+    """Return a random number in [0, 1) for each position.
+
+    Args:
+        positions: Integers. A position gets the same number whichever others are asked for with it.
+        key: A result of `derive_key`.
+    """
+    top_24_bits = scramble(positions.view(np.uint64), key) >> np.uint64(40)
+    return top_24_bits.astype(np.float64) * 2.0**-24

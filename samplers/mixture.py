@@ -7,18 +7,37 @@ from typing import Any
 import numpy as np
 
 from .base import whole_number
+from .epoch_forwarding import forward_epoch
 from .keys import Indices, derive_key
 from .permutation import permuted
 
-_BLOCK = 4096
+# The order of a data set up to this size is built whole and cached. A larger one is looked up sample by sample.
+_CACHE_UP_TO = 4096
 
 
 class Mixture:
-    """Each epoch has `size` samples, shared among the sets by `weights`. By default it is as large as all together.
+    """A data set that draws from several others in chosen proportions. It replaces a `WeightedRandomSampler`.
 
-    A set's samples are drawn without replacement, across epochs: a small set repeats evenly, and a large one is gone
-    through in time. With `lengths`, a list for each set, every epoch keeps the first one's draw, and `self.lengths`
-    serves a dynamic sampler.
+    Each data set's samples are drawn without replacement, across epochs. So a small one repeats evenly, and a large one
+    is gone through in time. The mixture lists its samples one data set after the other, and the sampler shuffles them.
+
+    Args:
+        datasets: The data sets, each with `__len__` and `__getitem__`.
+        weights: Each data set's share of an epoch. They must be above 0, and need not add up to 1.
+        size: The samples in one epoch. By default it is the size of all data sets together.
+        lengths: For each data set, the length of each sample. The mixture then has an attribute `lengths` to give to
+            a `DistributedDynamicBatchSampler`, and every epoch keeps the first one's draw, so that those stay true.
+        seed: The seed of the draw.
+
+    Raises:
+        ValueError: If a weight is not above 0, or a data set is empty or would get no sample in an epoch.
+
+    Example:
+        >>> from samplers import Mixture
+        >>> mixture = Mixture([["speech"] * 100, ["music"] * 100], weights=[3, 1], size=4)
+        >>> [mixture[index] for index in range(len(mixture))]
+        ['speech', 'speech', 'speech', 'music']
+        >>> loader = rs.Loader(mixture, batch_size=2)
     """
 
     def __init__(
@@ -31,41 +50,70 @@ class Mixture:
         seed: int = 0,
     ) -> None:
         if len(weights) != len(datasets) or not all(0 < weight < np.inf for weight in weights):
-            raise ValueError(f"Give a weight above 0 for each of the {len(datasets)} sets, not {weights}.")
-        self.datasets, self.seed, self.epoch, self._rotates = list(datasets), seed, 0, lengths is None
-        size = whole_number("size", sum(map(len, datasets)) if size is None else size, 1)
+            raise ValueError(
+                f"Mixture needs a finite weight above 0 for each of its {len(datasets)} data sets, but got {weights}."
+            )
+        self.datasets = list(datasets)
+        self.seed = seed
+        self.epoch = 0
+        self._draws_each_epoch = lengths is None
+
+        dataset_sizes = [len(dataset) for dataset in datasets]
+        size = whole_number("size", sum(dataset_sizes) if size is None else size, 1)
+        # Where each data set's part of an epoch ends, and how many samples that part has.
         self._ends = np.rint(np.cumsum(weights) / sum(weights) * size).astype(np.int64)
         self._quotas = np.diff(self._ends, prepend=0).tolist()
-        if not all(self._quotas) or not all(map(len, datasets)):
-            raise ValueError(f"Every set needs samples, and a share of the epoch. The shares are {self._quotas}.")
+        if 0 in self._quotas or 0 in dataset_sizes:
+            raise ValueError(
+                f"Every data set of a Mixture needs samples and a share of the epoch, but their sizes are "
+                f"{dataset_sizes} and their shares are {self._quotas}. Remove an empty one, or raise size= or a weight."
+            )
         if lengths is not None:
-            self.lengths = [lengths[number][index] for number, index in map(self.source_of, range(size))]
+            sources = map(self.source_of, range(size))
+            self.lengths = [lengths[number][index] for number, index in sources]
 
     def __len__(self) -> int:
+        """Return the number of samples in one epoch."""
         return int(self._ends[-1])
 
+    def __getitem__(self, index: int) -> Any:
+        """Return a sample of this epoch."""
+        number, index_there = self.source_of(index)
+        return self.datasets[number][index_there]
+
     def set_epoch(self, epoch: int) -> None:
-        self.epoch = epoch * self._rotates
+        """Draw an epoch's samples, and tell each data set that has a `set_epoch` of its own. A run calls this.
+
+        Args:
+            epoch: The epoch, counted from 0.
+        """
+        self.epoch = epoch if self._draws_each_epoch else 0
         for dataset in self.datasets:
-            if hasattr(dataset, "set_epoch"):
-                dataset.set_epoch(epoch)
+            # Reaching inside a Subset or a ConcatDataset here would change the samples of runs that are under way.
+            forward_epoch(dataset, epoch, unwrap=False)
 
     def source_of(self, index: int) -> tuple[int, int]:
-        """Which set a sample of this epoch comes from, and its index there."""
-        number = int(self._ends.searchsorted(index, side="right"))
-        size, draw = (
-            len(self.datasets[number]),
-            (self.epoch + 1) * self._quotas[number] + index - int(self._ends[number]),
-        )
-        lap, place = divmod(draw, size)
-        key = derive_key(self.seed, "mixture", number, lap)
-        return number, int(_order(size, key)[place] if size <= _BLOCK else permuted(size, key, place, place + 1)[0])
+        """Tell where a sample of this epoch comes from.
 
-    def __getitem__(self, index: int) -> Any:
-        number, place = self.source_of(index)
-        return self.datasets[number][place]
+        Args:
+            index: The sample's index in the mixture.
+
+        Returns:
+            The number of its data set, and its index there.
+        """
+        number = int(self._ends.searchsorted(index, side="right"))
+        quota = self._quotas[number]
+        part_start = int(self._ends[number]) - quota
+        earlier_draws = self.epoch * quota + index - part_start
+        # Each lap through a data set has an order of its own.
+        size = len(self.datasets[number])
+        lap, place = divmod(earlier_draws, size)
+        key = derive_key(self.seed, "mixture", number, lap)
+        if size <= _CACHE_UP_TO:
+            return number, int(_whole_order(size, key)[place])
+        return number, int(permuted(size, key, place, place + 1)[0])
 
 
 @functools.lru_cache(256)
-def _order(size: int, key: int) -> Indices:
+def _whole_order(size: int, key: int) -> Indices:
     return permuted(size, key, 0, size)

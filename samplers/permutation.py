@@ -10,7 +10,14 @@ _ROUNDS = 6
 
 
 def permuted(size: int, key: int, start: int, stop: int) -> Indices:
-    """Positions start to stop of the permutation that `key` names. The cost does not depend on `size` or `start`."""
+    """Return a slice of a random permutation of range(size). The cost does not grow with `size` or `start`.
+
+    Args:
+        size: How many numbers are permuted.
+        key: A result of `derive_key`, which chooses the permutation.
+        start: The slice's first position.
+        stop: The position after its last.
+    """
     if size <= _SORT_UP_TO:
         return np.argsort(scramble(np.arange(size, dtype=np.uint64), key))[start:stop]
     bits = (size - 1).bit_length()
@@ -25,9 +32,16 @@ def permuted(size: int, key: int, start: int, stop: int) -> Indices:
 
 
 def _feistel(values: Words, bits: int, round_keys: list[int]) -> Words:
-    high_bits, low_bits = bits // 2, bits - bits // 2
-    high, low = values >> np.uint64(low_bits), values & np.uint64((1 << low_bits) - 1)
+    """Map numbers of `bits` bits one-to-one. Each round mixes one half into the other, and swaps the two."""
+    high_bits = bits // 2
+    low_bits = bits - high_bits
+    high = values >> np.uint64(low_bits)
+    low = values & np.uint64((1 << low_bits) - 1)
     for key in round_keys:
-        high, low = low, high ^ (scramble(low, key) >> np.uint64(64 - high_bits))
-        high_bits, low_bits = low_bits, high_bits
+        mixed = high ^ (scramble(low, key) >> np.uint64(64 - high_bits))
+        high = low
+        low = mixed
+        # With an odd number of bits the halves differ in width, so the widths swap too.
+        high_bits = low_bits
+        low_bits = bits - high_bits
     return (high << np.uint64(low_bits)) | low

@@ -10,7 +10,11 @@ from collections.abc import Callable
 
 
 def delivered_counter() -> Callable[[], int] | None:
-    """Call from inside a sampler's iterator. None if whoever is asking for batches does not read ahead."""
+    """Find the `DataLoader` that is asking a sampler for batches. Call it from inside the sampler's iterator.
+
+    Returns:
+        A function that tells how many batches that loader has delivered. None if the caller does not read ahead.
+    """
     module = sys.modules.get("torch.utils.data.dataloader")
     frame = inspect.currentframe()
     while module and frame:
@@ -26,8 +30,9 @@ def delivered_counter() -> Callable[[], int] | None:
 def _counter(attributes: dict[str, int]) -> Callable[[], int]:
     # Holding the attributes, not the iterator, lets its workers end after a `break` while the count stays readable.
     def delivered() -> int:
+        """Return how many batches the training loop has received."""
         if not attributes["_in_order"]:
-            raise ValueError("A DataLoader with in_order=False has no position that could be saved. Remove it.")
+            raise ValueError("A DataLoader with in_order=False has no position to save. Remove that option.")
         return attributes["_num_yielded"]
 
     return delivered
