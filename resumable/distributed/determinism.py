@@ -9,11 +9,23 @@ import torch._dynamo
 
 # With one graph for each input shape, this many shapes of one function are compiled before the run gives up.
 _MAX_COMPILED_SHAPES = 128
+# Left alone, torch.compile picks a kernel by the shapes that this process happened to see first.
+_ONE_GRAPH_PER_SHAPE = {
+    "automatic_dynamic_shapes": False,
+    "recompile_limit": _MAX_COMPILED_SHAPES,
+    "accumulated_recompile_limit": 100 * _MAX_COMPILED_SHAPES,
+    "fail_on_recompile_limit_hit": True,
+}
 
 
 @contextlib.contextmanager
 def pinned(deterministic: bool, threads: int) -> Iterator[None]:
-    """Choose kernels by their inputs alone, and put the process's own settings back afterwards."""
+    """Fix the settings of torch that affect a result's bits, and put the process's own settings back afterwards.
+
+    Args:
+        deterministic: Whether torch may only use deterministic kernels, chosen by their inputs alone.
+        threads: How many threads torch computes on.
+    """
     with contextlib.ExitStack() as undo:
         undo.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(threads)
@@ -27,21 +39,22 @@ def pinned(deterministic: bool, threads: int) -> Iterator[None]:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             undo.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
             torch.backends.cudnn.benchmark = False
-            # Left alone, torch.compile picks a kernel by the shapes that this process happened to see first.
-            one_graph_per_shape = {
-                "automatic_dynamic_shapes": False,
-                "recompile_limit": _MAX_COMPILED_SHAPES,
-                "accumulated_recompile_limit": 100 * _MAX_COMPILED_SHAPES,
-                "fail_on_recompile_limit_hit": True,
-            }
-            undo.enter_context(torch._dynamo.config.patch(one_graph_per_shape))
+            undo.enter_context(torch._dynamo.config.patch(_ONE_GRAPH_PER_SHAPE))
         yield
 
 
 def advice(error: BaseException) -> str | None:
-    """The cure for an error that pinning caused."""
+    """Explain an error that `pinned` has caused, and say how to fix it.
+
+    Args:
+        error: Any error that ended the run.
+
+    Returns:
+        The message, or None if the error has another cause.
+    """
     if isinstance(error, RuntimeError) and "does not have a deterministic implementation" in str(error):
-        cause = f"The kernel {str(error).split(' does not have')[0]} has no deterministic form. Avoid it"
+        kernel, _, _ = str(error).partition(" does not have")
+        cause = f"The kernel {kernel} has no deterministic form. Avoid it"
     elif isinstance(error, torch._dynamo.exc.FailOnRecompileLimitHit):
         cause = f"torch.compile met over {_MAX_COMPILED_SHAPES} input shapes. Pad batches to fewer shapes"
     else:

@@ -1,4 +1,4 @@
-"""What a run's bits depend on outside its settings: recorded, and pinned where that is possible."""
+"""Recording the software and hardware that a run's bits depend on, and saying what a change of them means."""
 
 import platform
 import subprocess
@@ -14,6 +14,7 @@ import torch._dynamo
 from resumable.distributed.process_group import World
 
 _ROUNDING = "rounding may differ from an unbroken run's"
+# The entries that can change a run's bits, with what a resume says when they differ.
 _CONSEQUENCES = {
     "ranks": "the state and each step's samples are the same; rounding and BatchNorm's running statistics differ",
     "commit": "the run is exact only if the training code does the same",
@@ -22,13 +23,17 @@ _CONSEQUENCES = {
 
 
 def describe(world: World, engine: str, rank_independent: bool, deterministic: bool) -> dict[str, Any]:
+    """Return the record of this process's environment, which each start and each checkpoint stores.
+
+    Args:
+        world: The ranks and this rank's device.
+        engine: The engine's name.
+        rank_independent: Whether the engine gives the same bits on any number of ranks.
+        deterministic: Whether torch is held to deterministic kernels.
+    """
     device = world.device
-    try:
-        release = version("resumable")
-    except PackageNotFoundError:
-        release = "not installed"
     return {
-        "resumable": release,
+        "resumable": _own_version(),
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         "numpy": np.__version__,
@@ -47,6 +52,12 @@ def describe(world: World, engine: str, rank_independent: bool, deterministic: b
 
 
 def differences(saved: dict[str, Any], present: dict[str, Any]) -> list[str]:
+    """Return one sentence for each change that can affect the run's bits.
+
+    Args:
+        saved: The checkpoint's result of `describe`.
+        present: This start's result of `describe`.
+    """
     return [
         f"{name} changed from {saved.get(name)} to {present[name]}: {_CONSEQUENCES[name]}."
         for name in _changed(saved, present)
@@ -54,19 +65,34 @@ def differences(saved: dict[str, Any], present: dict[str, Any]) -> list[str]:
 
 
 def rounds_alike(one: dict[str, Any], other: dict[str, Any]) -> bool:
-    """Whether the same code must give the same bits in both."""
+    """Tell whether the same code must give the same bits in two environments.
+
+    Args:
+        one: The earlier result of `describe`.
+        other: The later result of `describe`.
+    """
     return other["deterministic"] and set(_changed(one, other)) <= {"commit"}
 
 
 def _changed(saved: dict[str, Any], present: dict[str, Any]) -> list[str]:
     changed = [name for name in _CONSEQUENCES if saved.get(name) != present[name]]
+    left_out: tuple[str, ...] = ()
     if saved.get("rank_independent") and present["rank_independent"]:
-        return [name for name in changed if name not in ("ranks", "backend")]
-    return [name for name in changed if "ranks" not in changed or name not in ("backend", "threads")]
+        left_out = ("ranks", "backend")  # They do not affect the bits.
+    elif "ranks" in changed:
+        left_out = ("backend", "threads")  # They follow from the ranks, so one note says it all.
+    return [name for name in changed if name not in left_out]
+
+
+def _own_version() -> str:
+    try:
+        return version("resumable")
+    except PackageNotFoundError:
+        return "not installed"
 
 
 def _git_commit() -> str | None:
-    """Of the repository that holds the script, with "-dirty" if files differ from it."""
+    """Return the commit of the repository that holds the script, with "-dirty" if files differ from it."""
     command = ["git", "--no-optional-locks", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
     try:
         found = subprocess.run(command, cwd=Path(sys.argv[0]).parent, capture_output=True, text=True, timeout=10)

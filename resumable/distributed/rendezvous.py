@@ -10,49 +10,74 @@ import torch.distributed as dist
 
 from resumable.errors import ResumableError
 
+_REQUIRED_VARIABLES = ("RANK", "MASTER_ADDR", "MASTER_PORT")
+_RESTART_COUNTERS = {"torchrun": "TORCHELASTIC_RESTART_COUNT", "slurm": "SLURM_RESTART_COUNT"}
+_POLL_SECONDS = 0.005
+
 
 def join(backend: str, timeout: timedelta) -> None:
-    if missing := [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]:
+    """Make torch's default process group from the environment variables that torchrun sets. Call it on every rank.
+
+    Args:
+        backend: torch's name for the backend, such as "gloo" or "nccl".
+        timeout: How long to wait for the other ranks, now and in each later collective.
+
+    Raises:
+        ResumableError: If a variable is missing.
+    """
+    missing = [name for name in _REQUIRED_VARIABLES if name not in os.environ]
+    if missing:
+        world_size = os.environ["WORLD_SIZE"]
         raise ResumableError(
-            f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but {missing[0]} is not set, so the ranks cannot meet. Start "
-            f"the script with torchrun, or with srun and {os.environ['WORLD_SIZE']} tasks; or unset WORLD_SIZE.",
+            f"WORLD_SIZE is {world_size}, but {missing[0]} is not set, so the ranks cannot meet. Start "
+            f"the script with torchrun, or with srun and {world_size} tasks; or unset WORLD_SIZE.",
             kind="ranks_cannot_meet",
         )
     store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
     store.set_timeout(timeout)
-    fresh = dist.PrefixStore(_fresh_prefix(store, rank, size, timeout), store)
-    dist.init_process_group(backend, store=fresh, rank=rank, world_size=size, timeout=timeout)
-
-
-def _fresh_prefix(store: dist.Store, rank: int, size: int, timeout: timedelta) -> str:
-    """torchrun's store outlives a restart, with the dead ranks' addresses in it.
-
-    Its restart count cannot serve as a prefix, as each node counts only its own failures. So each rank leaves a new
-    name, and rank 0 answers every name that it finds until all ranks have heard.
-    """
-    name = uuid.uuid4().hex
-    if rank:
-        store.set(f"resumable/hello/{rank}", name)
-        prefix = store.get(f"resumable/answer/{name}").decode()
-        store.add(f"{prefix}/heard", 1)
-        return prefix
-    deadline, answered = time.monotonic() + timeout.total_seconds(), set[bytes]()
-    while store.add(f"{name}/heard", 0) < size - 1:
-        if time.monotonic() > deadline:
-            raise dist.DistStoreError(f"Not all of the {size} ranks arrived within {timeout}.")
-        for other in set(store.multi_get([f"resumable/hello/{other}" for other in range(1, size)])) - answered:
-            store.set(f"resumable/answer/{other.decode()}", name)
-            answered.add(other)
-        time.sleep(0.005)
-    return name
+    # torchrun's store outlives a restart, with the dead ranks' addresses in it, so each start needs its own prefix.
+    # The restart count cannot serve as one, as each node counts only its own failures.
+    prefix = _hand_out_prefix(store, size, timeout) if rank == 0 else _ask_for_prefix(store, rank)
+    fresh_store = dist.PrefixStore(prefix, store)
+    dist.init_process_group(backend, store=fresh_store, rank=rank, world_size=size, timeout=timeout)
 
 
 def restarted_by() -> str | None:
-    """Which scheduler or launcher has started this process in place of one that ended, if any has."""
-    counts = {"torchrun": "TORCHELASTIC_RESTART_COUNT", "slurm": "SLURM_RESTART_COUNT"}
-    return next((name for name, variable in counts.items() if os.environ.get(variable, "0") != "0"), None)
+    """Return "torchrun" or "slurm" if that has started this process in place of one that ended, and otherwise None."""
+    for name, variable in _RESTART_COUNTERS.items():
+        if os.environ.get(variable, "0") != "0":
+            return name
+    return None
 
 
 def launcher() -> str:
-    """Names the process that started this one."""
+    """Return a name for the process that started this one: its host and its process id."""
     return f"{platform.node()}:{os.getppid()}"
+
+
+def _ask_for_prefix(store: dist.Store, rank: int) -> str:
+    """Leave a new name in the store, and wait for rank 0's answer to it. No earlier start can have answered that."""
+    name = uuid.uuid4().hex
+    store.set(f"resumable/hello/{rank}", name)
+    prefix = store.get(f"resumable/answer/{name}").decode()
+    store.add(f"{prefix}/heard", 1)
+    return prefix
+
+
+def _hand_out_prefix(store: dist.Store, size: int, timeout: timedelta) -> str:
+    """On rank 0, answer every name in the store until all ranks have heard. Some names may be those of dead ranks."""
+    prefix = uuid.uuid4().hex
+    deadline = time.monotonic() + timeout.total_seconds()
+    hello_keys = [f"resumable/hello/{rank}" for rank in range(1, size)]
+    answered: set[bytes] = set()
+    while store.add(f"{prefix}/heard", 0) < size - 1:
+        if time.monotonic() > deadline:
+            raise dist.DistStoreError(
+                f"Not all of the {size} ranks arrived within {timeout}. Look in the other ranks' output for an error, "
+                "and check that all have the same MASTER_ADDR and MASTER_PORT."
+            )
+        for name in set(store.multi_get(hello_keys)) - answered:
+            store.set(f"resumable/answer/{name.decode()}", prefix)
+            answered.add(name)
+        time.sleep(_POLL_SECONDS)
+    return prefix

@@ -1,4 +1,7 @@
-"""Signals that ask a run to end: noted by its ranks, and kept from its loader workers."""
+"""Signals that ask a run to end. Its ranks note them, and its loader workers are shielded from them.
+
+This is the one place that installs signal handlers.
+"""
 
 import atexit
 import contextlib
@@ -8,7 +11,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -18,51 +21,108 @@ ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.S
 BY_CTRL_C = "Ctrl-C"
 CAN_SHIELD_WORKERS = sys.platform == "linux"
 
+_Handler = Callable[[int, FrameType | None], None]
+
+
+@contextlib.contextmanager
+def noting_signals(numbers: Iterable[int] = ENDING, *, even_if_ignored: bool = False) -> Iterator[list[int]]:
+    """Note signals in a list instead of acting on them, and put the earlier handlers back afterwards.
+
+    Call it in the main thread.
+
+    Args:
+        numbers: The signals to note.
+        even_if_ignored: Whether to also note those that the process ignores, as it does SIGHUP under nohup.
+
+    Yields:
+        A list to which each signal's number is added as it arrives.
+    """
+    numbers = tuple(numbers)
+    received: list[int] = []
+    handlers = _Handlers()
+    try:
+        may_stay_ignored = () if even_if_ignored else numbers
+        handlers.install(lambda number, frame: received.append(number), numbers, may_stay_ignored)
+        yield received
+    finally:
+        handlers.restore()
+
 
 class Signals:
-    """While there is work to save, a signal is only noted. At other times it raises `Preempted` at once."""
+    """A run's signal handlers.
+
+    While there is work to save, a signal is only noted, in `cause`. At other times it raises `Preempted` at once.
+    """
 
     def __init__(self) -> None:
-        self.cause: str | None = None
-        self._at_once, self._process = False, os.getpid()
-        self._previous: dict[int, Any] = {}
+        self.cause: str | None = None  # The first signal's name, or BY_CTRL_C.
+        self._acts_at_once = False
+        self._process_id = os.getpid()
+        self._handlers = _Handlers()
 
     def install(self) -> None:
+        """Take over the signals in `ENDING`. Outside the main thread, where Python forbids that, do nothing."""
         if threading.current_thread() is threading.main_thread():
-            for number in ENDING:
-                # What nohup or a shell's `&` has turned off stays off.
-                if number not in (signal.SIGHUP, signal.SIGINT) or signal.getsignal(number) != signal.SIG_IGN:
-                    self._previous[number] = signal.signal(number, self._receive) or signal.SIG_DFL
+            # What nohup or a shell's `&` has turned off stays off.
+            self._handlers.install(self._receive, ENDING, may_stay_ignored=(signal.SIGHUP, signal.SIGINT))
 
     def restore(self) -> None:
-        while self._previous:
-            signal.signal(*self._previous.popitem())
+        """Put back the handlers that were there before `install`."""
+        self._handlers.restore()
         if self.cause and not _is_interactive():
             # Schedulers repeat themselves, and torch takes a while to unload. The exit code should still be ours.
             atexit.register(signal.signal, signal.SIGTERM, signal.SIG_IGN)
 
     def defer(self) -> None:
-        self._at_once = False
+        """From now on only note a signal, as there is work that must be saved first."""
+        self._acts_at_once = False
 
     def act_at_once(self) -> None:
-        self._at_once = True
+        """From now on raise `Preempted` as soon as a signal arrives.
+
+        Raises:
+            Preempted: If a signal has been noted already.
+        """
+        self._acts_at_once = True
         if self.cause:
-            self._at_once = False
+            self._acts_at_once = False  # A second signal must not interrupt the clean-up.
             raise Preempted(self.cause)
 
     def _receive(self, number: int, frame: FrameType | None) -> None:
-        if os.getpid() != self._process:  # A child of the user's, such as a Pool's, has inherited this handler.
+        if os.getpid() != self._process_id:  # A child of the user's, such as a Pool's, has inherited this handler.
             self.restore()
             signal.raise_signal(number)
             return
-        self.cause = self.cause or (BY_CTRL_C if number == signal.SIGINT else signal.Signals(number).name)
+        if not self.cause:
+            self.cause = BY_CTRL_C if number == signal.SIGINT else signal.Signals(number).name
         if number == signal.SIGINT:
-            # The kernel's own action needs no turn of the interpreter, but it would end a notebook.
+            # A second Ctrl-C quits. The kernel's own action needs no turn of the interpreter, but would end a notebook.
             signal.signal(number, signal.default_int_handler if _is_interactive() else signal.SIG_DFL)
-            if not self._at_once:
+            if not self._acts_at_once:
                 os.write(2, b"\nSaving when this step ends. Press Ctrl-C again to quit at once.\n")
-        if self._at_once:
+        if self._acts_at_once:
             self.act_at_once()
+
+
+class _Handlers:
+    """Replaces signal handlers, and remembers the earlier ones."""
+
+    def __init__(self) -> None:
+        self._earlier: dict[int, Any] = {}
+
+    def install(self, handler: _Handler, numbers: Iterable[int], may_stay_ignored: Container[int]) -> None:
+        """Handle each of `numbers`, except those in `may_stay_ignored` that the process ignores now."""
+        for number in numbers:
+            if number in may_stay_ignored and signal.getsignal(number) == signal.SIG_IGN:
+                continue
+            # A handler that was installed outside Python comes back as None, and cannot be put back.
+            self._earlier[number] = signal.signal(number, handler) or signal.SIG_DFL
+
+    def restore(self) -> None:
+        """Put the earlier handlers back."""
+        while self._earlier:
+            number, handler = self._earlier.popitem()
+            signal.signal(number, handler)
 
 
 def _is_interactive() -> bool:
@@ -71,10 +131,15 @@ def _is_interactive() -> bool:
 
 @contextlib.contextmanager
 def starting_workers(method: str | None) -> Iterator[None]:
-    """Processes started inside are born with the signals blocked, so there is no instant at which one kills them."""
+    """Block the ending signals while workers start. They inherit that, so there is no instant at which one kills them.
+
+    Args:
+        method: The workers' start method. Only "fork" and "spawn" pass the block on, so any other blocks nothing.
+    """
     if method == "spawn":
-        multiprocessing.resource_tracker.ensure_running()  # Starting it unblocks them.
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, ENDING if method in ("fork", "spawn") else ())
+        multiprocessing.resource_tracker.ensure_running()  # Starting it later would unblock the signals.
+    blocked = ENDING if method in ("fork", "spawn") else ()
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
     try:
         yield
     finally:
@@ -82,18 +147,25 @@ def starting_workers(method: str | None) -> Iterator[None]:
 
 
 def shield_worker(then: Callable[[int], None] | None, worker: int) -> None:
-    """Launchers signal every process of a job, and a dead worker would fail the step that is about to be saved."""
+    """Make this worker process ignore the ending signals, and end with its rank instead.
+
+    Launchers signal every process of a job, and a dead worker would fail the step that is about to be saved.
+
+    Args:
+        then: The user's `worker_init_fn`, which is called afterwards.
+        worker: The worker's number.
+    """
     signal.pthread_sigmask(signal.SIG_BLOCK, ENDING)
     threading.Thread(target=_follow_rank, args=(os.getppid(),), daemon=True).start()
     if then:
         then(worker)
 
 
-def _follow_rank(parent: int) -> None:
-    """End when the rank says so, or has ended, even in the middle of a sample."""
+def _follow_rank(parent_id: int) -> None:
+    """End this worker when its rank sends SIGTERM or has ended, even in the middle of a sample."""
     rank = multiprocessing.parent_process()
     assert rank
-    while rank.is_alive() and os.getppid() == parent:
+    while rank.is_alive() and os.getppid() == parent_id:
         received = signal.sigtimedwait([signal.SIGTERM], 0.25)
         if received and received.si_pid == rank.pid:
             break

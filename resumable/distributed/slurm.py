@@ -6,6 +6,10 @@ import subprocess
 
 from resumable.samplers import derive_key
 
+# The ranks meet on a port in this range, which lies below the ports that Linux hands out.
+_FIRST_PORT = 20_000
+_PORT_COUNT = 12_000
+
 
 def adopt_ranks() -> None:
     """Under srun with no torchrun, set the variables that torchrun would."""
@@ -20,58 +24,86 @@ def adopt_ranks() -> None:
         return
     env.update(RANK=env["SLURM_PROCID"], LOCAL_RANK=env["SLURM_LOCALID"], WORLD_SIZE=tasks)
     env.setdefault("MASTER_ADDR", first_host(env["SLURM_STEP_NODELIST"]))
-    step = (env.get(f"SLURM_{name}", "") for name in ("JOB_ID", "STEP_ID", "RESTART_COUNT"))
-    env.setdefault("MASTER_PORT", str(20_000 + derive_key(*step) % 12_000))  # Below the ports that Linux hands out.
+    # All tasks of this job step work out the same port, and other jobs on the node most likely another.
+    job_step = [env.get(name, "") for name in ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT")]
+    env.setdefault("MASTER_PORT", str(_FIRST_PORT + derive_key(*job_step) % _PORT_COUNT))
 
 
 def first_host(hosts: str) -> str:
-    """Of a list such as "gpu[03-08,11],cpu1"."""
-    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts).split(",")[0]
+    """Return the first host name of a Slurm host list.
+
+    Args:
+        hosts: A list such as "gpu[03-08,11],cpu1", whose first host is "gpu03".
+    """
+    without_ranges = re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts)
+    return without_ranges.split(",")[0]
 
 
 def end_time() -> float | None:
-    """When the job's time is up, in seconds since 1970."""
+    """Return when the job's time is up, in seconds since 1970. None if there is no job, or no known limit."""
     end = _describe_job().get("EndTime") or os.environ.get("SLURM_JOB_END_TIME", "")
     return float(end) if end.isdecimal() else None
 
 
 def in_job() -> bool:
-    """Whether this process is part of a Slurm job."""
+    """Tell whether this process is part of a Slurm job."""
     return "SLURM_JOB_ID" in os.environ
 
 
 def requeue(asked: bool) -> str | None:
-    """Put the job back in the queue, if it was preempted, is out of time or has `asked`. Returns what to tell the user.
+    """Put the job back in the queue, if it was preempted, is out of time or has asked for it.
 
     Slurm counts a preempted job that exits within its grace time as finished. And scancel sends the same SIGTERM as a
     preemption, so only the job's record tells them apart.
+
+    Args:
+        asked: Whether the run itself wants to be started again.
+
+    Returns:
+        What to tell the user. None outside a job, and for a job that should stay ended.
     """
     if not in_job():
         return None
-    if not (job := _describe_job()):
+    job = _describe_job()
+    if not job:
         return "scontrol did not answer, so the job is not requeued. Submit it again to go on."
-    preempted = job.get("PreemptTime", "None") != "None"
-    if not (job.get("Reason") == "TimeLimit" or (job.get("JobState") == "RUNNING" and (asked or preempted))):
+
+    is_out_of_time = job.get("Reason") == "TimeLimit"
+    is_running = job.get("JobState") == "RUNNING"  # A cancelled job is not.
+    is_preempted = job.get("PreemptTime", "None") != "None"
+    should_requeue = is_out_of_time or (is_running and (asked or is_preempted))
+    if not should_requeue:
         return None
-    if job.get("BatchFlag") == "0" or job.get("Requeue") == "0" or _scontrol("requeue") is None:
-        return "Slurm does not requeue this job, as it would one from `sbatch --requeue`. Start it again to go on."
-    return f"Job {_job_id()} is back in the queue."
+
+    may_requeue = job.get("BatchFlag") != "0" and job.get("Requeue") != "0"
+    if may_requeue and _scontrol("requeue") is not None:
+        return f"Job {_job_id()} is back in the queue."
+    return "Slurm does not requeue this job, as it would one from `sbatch --requeue`. Start it again to go on."
 
 
 def _job_id() -> str:
-    # One task of an array has the array's own number, which would name them all.
     env = os.environ
-    in_array = "SLURM_ARRAY_JOB_ID" in env
-    return f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}" if in_array else env["SLURM_JOB_ID"]
+    if "SLURM_ARRAY_JOB_ID" in env:
+        # One task of an array has the array's own number as its SLURM_JOB_ID, which would name them all.
+        return f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}"
+    return env["SLURM_JOB_ID"]
 
 
 def _describe_job() -> dict[str, str]:
-    text = _scontrol("show", "job") if in_job() else None
-    # The job's name comes first and may hold anything. Of the later fields, the first of a name is Slurm's own.
-    return dict(reversed(re.findall(r"(\w+)=(\S*)", (text or "").partition("\n")[2])))
+    """Return the fields of `scontrol show job`, or none if it does not answer."""
+    if not in_job():
+        return {}
+    text = _scontrol("show", "job") or ""
+    # The first line has the job's name, which may hold anything. Of the later fields, the first of a name is Slurm's.
+    _, _, later_lines = text.partition("\n")
+    fields: dict[str, str] = {}
+    for name, value in re.findall(r"(\w+)=(\S*)", later_lines):
+        fields.setdefault(name, value)
+    return fields
 
 
 def _scontrol(*words: str) -> str | None:
+    """Run an scontrol command on this job. Returns its output, or None if it fails."""
     try:
         return subprocess.run(
             ["scontrol", *words, _job_id()],

@@ -12,7 +12,7 @@ import xxhash
 
 
 def code() -> dict[str, str]:
-    """A hash of the script, and of each module that it has imported and that is not installed.
+    """Return a hash of the script, and of each module that it has imported and that is not installed, by name.
 
     A commit says nothing of edits that are not committed yet, which is how most experiments run.
     """
@@ -24,25 +24,40 @@ def code() -> dict[str, str]:
 
 
 def edited_files(saved: dict[str, str], present: dict[str, str]) -> list[str]:
-    """The files that differ between two results of `code`. One that only either has shows in the one importing it."""
+    """Return the paths of the files that differ between two results of `code`.
+
+    A module that only one of them has is not listed, as the file that imports it has changed too.
+
+    Args:
+        saved: The hashes from the earlier start.
+        present: The hashes from this start.
+    """
     files = _users_files()
-    return [files.get(name, name) for name in present if name in saved and saved[name] != present[name]]
+    edited = [name for name in present if name in saved and saved[name] != present[name]]
+    return [files.get(name, name) for name in edited]
 
 
 def is_users_file(file: str) -> bool:
-    """Whether a source file belongs to neither Python nor an installed package."""
-    return not file.startswith(_installed())
+    """Tell whether a source file belongs to neither Python nor an installed package.
+
+    Args:
+        file: The file's path, as a module's `__file__` gives it.
+    """
+    return not file.startswith(_installed_prefixes())
 
 
 @functools.cache
-def _installed() -> tuple[str, ...]:
+def _installed_prefixes() -> tuple[str, ...]:
     return sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), "<frozen"
 
 
 def _users_files() -> dict[str, str]:
     files = {}
     for name, module in list(sys.modules.items()):
-        file = vars(module).get("__file__") if type(module) is ModuleType else None
-        if isinstance(file, str) and file.endswith(".py") and is_users_file(file) and name != "__mp_main__":
+        # Looking into a lazy module could import it, and __mp_main__ is the script under a second name.
+        if type(module) is not ModuleType or name == "__mp_main__":
+            continue
+        file = vars(module).get("__file__")
+        if isinstance(file, str) and file.endswith(".py") and is_users_file(file):
             files["the script" if name == "__main__" else name] = file
     return files
