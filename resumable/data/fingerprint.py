@@ -1,20 +1,26 @@
 """A fingerprint of one batch, to notice at a resume that the data has changed.
 
-A bundle holds that of the batch which comes next, so the check reads no sample that the run would not read anyway.
+A checkpoint holds the fingerprint of the batch that comes next, so the check reads no sample that the run would not
+read anyway. A fingerprint is a JSON object with these keys:
+
+- "exact": a hash of the shapes, integers and text.
+- "floats": two sums for each float tensor, which are compared with a tolerance.
+- "extra": the same two keys for Python floats and the contents of other objects, if the batch has any.
+
+Stored runs depend on every bit of "exact" and "floats".
 """
 
 import math
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 import xxhash
 from numpy.typing import NDArray
-from torch.utils.data import Dataset
 
+from resumable.data.object_contents import contents_of
 from resumable.storage.bundle.state_tree import digest
 
 Fingerprint = dict[str, Any]
@@ -27,39 +33,65 @@ _MOST_VALUES = 1 << 18
 
 
 def fingerprint(batch: Any) -> Fingerprint:
-    """Sum up a batch of any make.
+    """Summarize a batch of any structure.
 
-    Shapes, integers and text are hashed. Each float tensor gives its size, and a sum that depends on its order.
-    Python floats and the contents of other objects are summed up apart, under "extra", as they may also hold
-    something that is no data, such as the time that loading took.
+    Python floats and the contents of other objects are summarized apart, under "extra", as they may also hold
+    something that is not data, such as the time that loading took.
+
+    Args:
+        batch: What the collate function returned.
     """
     core = _Summary()
     extra = _Summary()
     for value in core.add(batch):
         extra.add_other(value, depth=1)
-    return core.result() | ({"extra": extra.result()} if extra.count else {})
+    result = core.result()
+    if extra.other_count:
+        result["extra"] = extra.result()
+    return result
 
 
 def same(saved: Fingerprint, present: Fingerprint) -> bool:
-    """Whether two fingerprints are of the same data, as far as both have recorded it."""
-    both_have_extra = "extra" in saved and "extra" in present
-    return same_core(saved, present) and (not both_have_extra or same_core(saved["extra"], present["extra"]))
+    """Tell whether two fingerprints are of the same data, as far as both have recorded it.
+
+    Args:
+        saved: The fingerprint from the checkpoint. One from an earlier release has no "extra".
+        present: The fingerprint of the batch as it is loaded now.
+    """
+    if not same_core(saved, present):
+        return False
+    if "extra" in saved and "extra" in present:
+        return same_core(saved["extra"], present["extra"])
+    return True
 
 
 def same_core(saved: Fingerprint, present: Fingerprint) -> bool:
-    """Like `same`, for the tensors, integers and text in plain containers."""
-    return saved["exact"] == present["exact"] and all(
-        max(abs(size - new_size), abs(wave - new_wave)) <= _TOLERANCE * size
-        for (size, wave), (new_size, new_wave) in zip(saved["floats"], present["floats"], strict=False)
-    )
+    """Like `same`, but only for the tensors, integers and text in plain containers.
+
+    Args:
+        saved: The fingerprint from the checkpoint.
+        present: The fingerprint of the batch as it is loaded now.
+    """
+    if saved["exact"] != present["exact"]:
+        return False
+    return all(map(_are_close, saved["floats"], present["floats"]))
+
+
+def _are_close(saved_sums: list[float], present_sums: list[float]) -> bool:
+    saved_norm, saved_wave = saved_sums
+    present_norm, present_wave = present_sums
+    difference = max(abs(saved_norm - present_norm), abs(saved_wave - present_wave))
+    return difference <= _TOLERANCE * saved_norm
 
 
 class _Summary:
+    """Collects the "exact" and "floats" keys of a fingerprint."""
+
     def __init__(self) -> None:
-        self.count = 0  # Of the values given to `add_other`.
+        self.other_count = 0  # How many values were given to `add_other`.
         self._exact = xxhash.xxh3_64()
-        self._tensors: list[list[float]] = []
-        self._floats: list[float] = []
+        self._tensor_sums: list[list[float]] = []
+        self._python_floats: list[float] = []
 
     def add(self, value: Any) -> list[Any]:
         """Take in tensors, integers and text, also in plain containers. Returns the values that are none of these."""
@@ -72,7 +104,10 @@ class _Summary:
         elif isinstance(value, Mapping):
             return self.add([value[key] for key in sorted(value, key=str)])
         elif isinstance(value, list | tuple):
-            return [other for item in value for other in self.add(item)]
+            others = []
+            for item in value:
+                others += self.add(item)
+            return others
         elif is_dataclass(value) and not isinstance(value, type):
             return self.add([getattr(value, field.name) for field in fields(value)])
         elif value is not None:
@@ -80,51 +115,38 @@ class _Summary:
         return []
 
     def add_other(self, value: Any, depth: int) -> None:
-        """Take in what `add` has returned."""
-        self.count += 1
+        """Take in a value that `add` has returned, which was found `depth` objects deep."""
+        self.other_count += 1
         if isinstance(value, float):
-            self._floats.append(value)
-        elif depth <= _DEEPEST_OBJECT and self.count <= _MOST_VALUES:
+            self._python_floats.append(value)
+        elif depth <= _DEEPEST_OBJECT and self.other_count <= _MOST_VALUES:
             try:
-                others = self.add(_contents(value))
+                others = self.add(contents_of(value))
             except Exception:  # Looking into a user's object must never cost a save.
                 return
             for other in others:
                 self.add_other(other, depth + 1)
 
     def result(self) -> Fingerprint:
-        floats = [_size_and_wave(np.nan_to_num(self._floats, nan=0, posinf=0, neginf=0))] if self._floats else []
-        return {"exact": self._exact.hexdigest(), "floats": self._tensors + floats}
+        """Return the summary of all that was taken in."""
+        sums = list(self._tensor_sums)
+        if self._python_floats:
+            finite = np.nan_to_num(self._python_floats, nan=0, posinf=0, neginf=0)
+            sums.append(_norm_and_wave(finite))
+        return {"exact": self._exact.hexdigest(), "floats": sums}
 
     def _add_tensor(self, tensor: torch.Tensor) -> None:
         self._exact.update(repr(tuple(tensor.shape)).encode())
         if tensor.is_floating_point() or tensor.is_complex():
             numbers = tensor.detach().real.cpu().double().flatten().nan_to_num(0, 0, 0)
-            self._tensors.append(_size_and_wave(numbers.numpy()))
+            self._tensor_sums.append(_norm_and_wave(numbers.numpy()))
         else:
             self._exact.update(digest(tensor).encode())
 
 
-def _size_and_wave(numbers: NDArray[np.float64]) -> list[float]:
+def _norm_and_wave(numbers: NDArray[np.float64]) -> list[float]:
+    """Return the Euclidean norm, and a sum weighted by a sine wave, which also depends on the numbers' order."""
     numbers = numbers.clip(-1e30, 1e30)
+    norm = math.sqrt(np.square(numbers).sum())
     wave = np.sin(np.arange(1, len(numbers) + 1))
-    return [math.sqrt(np.square(numbers).sum()), float((numbers * wave).sum())]
-
-
-def _contents(value: Any) -> Any:
-    """The data in an object, as plain containers."""
-    if isinstance(value, torch.Tensor):
-        if value.is_nested:
-            return list(value.unbind())
-        entries = value.to_sparse_coo().coalesce()
-        return [entries.indices(), entries.values()]
-    if isinstance(value, np.ndarray):
-        return value.tolist()
-    if isinstance(value, set | frozenset):
-        return sorted(item for item in value if isinstance(item, str | int | float))
-    if hasattr(type(value), "__array__") or hasattr(type(value), "__array_interface__"):  # An image, or a data frame.
-        return np.asarray(value)
-    if isinstance(value, Dataset | torch.nn.Module | ModuleType | type):
-        return None
-    slots = [name for kind in type(value).__mro__ for name in getattr(kind, "__slots__", ())]
-    return {name: getattr(value, name, None) for name in slots} | getattr(value, "__dict__", {})
+    return [norm, float((numbers * wave).sum())]
