@@ -1,35 +1,49 @@
-"""A corpus in tar files or JSON Lines manifests, read one shard at a time."""
+"""`rs.Shards`: a corpus that is too large for memory, and is read a few shards at a time."""
 
-import io
-import itertools
-import json
 import os
-import tarfile
-import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from resumable.data.shards.formats import Record, Shard, shards_of
+from resumable.data.shards.index import ensure_entry
+from resumable.data.shards.reader import Reader
 from resumable.errors import ResumableError
-from resumable.samplers import ShardSampler, derive_key
-from resumable.storage.files import writing
-
-Record = dict[str, Any]
-
-
-class _Shard(NamedTuple):
-    path: Path
-    span: range | None  # For a manifest: the bytes at which this slice's lines begin.
+from resumable.samplers import ShardSampler
 
 
 class Shards:
-    """A record is a manifest's line, or a tar's neighbouring files of one stem: {"key": "a/1", "wav": b"...", ...}.
+    """A data set in tar files or JSON Lines manifests, which replaces a streaming `IterableDataset`.
 
-    `decode` makes a sample of it, in a loader's worker. `length` tells a record's length, for dynamic batches. The
-    first use reads everything once, and keeps each shard's lengths in the folder `index`.
+    Only a few shards are in memory at a time, and a resume reads only those again. The first use reads every shard
+    once, to count its records, and keeps the counts in an index on disk.
+
+    A record is a dict. In a manifest it is one line. In a tar file it is the neighboring files with one stem, so that
+    a/1.wav and a/1.txt give {"key": "a/1", "wav": b"...", "txt": b"..."}.
+
+    Args:
+        paths: The files, in any order, or one file. A name with .tar or .tgz is a tar file, and any other a manifest.
+        decode: Makes a sample from a record. It runs in the loader's workers. By default the record is the sample.
+        length: Gives a record's length, such as its tokens or frames. It is needed for `sampler(max_tokens=...)`.
+        index: The directory for the index. By default it is .resumable-index beside the first file.
+        slice_bytes: A manifest is cut into shards of about this many bytes.
+
+    Raises:
+        ResumableError: If a file is missing or corrupt, or the index cannot be written.
+
+    Example:
+        >>> import json
+        >>> with open("corpus.jsonl", "w") as file:
+        ...     for text in ["a", "bb", "ccc"]:
+        ...         print(json.dumps({"text": text}), file=file)
+        >>> shards = rs.Shards(["corpus.jsonl"], decode=lambda record: record["text"].upper())
+        >>> len(shards)
+        3
+        >>> list(rs.Loader(shards, shards.sampler(2, shuffle=False)))
+        [['A', 'BB'], ['CCC']]
     """
 
     def __init__(
@@ -41,112 +55,68 @@ class Shards:
         index: str | os.PathLike[str] | None = None,
         slice_bytes: int = 16 << 20,
     ) -> None:
-        files = sorted(map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths))
+        if isinstance(paths, str | os.PathLike):
+            paths = [paths]
+        files = sorted(map(Path, paths))
         if not files:
-            raise ResumableError("Shards got no paths.", kind="no_shards")
-        self.decode, self._has_lengths = decode, length is not None
-        self._index = Path(index or files[0].parent / ".resumable-index")
-        self._shards = [shard for path in files for shard in _shards_of(path, slice_bytes)]
-        self._entries = [self._indexed(shard, length) for shard in self._shards]
+            raise ResumableError(
+                "Shards got no paths. If they come from a glob, check its pattern and the working directory.",
+                kind="no_shards",
+            )
+        self.decode = decode
+        self._has_lengths = length is not None
+        self._shards: list[Shard] = []
+        for path in files:
+            self._shards += shards_of(path, slice_bytes)
+        index_directory = Path(index or files[0].parent / ".resumable-index")
+        self._index_entries = [ensure_entry(index_directory, shard, length) for shard in self._shards]
         self.counts = [len(self.lengths(number)) for number in range(len(self._shards))]
 
     def __len__(self) -> int:
+        """Return the number of records in all shards."""
         return sum(self.counts)
 
     def sampler(self, batch_size: int | None = None, **options: Any) -> ShardSampler:
-        """Takes `max_tokens`, `window`, `shuffle` and `seed`."""
-        return ShardSampler(self.counts, batch_size, lengths=self.lengths if self._has_lengths else None, **options)
+        """Make the sampler to give to `rs.Loader` with this corpus.
+
+        Args:
+            batch_size: The samples in one micro-batch. With `max_tokens`, it is the most that one may hold.
+            **options: `max_tokens`, `window`, `shuffle` and `seed`, as `samplers.ShardSampler` describes them.
+        """
+        lengths = self.lengths if self._has_lengths else None
+        return ShardSampler(self.counts, batch_size, lengths=lengths, **options)
+
+    def reader(self, sampler: ShardSampler) -> Reader:
+        """Make the object through which a loader reads the records of one pass.
+
+        Args:
+            sampler: The sampler whose batches will be read.
+        """
+        return Reader(self, sampler)
 
     def lengths(self, shard: int) -> NDArray[np.int64]:
-        return np.load(self._entries[shard])
+        """Return the length of each record of a shard, from the index. Without `length=`, they are all 1.
+
+        Args:
+            shard: The shard's number, counted from 0 through the sorted files.
+        """
+        return np.load(self._index_entries[shard])
 
     def read(self, shard: int) -> list[Record]:
-        records = list(_records(self._shards[shard]))
+        """Read all records of a shard, without decoding them.
+
+        Args:
+            shard: The shard's number, counted from 0 through the sorted files.
+
+        Raises:
+            ResumableError: If the file is corrupt, or no longer has as many records as the index says.
+        """
+        records = list(self._shards[shard].records())
         if len(records) != self.counts[shard]:
-            raise ResumableError(f"{self._shards[shard].path} has changed since it was indexed.", kind="shard_changed")
+            raise ResumableError(
+                f"{self._shards[shard].path} has changed since it was indexed: a shard of {self.counts[shard]} "
+                f"records now has {len(records)}. Put the earlier file back, or delete "
+                f"{self._index_entries[shard]} and start again to index it anew.",
+                kind="shard_changed",
+            )
         return records
-
-    def _indexed(self, shard: _Shard, length: Callable[[Record], int] | None) -> Path:
-        facts, code = shard.path.stat(), getattr(length, "__code__", None)
-        function = (
-            (code.co_code, code.co_names, [c for c in code.co_consts if isinstance(c, int | str)]) if code else ()
-        )
-        key = derive_key(repr((shard.path.name, shard.span, facts.st_size, facts.st_mtime_ns, bool(length), function)))
-        entry = self._index / f"{key:016x}.npy"
-        if not entry.exists():
-            data = io.BytesIO()
-            np.save(data, np.array([length(record) if length else 1 for record in _records(shard)], dtype=np.int64))
-            try:
-                self._index.mkdir(parents=True, exist_ok=True)
-                # Under a name of its own first, as other ranks are doing the same.
-                with writing(draft := entry.with_suffix(f".{uuid.uuid4().hex}")) as file:
-                    file.write(data.getvalue())
-                draft.replace(entry)
-            except OSError as error:
-                raise ResumableError(
-                    f"The shards' index cannot be written: {error}. Name a folder with index=.",
-                    kind="index_not_writable",
-                ) from error
-        return entry
-
-
-class Reader:
-    """Holds one window of shards for each stream that this rank runs."""
-
-    def __init__(self, shards: Shards, sampler: ShardSampler) -> None:
-        self._shards, self._sampler = shards, sampler
-        self._held: dict[int, dict[int, list[Record]]] = {}
-
-    def records(self, slot: int, samples: list[int]) -> list[Record]:
-        places = list(map(self._sampler.shard_of, samples))
-        windows = {self._sampler.window_of[shard] for shard, _ in places}
-        held = self._held.setdefault(slot, {})
-        for shard in [shard for shard in held if self._sampler.window_of[shard] not in windows]:
-            del held[shard]
-        for shard in sorted({shard for shard, _ in places} - held.keys()):
-            elsewhere = [other[shard] for other in self._held.values() if shard in other]
-            held[shard] = elsewhere[0] if elsewhere else self._shards.read(shard)
-        return [held[shard][place] for shard, place in places]
-
-
-def _shards_of(path: Path, slice_bytes: int) -> list[_Shard]:
-    if not path.is_file():
-        raise ResumableError(f"There is no shard {path}.", kind="no_such_shard")
-    if {".tar", ".tgz"} & set(path.suffixes):
-        return [_Shard(path, None)]
-    return [_Shard(path, range(start, start + slice_bytes)) for start in range(0, path.stat().st_size, slice_bytes)]
-
-
-def _records(shard: _Shard) -> Iterator[Record]:
-    try:
-        yield from _members(shard.path) if shard.span is None else _lines(shard.path, shard.span)
-    except (tarfile.TarError, EOFError) as error:
-        raise ResumableError(f"{shard.path} is not a whole tar file: {error}", kind="damaged_shard") from error
-
-
-def _members(path: Path) -> Iterator[Record]:
-    def files(tar: tarfile.TarFile) -> Iterator[tuple[str, str, bytes]]:
-        for member in tar:
-            folder, slash, name = member.name.rpartition("/")
-            stem, _, kind = name.partition(".")
-            if member.isfile() and stem and (file := tar.extractfile(member)):  # No stem: a hidden file, as macOS adds.
-                yield folder + slash + stem, kind, file.read()
-
-    with tarfile.open(path, "r|*") as tar:
-        for key, members in itertools.groupby(files(tar), key=lambda member: member[0]):
-            yield {"key": key, **{kind: data for _, kind, data in members}}
-
-
-def _lines(path: Path, span: range) -> Iterator[Record]:
-    with path.open("rb") as file:
-        if span.start:
-            file.seek(span.start - 1)
-            file.readline()
-        while (position := file.tell()) < span.stop and (line := file.readline()):
-            try:
-                if text := line.decode("utf-8-sig").strip():
-                    yield json.loads(text)
-            except ValueError as error:
-                raise ResumableError(
-                    f"The line at byte {position:,} of {path} is not JSON in UTF-8: {error}", kind="bad_json_line"
-                ) from error
