@@ -8,7 +8,13 @@ import torch
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
-    """Move the tensors in lists, tuples, dicts and dataclasses, and any object that has a `.to`."""
+    """Return a batch with its tensors on a device.
+
+    Args:
+        batch: A tensor, any object that has a `.to`, or lists, tuples, dicts and dataclasses of these. Other values
+            stay as they are.
+        device: Where the model is.
+    """
     if device.type == "cpu":
         return batch
     if isinstance(batch, torch.Tensor):
@@ -19,7 +25,9 @@ def to_device(batch: Any, device: torch.device) -> Any:
         return {key: to_device(item, device) for key, item in batch.items()}
     if isinstance(batch, list | tuple):
         items = [to_device(item, device) for item in batch]
-        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
+        is_named_tuple = hasattr(batch, "_fields")
+        return type(batch)(*items) if is_named_tuple else type(batch)(items)
     if is_dataclass(batch) and not isinstance(batch, type):
-        return replace(batch, **{f.name: to_device(getattr(batch, f.name), device) for f in fields(batch) if f.init})
+        moved = {field.name: to_device(getattr(batch, field.name), device) for field in fields(batch) if field.init}
+        return replace(batch, **moved)
     return batch

@@ -2,26 +2,56 @@
 
 import contextlib
 import copy
-import functools
-import multiprocessing
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, cast
 
 import torch
-from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, default_collate
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
-from resumable.data.shards.corpus import Reader, Shards
+from resumable.data import loader_arguments
+from resumable.data.fingerprint import Fingerprint, fingerprint
+from resumable.data.forked_call import call_in_fork
+from resumable.data.shards.corpus import Shards
 from resumable.data.workers import BatchRequest, Failure, Fetcher, unchanged
 from resumable.distributed import signals
 from resumable.distributed.seeding import preserved
 from resumable.errors import ResumableError, SampleError
-from resumable.samplers import BatchSampler, ShardSampler, StatefulDistributedSampler, whole_number
+from resumable.samplers import BatchSampler, ShardSampler, forward_epoch
+
+_NO_MORE_BATCHES = object()
 
 
 class Loader:
-    """A data set, the sampler that orders it, and DataLoader's options, such as `num_workers` and `pin_memory`.
+    """Replaces `DataLoader` and `DistributedSampler`, with batches that are the same after a resume.
 
-    `Loader(dataset, batch_size=32)` is short for a `StatefulDistributedSampler` of that size.
+    Before each sample is read, the global random generators are seeded from the run's seed, the epoch and the sample's
+    index. So random augmentation does not depend on the number of workers, and a resume reads no earlier batch again.
+    A data set that has `set_epoch` is told each epoch, also inside a `Subset` or a `ConcatDataset`.
+
+    Args:
+        dataset: Anything with `__len__` and `__getitem__`, an `rs.Shards`, or an `IterableDataset` that has
+            `state_dict` and `load_state_dict`.
+        sampler: A sampler from `samplers`, which decides the order and the batches. Give this or `batch_size`.
+        batch_size: The samples in one micro-batch. It is short for a shuffling `StatefulDistributedSampler`.
+        collate_fn: Makes a batch from a list of samples. By default it is torch's `default_collate`.
+        **options: `DataLoader`'s other options, such as `num_workers` and `pin_memory`. Those that decide the order
+            (`shuffle`, `drop_last`, `batch_sampler`, `generator` and `in_order`) are refused, as the sampler does that.
+
+    Raises:
+        ResumableError: If the data set, the sampler and the options do not fit together.
+
+    Example:
+        >>> loader = rs.Loader(torch.randn(10, 3), batch_size=4)
+        >>> [len(batch) for batch in loader]
+        [4, 4, 2]
+
+        Give a sampler to choose the order:
+
+        >>> from samplers import StatefulDistributedSampler
+        >>> data = torch.arange(5)
+        >>> sampler = StatefulDistributedSampler(data, 2, shuffle=False, drop_last=True)
+        >>> list(rs.Loader(data, sampler))
+        [tensor([0, 1]), tensor([2, 3])]
     """
 
     def __init__(
@@ -33,74 +63,71 @@ class Loader:
         collate_fn: Callable[[list[Any]], Any] | None = None,
         **options: Any,
     ) -> None:
-        self.is_stream, self.batch_size = isinstance(dataset, IterableDataset), batch_size
+        self.dataset = dataset
+        self.batch_size = batch_size
+        self.collate = collate_fn or default_collate
+        self.is_stream = isinstance(dataset, IterableDataset)
+        self.epoch: int | None = None  # What the data set was last told.
         if self.is_stream:
-            _check_stream(dataset, sampler, batch_size)
-            options.pop("persistent_workers", None)
+            loader_arguments.check_stream(dataset, sampler, batch_size)
         else:
-            self.sampler = _sampler_for(dataset, sampler, batch_size)
-        if taken := sorted(options.keys() & {"shuffle", "drop_last", "batch_sampler", "generator", "in_order"}):
-            raise ResumableError(
-                f"Loader takes no {taken[0]}=: the sampler alone decides the order.", kind="order_option"
-            )
-        if not options.get("num_workers"):
-            # The number of workers is free to change, also to none.
-            for option in ("persistent_workers", "prefetch_factor", "multiprocessing_context", "timeout"):
-                options.pop(option, None)
-        if _epoch_aware(dataset):
-            options.pop("persistent_workers", None)  # They would keep the first epoch's copy of the data set.
-        self._start_method = _shield_workers(options)
-        self.dataset, self.collate = dataset, collate_fn or default_collate
-        self._fetcher, self._options, self._queue = Fetcher(dataset, self.collate), options, _Queue()
-        self._loader: DataLoader[Any] | None = None
+            self.sampler = loader_arguments.choose_sampler(dataset, sampler, batch_size)
+
+        self._options = loader_arguments.usable_options(dataset, options)
+        self._users_worker_init = self._options.get("worker_init_fn")
+        self._start_method = loader_arguments.shield_workers(self._options)
+        self._fetcher = Fetcher(dataset, self.collate)
+        self._queue = _RequestQueue()
+        self._torch_loader: DataLoader[Any] | None = None
         self._is_busy = False
-        self.epoch: int | None = None  # That the data set was last told.
         self._data_loader()  # Refuses bad options now.
 
-    def fetch(self, tickets: Iterable[BatchRequest]) -> Generator[Any, None, None]:
-        """The batch for each ticket, in order. Workers start when the first is asked for."""
-        if self._is_busy:  # It also serves a validation in the middle of its own epoch.
-            spare = copy.copy(self)
-            spare._queue, spare._loader, spare._is_busy = _Queue(), None, False
-            yield from spare.fetch(tickets)
-            return
-        self._is_busy = True
-        try:
-            yield from self._fetch(tickets)
-        finally:
-            self._is_busy = False
+    def __len__(self) -> int:
+        """Return how many batches this rank gets in an epoch, outside a run."""
+        return len(self.sampler)
 
-    def starting_workers(self) -> contextlib.AbstractContextManager[None]:
-        return signals.starting_workers(self._start_method)
-
-    def stateful(self, batches: IterableDataset[Any]) -> Any:
-        try:
-            from torchdata.stateful_dataloader import StatefulDataLoader
-        except ImportError as error:
-            raise ResumableError(
-                'An IterableDataset needs torchdata. Install the "streams" extra.', kind="missing_package"
-            ) from error
-        generator = torch.Generator().manual_seed(0)
-        return StatefulDataLoader(batches, batch_size=None, collate_fn=unchanged, generator=generator, **self._options)
+    def __iter__(self) -> Iterator[Any]:
+        """Outside a run, yield this rank's batches for the sampler's epoch. The global generators are left alone."""
+        seed = self.sampler.seed or 0
+        epoch = self.sampler.epoch
+        requests = (
+            BatchRequest(seed, "train", epoch, step=0, slot=samples[0], samples=samples) for samples in self.sampler
+        )
+        batches = self.fetch(requests)
+        while True:
+            with preserved(torch.device("cpu")):
+                batch = next(batches, _NO_MORE_BATCHES)
+            if batch is _NO_MORE_BATCHES:
+                return
+            yield batch
 
     @property
     def workers(self) -> int:
-        """How many processes load the batches; 0 if this one does."""
+        """How many worker processes load the batches. It is 0 if this process does."""
         return self._options.get("num_workers", 0)
 
     def settings(self) -> dict[str, Any]:
+        """Return what the order of the batches depends on, which a resume compares with the checkpoint's."""
         if self.is_stream:
             return {"sampler": "stream", "batch_size": self.batch_size, "workers": self.workers}
         return {**self.sampler.settings(), "seed": self.sampler.seed}
 
     def tell_epoch(self, epoch: int) -> None:
+        """Call the data set's `set_epoch`, if it has one. A run does this before each epoch.
+
+        Args:
+            epoch: The epoch, counted from 0.
+        """
         self.epoch = epoch
-        for dataset in _epoch_aware(self.dataset):
-            dataset.set_epoch(epoch)
+        forward_epoch(self.dataset, epoch, unwrap=True)
 
     @contextlib.contextmanager
     def at_epoch(self, epoch: int) -> Iterator[None]:
-        """Tell the data set another epoch for a while."""
+        """Tell the data set another epoch until the `with` block ends.
+
+        Args:
+            epoch: The epoch, counted from 0.
+        """
         before = self.epoch
         self.tell_epoch(epoch)
         try:
@@ -109,13 +136,88 @@ class Loader:
             if before is not None:
                 self.tell_epoch(before)
 
-    def _fetch(self, tickets: Iterable[BatchRequest]) -> Iterator[Any]:
-        if isinstance(self.dataset, Shards):
-            # Read here, once, and only decoded in the workers.
-            reader = Reader(self.dataset, cast(ShardSampler, self.sampler))
-            tickets = (ticket._replace(records=reader.records(ticket.slot, ticket.samples)) for ticket in tickets)
-        self._queue.tickets = iter(tickets)
-        if self._options.get("num_workers") or self._options.get("pin_memory"):
+    def fetch(self, requests: Iterable[BatchRequest]) -> Generator[Any, None, None]:
+        """Yield the batch for each request, in order. Workers start when the first batch is asked for.
+
+        Args:
+            requests: The micro-batches to load. With workers, they are read ahead.
+
+        Raises:
+            SampleError: If the data set or the collate function raises an error.
+        """
+        if self._is_busy:  # It also serves a validation in the middle of its own epoch.
+            yield from self._idle_copy().fetch(requests)
+            return
+        self._is_busy = True
+        try:
+            yield from self._fetch(requests)
+        finally:
+            self._is_busy = False
+
+    def fingerprint_elsewhere(self, request: BatchRequest, before: Callable[[], None]) -> Fingerprint | None:
+        """Load one micro-batch in a forked child process, and return its fingerprint.
+
+        This process and its data set stay as they are. That matters for a data set that opens a file on first use: if
+        it did so here, all workers that are forked later would share one handle.
+
+        Args:
+            request: The micro-batch to load.
+            before: Called in the child first, for example to tell a data set an epoch.
+
+        Returns:
+            The fingerprint. None if the batch cannot be loaded there within a minute, as when the data is on an
+            accelerator, or if it comes out differently each time, so that its fingerprint says nothing.
+        """
+
+        def load_in_child() -> Fingerprint | None:
+            before()
+            if self.workers and self._users_worker_init:
+                self._users_worker_init(0)  # The data set may rely on it.
+            first = self._fingerprint_here(request)
+            # Every fork starts from the same state. So only a second load in the same child shows that a data set
+            # draws from a generator of its own.
+            second = self._fingerprint_here(request)
+            return first if first == second else None
+
+        return call_in_fork(load_in_child)
+
+    def starting_workers(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context in which to start this loader's workers, so that no signal kills one as it starts."""
+        return signals.starting_workers(self._start_method)
+
+    def stateful(self, batches: IterableDataset[Any]) -> Any:
+        """Return a torchdata `StatefulDataLoader` with this loader's options.
+
+        Args:
+            batches: A stream whose items are whole batches.
+
+        Raises:
+            ResumableError: If torchdata is not installed.
+        """
+        try:
+            from torchdata.stateful_dataloader import StatefulDataLoader
+        except ImportError as error:
+            raise ResumableError(
+                'An IterableDataset needs torchdata, which cannot be imported. Install the "streams" extra.',
+                kind="missing_package",
+            ) from error
+        generator = torch.Generator().manual_seed(0)
+        return StatefulDataLoader(batches, batch_size=None, collate_fn=unchanged, generator=generator, **self._options)
+
+    def close(self) -> None:
+        """End persistent workers. The loader can be used again."""
+        self._torch_loader = None
+
+    def _idle_copy(self) -> "Loader":
+        spare = copy.copy(self)
+        spare._queue = _RequestQueue()
+        spare._torch_loader = None
+        spare._is_busy = False
+        return spare
+
+    def _fetch(self, requests: Iterable[BatchRequest]) -> Iterator[Any]:
+        self._queue.requests = self._with_records(requests)
+        if self.workers or self._options.get("pin_memory"):
             with self.starting_workers():
                 batches: Iterator[Any] = iter(self._data_loader())
         else:
@@ -130,101 +232,49 @@ class Loader:
         finally:
             del batches  # Ends the workers, which a traceback would keep alive.
 
-    def close(self) -> None:
-        """End persistent workers. The loader can be used again."""
-        self._loader = None
+    def _fingerprint_here(self, request: BatchRequest) -> Fingerprint | None:
+        batch = self._fetcher[next(self._with_records([request]))]
+        return None if isinstance(batch, Failure) else fingerprint(batch)
 
-    def __len__(self) -> int:
-        return len(self.sampler)
-
-    def __iter__(self) -> Iterator[Any]:
-        """Outside a run: this rank's batches for the sampler's epoch."""
-        seed, epoch = self.sampler.seed or 0, self.sampler.epoch
-        batches = self.fetch(BatchRequest(seed, "train", epoch, 0, samples[0], samples) for samples in self.sampler)
-        while True:
-            with preserved(torch.device("cpu")):
-                batch = next(batches, self)
-            if batch is self:
-                return
-            yield batch
+    def _with_records(self, requests: Iterable[BatchRequest]) -> Iterator[BatchRequest]:
+        """Shards are read here, once, and only decoded in the workers."""
+        if not isinstance(self.dataset, Shards):
+            return iter(requests)
+        reader = self.dataset.reader(cast(ShardSampler, self.sampler))
+        return (request._replace(records=reader.records(request.slot, request.samples)) for request in requests)
 
     def _data_loader(self) -> DataLoader[Any]:
-        if self._loader is None:
-            # With no generator of its own, making an iterator would draw from the global one.
-            own: dict[str, Any] = {"sampler": self._queue, "collate_fn": unchanged, "generator": torch.Generator()}
-            self._loader = DataLoader(self._fetcher, batch_size=None, **own, **self._options)
-        return self._loader
+        if self._torch_loader is None:
+            self._torch_loader = DataLoader(
+                self._fetcher,
+                batch_size=None,
+                sampler=self._queue,
+                collate_fn=unchanged,
+                generator=torch.Generator(),  # Without its own, making an iterator would draw from the global one.
+                **self._options,
+            )
+        return self._torch_loader
 
 
 def check_loader(use: str, loader: Any) -> None:
+    """Refuse anything but an `rs.Loader`.
+
+    Args:
+        use: What the data is for, as the first word of the message, such as "Training".
+        loader: What the user has given.
+    """
     if not isinstance(loader, Loader):
         raise ResumableError(
-            f"{use} data must be an rs.Loader, not a {type(loader).__name__}: rs.Loader(dataset, batch_size=32).",
+            f"{use} data must be an rs.Loader, but got a {type(loader).__name__}. "
+            "Write rs.Loader(dataset, batch_size=32).",
             kind="not_a_loader",
         )
 
 
-def _sampler_for(dataset: Any, sampler: BatchSampler | None, batch_size: int | None) -> BatchSampler:
-    if sampler is None and batch_size is not None:
-        return (
-            dataset.sampler(batch_size)
-            if isinstance(dataset, Shards)
-            else StatefulDistributedSampler(dataset, batch_size)
-        )
-    if not isinstance(sampler, BatchSampler) or batch_size is not None:
-        raise ResumableError(
-            "Give Loader either batch_size= or a sampler: "
-            "StatefulDistributedSampler or DistributedDynamicBatchSampler, from `samplers`.",
-            kind="needs_sampler",
-        )
-    if isinstance(dataset, Shards) and not isinstance(sampler, ShardSampler):
-        raise ResumableError(
-            "Shards are read in order, so they need their own sampler: shards.sampler(...).", kind="shards_need_sampler"
-        )
-    if hasattr(dataset, "__len__") and len(dataset) != sampler.num_samples:
-        raise ResumableError(
-            f"The data set has {len(dataset)} samples, but its sampler has {sampler.num_samples}.", kind="sampler_size"
-        )
-    return sampler
+class _RequestQueue:
+    """The `DataLoader`'s sampler. Persistent workers stay with one sampler, so each pass refills this one."""
 
-
-def _check_stream(dataset: Any, sampler: BatchSampler | None, batch_size: int | None) -> None:
-    if not (hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")):
-        raise ResumableError(
-            "This IterableDataset has no position to resume from. "
-            "Give it state_dict and load_state_dict, or use rs.Shards.",
-            kind="stream_without_state",
-        )
-    if sampler is not None:
-        raise ResumableError(
-            "An IterableDataset decides its own order. Give Loader only batch_size=.", kind="stream_with_sampler"
-        )
-    whole_number("batch_size", batch_size, 1)
-
-
-def _epoch_aware(dataset: Any) -> list[Any]:
-    if hasattr(dataset, "set_epoch"):
-        return [dataset]
-    if isinstance(dataset, ConcatDataset):
-        return [aware for each in dataset.datasets for aware in _epoch_aware(each)]
-    return _epoch_aware(dataset.dataset) if isinstance(dataset, Subset) else []
-
-
-def _shield_workers(options: dict[str, Any]) -> str | None:
-    """Changes DataLoader's options so that workers live as long as their rank. Returns how they will be started."""
-    if not options.get("num_workers") or not signals.CAN_SHIELD_WORKERS:
-        return None
-    options["worker_init_fn"] = functools.partial(signals.shield_worker, options.get("worker_init_fn"))
-    # Not a fork server, which newer Pythons prefer: a signal to the job would end it, and its workers with it.
-    context = options.get("multiprocessing_context") or multiprocessing.get_start_method(allow_none=True) or "fork"
-    options["multiprocessing_context"] = context
-    return context if isinstance(context, str) else context.get_start_method()
-
-
-class _Queue:
-    """DataLoader's sampler for good, since persistent workers stay with one. Each pass brings other tickets."""
-
-    tickets: Iterator[BatchRequest]
+    requests: Iterator[BatchRequest]
 
     def __iter__(self) -> Iterator[BatchRequest]:
-        return self.tickets
+        return self.requests

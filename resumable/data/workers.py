@@ -1,4 +1,7 @@
-"""Reading one micro-batch, with its randomness keyed. This runs in a loader's workers, if it has any."""
+"""Reading and collating one micro-batch. This runs in a loader's workers, if it has any.
+
+The global random generators are seeded from the batch's position first, so it does not matter which process reads it.
+"""
 
 import array
 import contextlib
@@ -13,26 +16,45 @@ from torch.utils.data import Subset, TensorDataset, default_collate
 
 from resumable.distributed.seeding import seed_host
 
+# Seeding costs more than reading a sample from one of these, which cannot draw a random number.
+_NEVER_RANDOM = (list, tuple, range, np.ndarray, torch.Tensor, TensorDataset)
+
 
 class BatchRequest(NamedTuple):
-    """An order for one micro-batch, with all that its randomness is keyed by."""
+    """A request for one micro-batch, with all that its randomness depends on.
 
-    seed: int  # For loading it.
+    Args:
+        seed: The seed for loading it.
+        purpose: "train", or the name of a validation set.
+        epoch: The epoch, counted from 0.
+        step: The step within that epoch.
+        slot: The micro-batch's place among those of its step, on all ranks.
+        samples: The samples' indices in the data set.
+        counts: False if the batch is run only to keep step with other ranks, and its result is ignored.
+        records: The samples' records, if the data set is an `rs.Shards`.
+    """
+
+    seed: int
     purpose: str
     epoch: int
     step: int
     slot: int
     samples: list[int]
-    counts: bool = True  # Or it is run only to keep step with other ranks.
-    records: list[Any] | None = None  # Of a corpus in shards.
+    counts: bool = True
+    records: list[Any] | None = None
 
     def position(self, use: str) -> tuple[int | str, ...]:
+        """Return the parts of a random key that is unique to this micro-batch.
+
+        Args:
+            use: What will draw random numbers, such as "collate". Each use gets other numbers.
+        """
         return self.purpose, use, self.epoch, self.step, self.slot
 
 
 @contextlib.contextmanager
 def one_thread() -> Iterator[None]:
-    """Workers compute on one thread, and the number of threads changes bits."""
+    """Make torch compute on one thread, as it does in workers. The number of threads changes a result's bits."""
     threads = torch.get_num_threads()
     if threads > 1:
         torch.set_num_threads(1)
@@ -44,57 +66,83 @@ def one_thread() -> Iterator[None]:
 
 
 def unchanged(batch: Any) -> Any:
+    """Return the argument. Unlike a lambda, this can be pickled for a spawned worker.
+
+    Args:
+        batch: A batch that is collated already, or a record that needs no decoding.
+    """
     return batch
 
 
 @dataclass(frozen=True)
 class Failure:
-    """Travels in place of a batch: DataLoader would bury an exception's message in a traceback."""
+    """An error that travels in place of a batch, as `DataLoader` would bury an exception's message in a traceback.
+
+    Args:
+        message: Which sample raised what.
+        trace: The traceback, as text.
+    """
 
     message: str
     trace: str
 
     @classmethod
     def of(cls, what: str, error: Exception) -> "Failure":
-        return cls(f"{what} raised {type(error).__name__}: {error}", "".join(traceback.format_exception(error)))
+        """Describe an exception.
+
+        Args:
+            what: The subject of the message, such as "Sample 7 of the train set".
+            error: What was raised.
+        """
+        message = f"{what} raised {type(error).__name__}: {error}"
+        return cls(message, "".join(traceback.format_exception(error)))
 
 
 class Fetcher(torch.utils.data.Dataset[Any]):
-    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any]) -> None:
-        self.dataset, self._collate = dataset, collate
-        # A Subset offers __getitems__ even where it only loops, and looping here gives each sample its own key.
-        self._subsets = []
-        while type(dataset) is Subset:
-            self._subsets.append(dataset)
-            dataset = dataset.dataset
-        self._tensors: Any = dataset if collate is default_collate and _is_dense(dataset) else None
-        self._batched = getattr(dataset, "__getitems__", None) is not None
-        # Keying a sample costs more than reading one of these, which cannot draw a random number.
-        self._may_draw = type(dataset) not in (list, tuple, range, np.ndarray, torch.Tensor, TensorDataset)
+    """The data set that torch's `DataLoader` sees. Its index is a `BatchRequest`, and its item a whole batch.
 
-    def __getitem__(self, ticket: BatchRequest) -> Any:
+    Args:
+        dataset: The user's data set.
+        collate: Makes a batch from a list of samples.
+    """
+
+    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any]) -> None:
+        self.dataset = dataset
+        self._collate = collate
+        # A Subset offers __getitems__ even where it only loops, and looping here gives each sample its own seed.
+        self._subsets = []
+        innermost = dataset
+        while type(innermost) is Subset:
+            self._subsets.append(innermost)
+            innermost = innermost.dataset
+        self._has_getitems = getattr(innermost, "__getitems__", None) is not None
+        self._may_be_random = type(innermost) not in _NEVER_RANDOM
+        # Plain tensors can be batched without reading each sample.
+        self._tensors: Any = None
+        if collate is default_collate and _is_dense(innermost):
+            self._tensors = innermost
+
+    def __getitem__(self, request: BatchRequest) -> Any:
+        """Return the collated batch, or a `Failure`."""
         if self._tensors is not None:
             try:
-                return self._select(ticket.samples)
-            except (
-                IndexError,
-                RuntimeError,
-                TypeError,
-            ):  # Reading each serves any dtype and index, and names a bad sample.
+                return self._select_rows(request.samples)
+            except (IndexError, RuntimeError, TypeError):
+                # Reading each sample works for any dtype and index, and names a bad sample.
                 self._tensors = None
         with one_thread():
-            samples = self._read_together(ticket) if self._batched else self._read_each(ticket)
+            samples = self._read_together(request) if self._has_getitems else self._read_each(request)
             if isinstance(samples, Failure):
                 return samples
             if self._collate is not default_collate:
-                seed_host(ticket.seed, *ticket.position("collate"))
+                seed_host(request.seed, *request.position("collate"))
             try:
                 return self._collate(samples)
             except Exception as error:
-                return Failure.of(f"Collating {ticket.purpose} samples {ticket.samples}", error)
+                return Failure.of(f"Collating {request.purpose} samples {request.samples}", error)
 
-    def _select(self, samples: list[int]) -> Any:
-        """What stacking the samples would give, in one call for each tensor."""
+    def _select_rows(self, samples: list[int]) -> Any:
+        """Return what stacking the samples would give, in one call for each tensor."""
         for subset in self._subsets:
             samples = [subset.indices[index] for index in samples]
         rows = torch.frombuffer(array.array("q", samples), dtype=torch.int64)
@@ -102,31 +150,35 @@ class Fetcher(torch.utils.data.Dataset[Any]):
             return [tensor.index_select(0, rows) for tensor in self._tensors.tensors]
         return self._tensors.index_select(0, rows)
 
-    def _read_each(self, ticket: BatchRequest) -> Any:
+    def _read_each(self, request: BatchRequest) -> Any:
         samples = []
-        for number, index in enumerate(ticket.samples):
-            if self._may_draw:
-                seed_host(ticket.seed, ticket.purpose, "sample", ticket.epoch, index)
+        for place, index in enumerate(request.samples):
+            if self._may_be_random:
+                seed_host(request.seed, request.purpose, "sample", request.epoch, index)
             try:
-                if ticket.records is None:
-                    samples.append(self.dataset.__getitems__([index]) if self._batched else self.dataset[index])
+                if request.records is not None:
+                    decode = self.dataset.decode or unchanged
+                    samples.append(decode(request.records[place]))
+                elif self._has_getitems:
+                    samples.append(self.dataset.__getitems__([index]))
                 else:
-                    samples.append((self.dataset.decode or unchanged)(ticket.records[number]))
+                    samples.append(self.dataset[index])
             except Exception as error:
-                return Failure.of(f"Sample {index} of the {ticket.purpose} set", error)
+                return Failure.of(f"Sample {index} of the {request.purpose} set", error)
         return samples
 
-    def _read_together(self, ticket: BatchRequest) -> Any:
-        seed_host(ticket.seed, *ticket.position("samples"))
+    def _read_together(self, request: BatchRequest) -> Any:
+        seed_host(request.seed, *request.position("samples"))
         try:
-            return self.dataset.__getitems__(ticket.samples)
+            return self.dataset.__getitems__(request.samples)
         except Exception as error:
-            culprit = self._read_each(ticket)
-            if isinstance(culprit, Failure):
-                return culprit
-            return Failure.of(f"Reading {ticket.purpose} samples {ticket.samples}", error)
+            # Read them one by one, to name the sample at fault.
+            result = self._read_each(request)
+            if isinstance(result, Failure):
+                return result
+            return Failure.of(f"Reading {request.purpose} samples {request.samples}", error)
 
 
 def _is_dense(dataset: Any) -> bool:
     tensors = dataset.tensors if type(dataset) is TensorDataset else [dataset]
-    return all(type(t) is torch.Tensor and t.is_cpu and t.layout == torch.strided for t in tensors)
+    return all(type(tensor) is torch.Tensor and tensor.is_cpu and tensor.layout == torch.strided for tensor in tensors)
