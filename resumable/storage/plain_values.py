@@ -9,11 +9,16 @@ from collections.abc import Iterable, Mapping
 from dataclasses import fields, is_dataclass
 from typing import Any
 
+# By a key with dots, such as "config.model.width", a plain value.
 Settings = dict[str, Any]
 
 
 def plain_value(value: Any) -> Any:
-    """A JSON value that is equal in two processes whenever `value` is."""
+    """Turn any value into JSON that is equal in two processes whenever the value is.
+
+    Args:
+        value: Anything. A function or a class becomes its name, and an unknown object its repr without the address.
+    """
     if isinstance(value, enum.Enum):
         return value.name
     if value is None or isinstance(value, bool | int | str):
@@ -38,6 +43,15 @@ def plain_value(value: Any) -> Any:
 
 
 def flatten(prefix: str, value: Any) -> Settings:
+    """Turn nested dicts into one dict, whose keys are joined with dots.
+
+    Args:
+        prefix: Begins every key.
+        value: A plain value. Anything but a dict is a single setting, named `prefix`.
+    """
     if not isinstance(value, dict):
         return {prefix: value}
-    return {name: leaf for key, item in value.items() for name, leaf in flatten(f"{prefix}.{key}", item).items()}
+    settings: Settings = {}
+    for key, item in value.items():
+        settings |= flatten(f"{prefix}.{key}", item)
+    return settings

@@ -6,17 +6,17 @@ passed through a `Redactor` and compared with the present ones.
 
 import os
 import re
-import string
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from resumable.storage.credential_names import ENDINGS, LONGEST_NAME, is_credential, looks_opaque, may_name_credential
+from resumable.storage.credential_names import LONGEST_NAME, is_credential, may_name_credential
+from resumable.storage.credential_values import looks_opaque, without_scheme
+from resumable.storage.credentials_in_text import HIDDEN, is_secret_argument, is_secret_pair, named_credentials
 
-HIDDEN = "(hidden)"
+__all__ = ["HIDDEN", "Redactor", "is_secret_section"]
 
 _SHORTEST = 8  # Hiding every "1" or "test" would hide settings.
 _MOST_REMEMBERED = 100  # Each is looked for in every string, so a limit keeps the time linear.
-_LONGEST_DOUBTFUL = 256  # So much of a value is enough to judge it by.
 
 # Any string under such a name is hidden, whatever it looks like.
 _SECRET_NAME = re.compile(
@@ -42,27 +42,14 @@ _SELF_EVIDENT = [
     ("glpat-", re.compile(r"\bglpat-[\w-]{20,}")),
     ("sk-", re.compile(r"(?<![\w/-])sk-(?:proj-[\w-]{30,}|ant-[\w-]{30,}|[A-Za-z0-9]{30,})")),
     ("xox", re.compile(r"\bxox[abp]-[\w-]{20,}")),
+    ("hooks.slack.com/", re.compile(r"(?<=hooks\.slack\.com/)(?:services|workflows|triggers)/[\w/-]+")),
+    ("/api/webhooks/", re.compile(r"(?<=/api/webhooks/)\d+/[\w-]{20,}")),
+    ("eyJ", re.compile(r"(?<![\w-])eyJ[\w-]{8,}+\.eyJ[\w-]++\.[\w-]*+")),  # A JSON web token.
     ("Bearer ", re.compile(r"(?<=Bearer )(?=[A-Za-z._~+/=-]*+\d)[\w.~+/=-]{8,}")),
     ("PRIVATE KEY", re.compile(r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----(?s:.*?)(?:-----END [A-Z ]{0,40}-----|\Z)")),
 ]
 
-_MAY_HOLD_SECRET = re.compile(r"[=:, \t]|hf_|gh._|_pat_|pat-|sk-|xox")
-
-# The end of a name and what follows it in `name=value`, `"name": value`, `--name value` and `'--name', 'value'`.
-_GAP = r"""(?P<gap>(?:\\?["'])?(?: ?=(?!=) ?|: *)|["'], *(?=["'])|[ \t]+)"""
-_NAME_END = re.compile(f"(?:{'|'.join(ENDINGS)}){_GAP}")
-# Searching in lower case is far quicker than ignoring case. Unlike str.lower(), this moves no letter.
-_LOWER_CASE = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
-_NAME_BACKWARDS = re.compile(r"[\w.-]*")
-_VALUE = re.compile(
-    r"""
-    (?:b?\\?(?P<quote>["'])(?P<quoted>(?:\\(?!(?P=quote)[,}]).|(?!(?P=quote))[^\\\n])*+))
-    | (?P<bracketed>[\[(][^\])\n]*+[\])]?)
-    | (?:(?i:Bearer|Basic|Token)\ )?+(?P<bare>(?:(?![,;&][\w.-]{1,80}=)[^\s"'])++)
-    """,
-    re.VERBOSE,
-)
-_ALSO_IN_PROSE = ("token", "secret", "secrets", "auth", "credential", "credentials", "cookie", "cookies")
+_MAY_HOLD_SECRET = re.compile(r"[=:, \t]|hf_|gh._|_pat_|pat-|sk-|xox|hooks|eyJ")
 
 
 class Redactor:
@@ -127,21 +114,28 @@ class Redactor:
         return hidden
 
     def _list(self, items: list[Any], name: str) -> list[Any]:
+        if len(items) == 2 and all(isinstance(item, str) for item in items) and is_secret_pair(*items):
+            self._remember(items[1])
+            return [self._walk(items[0], name), HIDDEN]
         hidden = []
-        option = ""
+        previous = None
         for item in items:
-            word = item if isinstance(item, str) else ""
-            left, equals, right = word.partition("=") if word.startswith("-") else ("", "", "")
-            if option and isinstance(item, str | int) and _is_argument_secret(option, str(item)):
-                self._remember(str(item))
-                hidden.append(HIDDEN)
-            elif equals and _OPTION.fullmatch(left) and is_credential(left, right) and not _is_secret(name, item):
-                self._remember(right)  # All of it, even if it has spaces.
-                hidden.append(f"{left}={HIDDEN}")
-            else:
-                hidden.append(self._walk(item, name))
-            option = word if left and _OPTION.fullmatch(word) else ""
+            hidden.append(self._list_item(item, previous, name))
+            previous = item
         return hidden
+
+    def _list_item(self, item: Any, previous: Any, name: str) -> Any:
+        """The list may be a command's words, in which a credential follows its option."""
+        follows_option = isinstance(previous, str) and _OPTION.fullmatch(previous)
+        if follows_option and isinstance(item, str | int) and is_secret_argument(previous, str(item)):
+            self._remember(str(item))
+            return HIDDEN
+        if isinstance(item, str) and item.startswith("-"):
+            option, _, argument = item.partition("=")
+            if _OPTION.fullmatch(option) and is_credential(option, argument) and not _is_secret(name, item):
+                self._remember(argument)  # All of it, even if it has spaces.
+                return f"{option}={HIDDEN}"
+        return self._walk(item, name)
 
     def _within(self, text: str, known: list[str]) -> str:
         """Hide the `known` secrets, and what the text itself shows to be one."""
@@ -160,8 +154,17 @@ class Redactor:
             if sign in text:
                 text = pattern.sub(HIDDEN, text)
         if "=" in text or ":" in text or "--" in text:
-            text = _hide_named(text, self._remember)
+            text = self._hide_named(text)
         return text
+
+    def _hide_named(self, text: str) -> str:
+        pieces = []
+        done = 0
+        for start, end in named_credentials(text):
+            self._remember(text[start:end])
+            pieces += [text[done:start], HIDDEN]
+            done = end
+        return "".join([*pieces, text[done:]])
 
     def _hide_password(self, url: re.Match[str]) -> str:
         # Searching only text that ends in @ keeps the time linear.
@@ -183,7 +186,7 @@ class Redactor:
         return f"://{HIDDEN}@"
 
     def _remember(self, secret: str) -> None:
-        secret = re.sub(r"^(Bearer|Basic|Token) ", "", secret)
+        secret = without_scheme(secret)
         if len(secret) < _SHORTEST or HIDDEN in secret or secret.startswith(("/", "~/", "./")):
             return  # A path only says where a credential is kept.
         is_word = re.fullmatch(r"[A-Za-z_ -]{,15}|\d+", secret)
@@ -191,6 +194,15 @@ class Redactor:
         if len(known) < _MOST_REMEMBERED and secret not in known:
             known.append(secret)
             known.sort(key=len, reverse=True)  # One may contain another.
+
+
+def is_secret_section(name: str) -> bool:
+    """Whether a key lies in a part of the config in which every string is hidden, such as `storage_options`.
+
+    Args:
+        name: The key, with its dots.
+    """
+    return "s." in name and bool(_SECRET_SECTION.search(f".{name}"))
 
 
 def _replaced(text: str, secrets: list[str]) -> str:
@@ -203,69 +215,13 @@ def _is_secret(name: str, value: Any) -> bool:
     """Whether all of a setting's value is hidden. None, a boolean and a fraction never are."""
     if isinstance(value, bool) or not isinstance(value, str | int):
         return False
-    if isinstance(value, str) and "s." in name and _SECRET_SECTION.search(f".{name}"):
+    if isinstance(value, str) and is_secret_section(name):
         return True
     if not may_name_credential(name):
         return False
     if isinstance(value, int):
         return value.bit_length() < 1024 and is_credential(name, str(value))  # Python refuses to spell a huge one.
     return bool(_SECRET_NAME.search(name[-LONGEST_NAME:])) or is_credential(name, value)
-
-
-def _is_argument_secret(option: str, word: str) -> bool:
-    """Whether the word after an option is a credential. After a flag, it is the next option or an argument."""
-    if word.startswith("--") or re.fullmatch(r"-[A-Za-z]", word):
-        return False
-    if re.match(r"-+(use|no)[_-]", option) and not looks_opaque(word):
-        return False
-    return is_credential(option, word)
-
-
-def _hide_named(text: str, remember: Callable[[str], None]) -> str:
-    """Hide each value that follows the name of a credential."""
-    pieces = []
-    done = 0
-    for found in _NAME_END.finditer(text.translate(_LOWER_CASE)):
-        if found.start() < done:
-            continue
-        name_end = found.start("gap")
-        before = text[max(done, name_end - LONGEST_NAME) : name_end]
-        backwards = _NAME_BACKWARDS.match(before[::-1])
-        assert backwards
-        name = backwards[0][::-1]
-        if found["gap"].isspace() and not name.startswith("--"):
-            continue
-        in_query = before.removesuffix(name).endswith(("?", "&"))
-        start, end = _value_span(text, found.end(), found.end() + _LONGEST_DOUBTFUL)
-        if start < end and _is_named_secret(name, found["gap"], text[start:end], in_query):
-            start, end = _value_span(text, found.end(), len(text))
-            remember(text[start:end])
-            pieces += [text[done:start], HIDDEN]
-            done = end
-    return "".join([*pieces, text[done:]])
-
-
-def _value_span(text: str, start: int, limit: int) -> tuple[int, int]:
-    """Where the value that begins at `start` is, without its quotes or the punctuation after it."""
-    value = _VALUE.match(text, start, limit)
-    if not value:
-        return start, start
-    if value["bare"] is None:
-        return value.span("bracketed" if value["quoted"] is None else "quoted")
-    start = value.start("bare")
-    if value["bare"].startswith(HIDDEN):
-        return start, start + len(HIDDEN)
-    return start, start + len(value["bare"].rstrip(",;)]}"))
-
-
-def _is_named_secret(name: str, gap: str, value: str, in_query: bool) -> bool:
-    if "=" not in gap and ":" not in gap:
-        return name.startswith("--") and _is_argument_secret(name, value)
-    if gap.startswith(":") and name.lower() in _ALSO_IN_PROSE:  # As in "Predict the next token: ...".
-        return looks_opaque(value)
-    if in_query and name == "key":  # Web services take their API key so, but it may also name a file.
-        return looks_opaque(value) and not re.search(r"[./]", value)
-    return is_credential(name, value)
 
 
 def _secrets_in(options: Mapping[str, Any]) -> list[str]:
