@@ -17,17 +17,35 @@ SEAL_SIZE = len(_SEAL % 0)
 
 
 def seal(record: dict[str, Any], indent: int | None = None) -> bytes:
-    """A JSON object whose first field is the checksum of all that follows it. Every format version keeps this."""
+    """Encode a JSON object whose first field is the checksum of all that follows. Every format version keeps this.
+
+    Args:
+        record: Plain values, without NaN or infinity. It must not be empty.
+        indent: As for `json.dumps`. Without it, the result is one line.
+    """
     return sealed(json.dumps(record, indent=indent, allow_nan=False).encode())
 
 
 def sealed(json_object: bytes) -> bytes:
+    """Like `seal`, for an object that is encoded already.
+
+    Args:
+        json_object: Its JSON, from the opening brace on.
+    """
     body = json_object[1:] + b"\n"
     return _SEAL % xxhash.xxh3_64_intdigest(body) + body
 
 
 def unseal(data: bytes, decode: Callable[[bytes], Any] = json.loads) -> dict[str, Any] | None:
-    """The record, or None if any byte of it has changed."""
+    """Decode what `seal` has encoded.
+
+    Args:
+        data: The stored bytes.
+        decode: Parses JSON.
+
+    Returns:
+        The record without its checksum, or None if any byte of it has changed.
+    """
     body = data[SEAL_SIZE:]
     if not data.startswith(_SEAL % xxhash.xxh3_64_intdigest(body)):
         return None
@@ -38,7 +56,11 @@ def unseal(data: bytes, decode: Callable[[bytes], Any] = json.loads) -> dict[str
 
 
 def is_sealed(data: bytes) -> bool:
-    """Whether this package wrote the data, be it damaged since or not."""
+    """Whether this package wrote some data, even if it has been corrupted since.
+
+    Args:
+        data: The stored bytes.
+    """
     return data.startswith(_SEAL.partition(b"%")[0])
 
 
@@ -53,11 +75,20 @@ def check_size(what: str, size: int, limit: int, advice: str) -> None:
     """
     if size > limit:
         raise ResumableError(
-            f"{what} would take {size / 2**20:,.1f} MiB, and the limit is {limit / 2**20:,.0f}. {advice}",
+            f"{what} would take {size / 2**20:,.1f} MiB, and the limit is {limit / 2**20:,.0f} MiB. {advice}",
             kind="too_large",
         )
 
 
 def check_format(version: int, path: Path) -> None:
+    """Refuse a file that a later release has written.
+
+    Args:
+        version: The format that the file states.
+        path: The file, for the message.
+
+    Raises:
+        NewerFormat: This release cannot read that format.
+    """
     if version > FORMAT:
         raise NewerFormat(f"{path} is in format {version}; this release reads up to {FORMAT}. Upgrade resumable.")

@@ -1,4 +1,4 @@
-"""Durable files and self-checking JSON, on a file system or in an object store."""
+"""Reading and writing files durably, on a file system or in an object store."""
 
 import contextlib
 import errno
@@ -6,7 +6,9 @@ import fcntl
 import os
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+import tempfile
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any, cast
 from urllib.parse import urlsplit
@@ -15,10 +17,22 @@ from resumable.errors import ResumableError
 
 # How file systems such as CIFS and many FUSE mounts say that they have no fsync for folders.
 _CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF)
+_COPY_BYTES = 8 << 20
 
 
 def locate(path: str | os.PathLike[str], options: Mapping[str, Any] | None = None) -> Path:
-    """A local path, or for a URL a UPath, which does all that this package asks of a Path."""
+    """Turn what the user has typed into a path.
+
+    Args:
+        path: A local path, or a URL such as "s3://bucket/run".
+        options: For a URL, the options of its fsspec file system.
+
+    Returns:
+        For a URL a UPath, which does all that this package asks of a Path.
+
+    Raises:
+        ResumableError: The URL is malformed or holds a credential, or its store's package is missing.
+    """
     if is_remote(cast(Path, path)):
         return cast(Path, path)
     text = os.fspath(path).removeprefix("file://")
@@ -43,20 +57,34 @@ def locate(path: str | os.PathLike[str], options: Mapping[str, Any] | None = Non
         remote = UPath(text.rstrip("/"), **{**(options or {}), "use_listings_cache": False})
         remote.fs  # noqa: B018 (imports the store's package)
     except (ImportError, ValueError) as error:
-        raise ResumableError(f"{text} cannot be opened: {error}", kind="store_unavailable") from error
+        raise ResumableError(
+            f"{text} cannot be opened: {error}. Check the URL's scheme, and install the store's fsspec package, "
+            "such as s3fs for s3:// or gcsfs for gs://.",
+            kind="store_unavailable",
+        ) from error
     return cast(Path, remote)
 
 
 def is_remote(path: Path) -> bool:
+    """Whether a path lies in an object store.
+
+    Args:
+        path: From `locate`.
+    """
     return getattr(path, "protocol", "") not in ("", "file")
 
 
 def _store(path: Path) -> tuple[Any, str]:
+    """The fsspec file system of a remote path, and the path's key in it."""
     return cast(Any, path).fs, cast(Any, path).path
 
 
 def list_names(folder: Path) -> list[str]:
-    """What a folder holds; nothing, if there is no such folder."""
+    """The names of what a folder holds, in no order.
+
+    Args:
+        folder: If there is no such folder, the list is empty.
+    """
     try:
         if not is_remote(folder):
             return os.listdir(folder)
@@ -67,12 +95,24 @@ def list_names(folder: Path) -> list[str]:
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
-    """Nothing, if the file is over `limit` bytes, which only damage can make it. A pipe has no size and is not read."""
-    return path.read_bytes() if 0 < path.stat().st_size <= limit else b""
+    """Read a whole file, unless its size shows that it is corrupt.
+
+    Args:
+        path: The file.
+        limit: The most bytes that it can have. A larger file reads as empty.
+    """
+    size = path.stat().st_size
+    if size == 0 or size > limit:  # A pipe has no size, and reading it might never end.
+        return b""
+    return path.read_bytes()
 
 
 def sync(folder: Path) -> None:
-    """Put a local folder's list of names on the disk, as far as its file system lets anyone."""
+    """Put a folder's list of names on the disk, as far as its file system lets anyone.
+
+    Args:
+        folder: A local folder.
+    """
     try:
         descriptor = os.open(folder, os.O_RDONLY)
     except PermissionError:  # One may be allowed to make a folder in a parent that one may not list.
@@ -87,7 +127,11 @@ def sync(folder: Path) -> None:
 
 
 def make_folder(path: Path) -> None:
-    """Make a folder and its parents so that they outlast a power cut. An object store has no folders."""
+    """Make a folder and its parents so that they outlast a power cut.
+
+    Args:
+        path: The folder, which may exist. In an object store nothing is done, as that has no folders.
+    """
     if not is_remote(path) and not path.is_dir():
         make_folder(path.parent)
         with contextlib.suppress(FileExistsError):  # Another machine has made it, which this one does not see yet.
@@ -97,7 +141,11 @@ def make_folder(path: Path) -> None:
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[IO[bytes]]:
-    """A new file, which is durable afterwards."""
+    """Open a new file, whose contents are on the disk when the block ends.
+
+    Args:
+        path: The file. Readers may see it half written; `write_atomically` prevents that.
+    """
     with path.open("wb") as file:
         yield file
         if not is_remote(path):
@@ -106,11 +154,16 @@ def writing(path: Path) -> Iterator[IO[bytes]]:
 
 
 def write_past_cache(file: IO[bytes], block: memoryview) -> None:
-    """Write whole, aligned pages of a local file straight to the disk, where its file system can.
+    """Append to a local file straight on the disk, where its file system can.
 
     Filling the page cache takes many times the processor's time, and pushes out the training data.
+
+    Args:
+        file: Open for writing, at the start of a page.
+        block: Whole pages, aligned in memory.
     """
-    descriptor, written = file.fileno(), 0
+    descriptor = file.fileno()
+    written = 0
     file.flush()
     flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
     try:
@@ -124,21 +177,68 @@ def write_past_cache(file: IO[bytes], block: memoryview) -> None:
     file.write(block[written:])
 
 
-def write_atomically(path: Path, data: bytes) -> None:
-    """Make `path` appear whole, or not at all."""
+def write_atomically(path: Path, data: bytes, *, many_writers: bool = False) -> None:
+    """Write a file durably, so that it appears whole or not at all.
+
+    Args:
+        path: The file. Its folder is made if need be, and a file that is there is replaced.
+        data: All that it will hold.
+        many_writers: Whether other processes may be writing the same file. Each then has a draft of its own, and the
+            last to finish wins. Otherwise the draft has a fixed name, so that a killed writer's is used again.
+    """
     if is_remote(path):
         store, key = _store(path)
         store.pipe_file(key, data)
-    else:
-        make_folder(path.parent)
-        with writing(draft := path.with_name(path.name + ".draft")) as file:
+        return
+    make_folder(path.parent)
+    ending = f".{uuid.uuid4().hex}.draft" if many_writers else ".draft"
+    draft = path.with_name(path.name + ending)
+    try:
+        with writing(draft) as file:
             file.write(data)
-        draft.replace(path)
-        sync(path.parent)
+        _publish(draft, path)
+    except BaseException:
+        if many_writers:  # Nobody would ever use this draft again.
+            with contextlib.suppress(OSError):
+                draft.unlink()
+        raise
+
+
+@contextlib.contextmanager
+def writing_together(folder: Path, names: Iterable[str]) -> Iterator[dict[str, Path]]:
+    """Write several local files aside, and give them their names only when the block has ended without an error.
+
+    A full disk therefore changes none of them.
+
+    Args:
+        folder: Where they go. It is made if need be.
+        names: Each file's path inside the folder. Files that are there are replaced.
+
+    Yields:
+        By each name, the path of its draft, which the caller writes with `writing`.
+    """
+    make_folder(folder)
+    with tempfile.TemporaryDirectory(prefix=".drafts-", dir=folder) as scratch:
+        drafts = {name: Path(scratch, str(number)) for number, name in enumerate(names)}
+        yield drafts
+        for name, draft in drafts.items():
+            make_folder((folder / name).parent)
+            _publish(draft, folder / name)
+
+
+def _publish(draft: Path, path: Path) -> None:
+    draft.replace(path)
+    sync(path.parent)
 
 
 def copy_file(source: Path, target: Path, may_link: bool) -> None:
-    """Durably. A file that will never be written again `may_link`, and then takes no more room."""
+    """Copy a file durably, also between a file system and an object store.
+
+    Args:
+        source: The original.
+        target: The copy. Its folder is made if need be, and a file that is there is replaced.
+        may_link: Whether a hard link will do, which takes no room. Only for a file that is never written again.
+    """
     make_folder(target.parent)
     delete(target)  # It may be a link from an attempt that was killed, and writing to that would empty the source.
     is_linked = False
@@ -148,20 +248,29 @@ def copy_file(source: Path, target: Path, may_link: bool) -> None:
             is_linked = True
     if not is_linked:
         with source.open("rb") as original, writing(target) as copy:
-            shutil.copyfileobj(original, copy, 8 << 20)
+            shutil.copyfileobj(original, copy, _COPY_BYTES)
     if not is_remote(target):
         sync(target.parent)
 
 
 def create(path: Path, data: bytes) -> None:
-    """Write a file only if there is none, or raise FileExistsError. In an object store this is a conditional write."""
+    """Write a file only if there is none. In an object store this is a conditional write.
+
+    Args:
+        path: The file.
+        data: All that it will hold.
+
+    Raises:
+        FileExistsError: Somebody else was first.
+    """
     if is_remote(path):
         store, key = _store(path)
         try:
             store.pipe_file(key, data, mode="create")
-        except OSError as error:
-            # Stores word the refusal differently.
-            raise (FileExistsError(str(path)) if path.exists() else error) from None
+        except OSError:
+            if path.exists():  # Stores word the refusal differently.
+                raise FileExistsError(str(path)) from None
+            raise
     else:
         make_folder(path.parent)
         with path.open("xb") as file:
@@ -169,7 +278,11 @@ def create(path: Path, data: bytes) -> None:
 
 
 def delete(path: Path) -> None:
-    """A file, if it is there."""
+    """Delete a file, if it is there.
+
+    Args:
+        path: The file.
+    """
     with contextlib.suppress(FileNotFoundError):
         if is_remote(path):
             store, key = _store(path)

@@ -7,8 +7,6 @@ still there and still the newest. Nobody can know whether a writer on another ma
 """
 
 import contextlib
-import errno
-import fcntl
 import os
 import platform
 import threading
@@ -21,14 +19,15 @@ from typing import Any
 
 from resumable.errors import Busy, Fenced
 from resumable.storage.checked_json import seal, unseal
+from resumable.storage.file_locks import NO_LOCKS, is_locked, try_lock
 from resumable.storage.files import create, delete, is_remote, list_names, make_folder, read_bytes, write_atomically
 
 # Readers take the lock for an instant to see whether it is free, and a killed process takes a moment to end.
-_PATIENCE = 2.0
+_LOCK_WAIT_SECONDS = 2.0
 _HEARTBEAT_SECONDS = 10.0
 _SILENT_WHEN_DEAD = 60.0
 _LARGEST_CLAIM = 1000
-_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # As on Lustre without its flock option.
+# The descriptors by which this process holds the kernel's locks.
 _held: set[int] = set()
 
 
@@ -43,11 +42,17 @@ os.register_at_fork(after_in_child=_forget_in_child)
 
 @dataclass(frozen=True)
 class Claim:
-    """One writer's mark in a folder. Its number becomes the start's, so no two writers share a file's name."""
+    """One writer's mark in a folder.
+
+    Args:
+        run: The folder.
+        number: It becomes the start's number, so that no two writers share a file's name.
+        token: Tells it from the claim of the same number in a folder that was deleted and made again.
+    """
 
     run: Path
     number: int
-    token: str  # Tells it from the claim of the same number in a folder that was deleted and made again.
+    token: str
 
     @property
     def path(self) -> Path:
@@ -67,22 +72,29 @@ class Claim:
         if not self.is_intact():
             raise Fenced(
                 f"{self.run} was deleted, moved or replaced while this process was running in it, "
-                "so this process writes nothing more there."
+                "so this process writes nothing more there. Start the script again with the folder that you mean."
             )
 
 
 class Lease:
-    """The right to write to a folder, held by rank 0 until `close`."""
+    """The right to write to a folder, held by rank 0 until `close`. Get one from `acquire`.
+
+    A thread renews it every few seconds, and notices when another process has taken over.
+
+    Args:
+        run: The folder.
+        least: The lowest number that the claim may have.
+        descriptor: Holds the kernel's lock, if there is one.
+    """
 
     def __init__(self, run: Path, least: int, descriptor: int | None = None) -> None:
-        """Claim `run` with a number from `least` on. `descriptor` holds the kernel's lock, if there is one."""
         self._descriptor = descriptor
-        self._loss: str | None = None
+        self._why_lost: str | None = None
         self._has_written = False
         self.claim = _make_claim(run, least)
         self._closed = threading.Event()
-        self._heart = threading.Thread(target=self._beat, name="resumable-lease", daemon=True)
-        self._heart.start()
+        self._heartbeat = threading.Thread(target=self._beat, name="resumable-lease", daemon=True)
+        self._heartbeat.start()
 
     def begin_writing(self) -> None:
         """Call before the first write. From then on, earlier writers stay fenced out for good."""
@@ -95,21 +107,24 @@ class Lease:
         try:
             self.claim.require_intact()
         except Fenced as error:
-            self._loss = str(error)
+            self._why_lost = str(error)
             raise
         if _newest_claim(self.claim.run) > self.claim.number:
-            self._loss = f"Another process has taken over {self.claim.run}, so this one commits nothing more."
+            self._why_lost = (
+                f"Another process has taken over {self.claim.run}, so this one commits nothing more. "
+                "If both are meant to run, give each a folder of its own."
+            )
         self.raise_if_lost()
 
     def raise_if_lost(self) -> None:
         """Like `confirm`, but from what the heartbeat last saw, so that it never waits for the storage."""
-        if self._loss:
-            raise Fenced(self._loss)
+        if self._why_lost:
+            raise Fenced(self._why_lost)
 
     def close(self) -> None:
         """Give the folder back. On a file system, a launch that wrote nothing leaves no claim behind."""
         self._closed.set()
-        self._heart.join()
+        self._heartbeat.join()
         with contextlib.suppress(Exception):  # Silence says the same, only later.
             if self.claim.is_intact():
                 # In an object store, only its closed claim shows that a killed writer before it is gone too.
@@ -149,15 +164,23 @@ def acquire(run: Path, vet: Callable[[], int]) -> Lease:
 
 
 def is_held(run: Path) -> bool:
-    """Whether a process is writing to `run`. One that was killed on another machine counts for another minute."""
-    is_locked = _is_locked(run)
-    if is_locked:
+    """Whether a process is writing to a folder. One that was killed on another machine counts for another minute.
+
+    Args:
+        run: The folder.
+    """
+    locked = _is_locked(run)
+    if locked:
         return True
-    return _seems_alive(run, trusts_kernel=is_locked is not None)
+    return _seems_alive(run, trusts_kernel=locked is not None)
 
 
 def is_held_elsewhere(run: Path) -> bool:
-    """Whether a writer whose lock this kernel cannot see has been heard from within the last minute."""
+    """Whether a writer whose lock this kernel cannot see has been heard from within the last minute.
+
+    Args:
+        run: The folder.
+    """
     return _seems_alive(run, trusts_kernel=True)
 
 
@@ -166,13 +189,14 @@ def _seems_alive(run: Path, trusts_kernel: bool) -> bool:
     claim = _read(path)
     if trusts_kernel and claim.get("locked_by") == _kernel():
         return False  # This kernel would show its lock if it were alive.
-    alive = (_read(_heartbeat_path(path)) or claim).get("alive", 0)
-    return time.time() - alive < _SILENT_WHEN_DEAD
+    last_sign = _read(_heartbeat_path(path)) or claim
+    return time.time() - last_sign.get("alive", 0) < _SILENT_WHEN_DEAD
 
 
 def _make_claim(run: Path, least: int) -> Claim:
     token = uuid.uuid4().hex
-    record = seal({"alive": time.time(), "token": token, "locked_by": _kernel() if _is_locked(run) else None})
+    locked_by = _kernel() if _is_locked(run) else None
+    record = seal({"alive": time.time(), "token": token, "locked_by": locked_by})
     number = max(_newest_claim(run) + 1, least)
     while True:
         try:
@@ -213,15 +237,15 @@ def _lock(run: Path) -> int | None:
     make_folder(run)
     descriptor = os.open(run / "lock", os.O_RDWR | os.O_CREAT, 0o666)
     _held.add(descriptor)
-    deadline = time.monotonic() + _PATIENCE
+    deadline = time.monotonic() + _LOCK_WAIT_SECONDS
     try:
-        while not _try(descriptor, fcntl.LOCK_EX):
+        while not try_lock(descriptor, shared=False):
             if time.monotonic() > deadline:
                 raise Busy(f"Another process is running in {run}. Wait for it, end it, or use another folder.")
             time.sleep(0.02)
     except BaseException as error:
         _unlock(descriptor)
-        if isinstance(error, OSError) and error.errno in _NO_LOCKS:
+        if isinstance(error, OSError) and error.errno in NO_LOCKS:
             return None
         raise
     return descriptor
@@ -235,18 +259,4 @@ def _unlock(descriptor: int | None) -> None:
 
 def _is_locked(run: Path) -> bool | None:
     """Whether this kernel knows of a lock on the folder. None if it cannot be asked."""
-    if is_remote(run):
-        return None
-    try:
-        with (run / "lock").open("rb") as file:
-            return not _try(file.fileno(), fcntl.LOCK_SH)
-    except OSError:
-        return None
-
-
-def _try(descriptor: int, mode: int) -> bool:
-    try:
-        fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
+    return None if is_remote(run) else is_locked(run / "lock")

@@ -15,17 +15,30 @@ _SILENT_AFTER = 3.0
 
 
 def send(run: Path, request: str) -> None:
-    """Ask the process that is running in `run` to "save" or to "stop"."""
+    """Leave a request for the process that is running in a folder.
+
+    Args:
+        run: The run's folder.
+        request: "save" or "stop".
+    """
     write_atomically(run / "requests" / request, b"")
 
 
 def waiting(run: Path) -> set[str]:
-    """The requests that the run has not picked up yet."""
+    """The requests that a run has not picked up yet.
+
+    Args:
+        run: The run's folder.
+    """
     return _REQUESTS.intersection(list_names(run / "requests"))
 
 
 class Inbox:
-    """Picks up requests in a thread, so that a store which stops answering holds up no step."""
+    """Picks up requests in a thread, so that a store which stops answering holds up no step.
+
+    Args:
+        claim: This start's claim on the run's folder.
+    """
 
     def __init__(self, claim: Claim) -> None:
         self._claim = claim
@@ -37,7 +50,10 @@ class Inbox:
 
     def take(self) -> set[str]:
         """The requests that have come since the last call."""
-        return {self._received.pop() for _ in range(len(self._received))}
+        taken = set()
+        while self._received:  # One at a time, as the thread may add another meanwhile.
+            taken.add(self._received.pop())
+        return taken
 
     @property
     def store_is_silent(self) -> bool:
@@ -52,7 +68,8 @@ class Inbox:
     def _keep_looking(self) -> None:
         pause = _REMOTE_SECONDS if is_remote(self._claim.run) else _LOCAL_SECONDS
         while not self._closed.wait(pause):
-            self._unanswered_since = self._unanswered_since or time.monotonic()
+            if self._unanswered_since is None:
+                self._unanswered_since = time.monotonic()
             with contextlib.suppress(Exception):  # The next save reports a fault that lasts.
                 self._received.update(self._pick_up())
                 self._unanswered_since = None

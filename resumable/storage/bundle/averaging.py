@@ -1,4 +1,4 @@
-"""The mean of several bundles' weights."""
+"""The mean of several checkpoints' weights."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -7,21 +7,41 @@ import torch
 
 from resumable.errors import ResumableError
 
+# By a weight's name, its shape and a function that loads it.
+LazyWeights = Mapping[str, tuple[Any, Callable[[], Any]]]
 
-def mean_weights(bundles: list[Mapping[str, tuple[Any, Callable[[], Any]]]]) -> dict[str, Any]:
-    """Oldest first. Counters and other values that are not floating-point are the newest bundle's."""
+
+def mean_weights(bundles: list[LazyWeights]) -> dict[str, Any]:
+    """Average the weights of several checkpoints, in double precision and one tensor at a time.
+
+    Args:
+        bundles: The weights of each checkpoint, oldest first.
+
+    Returns:
+        The means by name. Counters and other values that are not floating-point are the newest checkpoint's.
+
+    Raises:
+        ResumableError: The model has changed between the checkpoints.
+    """
     means = {}
     for name, (shape, load) in bundles[-1].items():
-        means[name] = newest = load()
+        newest = load()
         if isinstance(newest, torch.Tensor) and (newest.is_floating_point() or newest.is_complex()):
-            total = newest.to(torch.promote_types(newest.dtype, torch.float64), copy=True)
-            for earlier in bundles[:-1]:
-                if name not in earlier or earlier[name][0] != shape:
-                    raise ResumableError(
-                        f"The bundles cannot be averaged, as not all have a {name} of shape {shape}. "
-                        "The model has changed between them: choose fewer.",
-                        kind="averaging_mismatch",
-                    )
-                total += earlier[name][1]()
-            means[name] = (total / len(bundles)).to(newest.dtype)
+            means[name] = _mean(name, shape, newest, bundles[:-1])
+        else:
+            means[name] = newest
     return means
+
+
+def _mean(name: str, shape: Any, newest: torch.Tensor, earlier: list[LazyWeights]) -> torch.Tensor:
+    total = newest.to(torch.promote_types(newest.dtype, torch.float64), copy=True)
+    for weights in earlier:
+        if name not in weights or weights[name][0] != shape:
+            raise ResumableError(
+                f"The checkpoints cannot be averaged, as not all have a {name} of shape {shape}. "
+                "The model has changed between them: choose fewer.",
+                kind="averaging_mismatch",
+            )
+        _, load = weights[name]
+        total += load()
+    return (total / (len(earlier) + 1)).to(newest.dtype)

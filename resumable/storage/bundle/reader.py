@@ -1,4 +1,4 @@
-"""Reading a bundle."""
+"""Reading a bundle: all of its state or a part, into new tensors or into those that exist."""
 
 import json
 import math
@@ -12,7 +12,7 @@ import torch
 
 from resumable import garbage_collection
 from resumable.errors import DamagedBundle, ResumableError
-from resumable.storage.bundle import state_tree, tensor_file
+from resumable.storage.bundle import encoded_tree, state_tree, tensor_file
 from resumable.storage.bundle.manifest import IO_THREADS, LARGEST_JSON, Manifest, well_formed
 from resumable.storage.bundle.pieces import Shard, covers, overlapping
 from resumable.storage.files import read_bytes
@@ -20,7 +20,17 @@ from resumable.storage.retry import with_retries
 
 
 class Bundle:
-    """A bundle whose files have been checked against the manifest: all of them, or this rank's share."""
+    """A stored checkpoint, open for reading. Opening it checks its files against the manifest.
+
+    Args:
+        folder: The bundle's folder.
+        rank: This rank, if several share the work of checking.
+        ranks: How many share it. Each must learn that the others found no fault before it loads anything.
+
+    Raises:
+        DamagedBundle: A file is missing or corrupt.
+        NewerFormat: A later release has written it.
+    """
 
     @garbage_collection.paused()
     def __init__(self, folder: Path, rank: int = 0, ranks: int = 1) -> None:
@@ -35,17 +45,27 @@ class Bundle:
             raise DamagedBundle(f"{path} is missing") from None
 
     def keys(self, *place: str) -> list[str]:
-        """The keys of the mapping at `place`; none if nothing is there."""
+        """The keys of a mapping in the state, or none if nothing is there.
+
+        Args:
+            *place: The keys that lead there from the top of the state.
+        """
         try:
-            return list(state_tree.children(self._node(place)))
+            return list(encoded_tree.children(self._node(place)))
         except KeyError:
             return []
 
     def forms(self, *place: str) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
-        """The shape and dtype of each tensor in the mapping at `place`, without reading any."""
-        nodes = state_tree.children(self._node(place)).items()
-        tensors = ((key, node) for key, node in nodes if isinstance(node, dict) and node.get("$") == "tensor")
-        return {key: (tuple(node["shape"]), state_tree.DTYPES[node["dtype"]]) for key, node in tensors}
+        """The shape and dtype of each tensor in a mapping, without reading any.
+
+        Args:
+            *place: The keys that lead there from the top of the state.
+        """
+        forms = {}
+        for key, node in encoded_tree.children(self._node(place)).items():
+            if encoded_tree.is_tensor_node(node):
+                forms[key] = (tuple(node["shape"]), state_tree.DTYPES[node["dtype"]])
+        return forms
 
     @garbage_collection.paused()
     def load(
@@ -56,24 +76,29 @@ class Bundle:
         accelerator: torch.device | None = None,
         without: Container[str] = (),
     ) -> Any:
-        """The state at `place`. Of a `Shard` in `into`, only its range is read, and keys `without` are not.
+        """Read the state, or a part of it.
 
-        Unless `strict`, a tensor of `into` that does not fit is left as it is. New tensors are made on the CPU, or on
-        `accelerator` if they were saved from one.
+        Args:
+            *place: The keys that lead to that part from the top of the state.
+            into: State of the same structure, whose tensors are filled in place of new ones. Of a `Shard`, only its
+                range is read.
+            strict: Whether a tensor of `into` that does not fit is an error. Otherwise it is left as it is.
+            accelerator: Where to make new tensors that were saved from an accelerator. All others are made on the
+                CPU.
+            without: Keys of the mapping at `place` that are not read.
+
+        Raises:
+            DamagedBundle: The stored state is corrupt.
+            ResumableError: `into` does not fit. Nothing in it has been touched.
         """
         with well_formed(self.manifest.folder):
             reading = _Reading(self.manifest, self._headers, accelerator)
             node = self._node(place)
             if without:
-                node = {key: item for key, item in state_tree.children(node).items() if key not in without}
+                node = {key: item for key, item in encoded_tree.children(node).items() if key not in without}
             state = state_tree.decode(node, reading.fetch, into)
-            for where, tensor in _tensors(into) if strict else ():
-                if where not in reading.filled:
-                    raise ResumableError(
-                        f"{self.manifest.folder} has no {tensor.dtype} tensor of shape {tuple(tensor.shape)} "
-                        f"at {state_tree.describe(where)}, so `into` does not match it. Nothing was loaded.",
-                        kind="into_mismatch",
-                    )
+            if strict:
+                self._require_filled(into, reading.filled)
             reading.finish()
             for _, tensor in _tensors(state):
                 if tensor.is_sparse:  # Indices out of range would corrupt memory.
@@ -81,18 +106,34 @@ class Bundle:
             return state
 
     def leaves(self) -> Iterator[tuple[state_tree.Place, Any]]:
-        return state_tree.leaves(self._tree)
+        """Every plain value and every tensor's node, each with its place. No tensor is read."""
+        return encoded_tree.leaves(self._tree)
 
     def load_leaf(self, node: Any) -> torch.Tensor:
+        """Read one tensor, on the CPU.
+
+        Args:
+            node: A tensor's node from `leaves`.
+        """
         reading = _Reading(self.manifest, self._headers, None)
         tensor = reading.fetch((), node, None)
         reading.finish()
         return tensor
 
+    def _require_filled(self, into: Any, filled: Container[state_tree.Place]) -> None:
+        for where, tensor in _tensors(into):
+            if where not in filled:
+                raise ResumableError(
+                    f"{self.manifest.folder} has no {tensor.dtype} tensor of shape {tuple(tensor.shape)} "
+                    f"at {state_tree.describe(where)}, so `into` does not match it. Nothing was loaded. "
+                    "Leave that tensor out of `into`, or load without `into` to see what is stored.",
+                    kind="into_mismatch",
+                )
+
     def _node(self, place: tuple[str, ...]) -> Any:
         node = self._tree
         for key in place:
-            node = state_tree.children(node)[key]
+            node = encoded_tree.children(node)[key]
         return node
 
 
@@ -101,49 +142,65 @@ class _Reading:
 
     def __init__(self, manifest: Manifest, headers: tensor_file.Headers, accelerator: torch.device | None) -> None:
         self._headers = headers
-        self._manifest, self._accelerator, self._unclaimed = manifest, accelerator, manifest.size
+        self._manifest = manifest
+        self._accelerator = accelerator
+        self._bytes_left = manifest.size  # A corrupt shape must not ask for more memory than the files could fill.
         self._reads: dict[str, list[tensor_file.Read]] = defaultdict(list)
         self._made: dict[Any, torch.Tensor] = {}
         self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
         self.filled: set[state_tree.Place] = set()
 
     def fetch(self, where: state_tree.Place, node: Any, target: Any) -> torch.Tensor:
-        shape, dtype, pieces = tuple(node["shape"]), state_tree.DTYPES[node["dtype"]], node["pieces"]
+        """Plan the reading of one tensor, and give the tensor that `finish` will fill: `target`'s, if that fits."""
+        shape = tuple(node["shape"])
+        dtype = state_tree.DTYPES[node["dtype"]]
+        pieces = node["pieces"]
         if dtype not in tensor_file.DTYPE_CODES or not covers(pieces, math.prod(shape)):
             raise DamagedBundle(f"{self._manifest.folder} lacks part of {state_tree.describe(where)}")
-        tensor, start = (target.tensor, target.start) if isinstance(target, Shard) else (target, 0)
-        if isinstance(tensor, torch.Tensor) and (tuple(target.shape), tensor.dtype) == (shape, dtype):
+        tensor = target.tensor if isinstance(target, Shard) else target
+        if isinstance(tensor, torch.Tensor) and tuple(target.shape) == shape and tensor.dtype == dtype:
             self.filled.add(where)
-        else:
-            source = (repr(pieces), shape, dtype)
-            if pieces and source in self._made:
-                return self._made[source]  # Tied weights stay tied.
-            self._unclaimed -= math.prod(shape) * dtype.itemsize
-            if self._unclaimed < 0:
-                raise DamagedBundle(f"{self._manifest.folder} is too small to hold {state_tree.describe(where)}")
-            device = self._accelerator if self._accelerator and pieces and "from" in pieces[0] else "cpu"
-            tensor, start = self._made.setdefault(source, torch.empty(shape, dtype=dtype, device=device)), 0
-        self._plan(pieces, tensor.detach(), start)
+            start = target.start if isinstance(target, Shard) else 0
+            self._plan(pieces, tensor.detach(), start)
+            return tensor
+        source = (repr(pieces), shape, dtype)
+        if pieces and source in self._made:
+            return self._made[source]  # Tied weights stay tied.
+        self._bytes_left -= math.prod(shape) * dtype.itemsize
+        if self._bytes_left < 0:
+            raise DamagedBundle(f"{self._manifest.folder} is too small to hold {state_tree.describe(where)}")
+        was_on_accelerator = pieces and "from" in pieces[0]
+        device = self._accelerator if self._accelerator and was_on_accelerator else "cpu"
+        tensor = self._made.setdefault(source, torch.empty(shape, dtype=dtype, device=device))
+        self._plan(pieces, tensor, 0)
         return tensor
 
     def _plan(self, pieces: list[Any], tensor: torch.Tensor, start: int) -> None:
+        """Note the reads that fill `tensor` with the stored elements from `start` on."""
         if not tensor.is_contiguous():
-            self._copies.append((tensor, torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")))
-            tensor = self._copies[-1][1]
+            contiguous = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+            self._copies.append((tensor, contiguous))
+            tensor = contiguous
         count = tensor.numel()
         for piece in overlapping(pieces, start, start + count):
-            low, high = max(start, piece["start"]), min(start + count, piece["start"] + piece["count"])
+            low = max(start, piece["start"])
+            high = min(start + count, piece["start"] + piece["count"])
             part = tensor if high - low == count else tensor.view(-1)[low - start : high - start]
             self._reads[piece["file"]].append((piece["key"], low - piece["start"], part))
 
     def finish(self) -> None:
+        """Do the reads that were planned."""
         paths = {name: self._manifest.path(name) for name in self._reads}
 
         def read(name: str) -> None:
             with_retries(lambda: tensor_file.read(paths[name], self._reads[name], self._headers))
 
-        with ThreadPoolExecutor(IO_THREADS) as pool:
-            list(pool.map(read, paths) if len(paths) > 1 else map(read, paths))
+        if len(paths) > 1:
+            with ThreadPoolExecutor(IO_THREADS) as pool:
+                list(pool.map(read, paths))
+        else:
+            for name in paths:
+                read(name)
         for target, source in self._copies:
             target.copy_(source)
 
@@ -152,5 +209,6 @@ def _tensors(state: Any, place: state_tree.Place = ()) -> Iterator[tuple[state_t
     if isinstance(state, torch.Tensor):
         yield place, state
     elif isinstance(state, dict | list | tuple | deque):
-        for key, item in state.items() if isinstance(state, dict) else enumerate(state):
+        entries = state.items() if isinstance(state, dict) else enumerate(state)
+        for key, item in entries:
             yield from _tensors(item, (*place, key))

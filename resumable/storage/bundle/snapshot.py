@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+# By a file's name, its tensors by their keys.
 Files = dict[str, dict[str, torch.Tensor]]
 
 _WORTH_HUGE_PAGES = 1 << 16  # Bytes.
@@ -15,8 +16,13 @@ class Snapshot:
         self._memory: dict[tuple[str, str], torch.Tensor] = {}
 
     def take(self, files: Files) -> None:
-        """Put a copy in the place of each tensor in `files`."""
-        for unused in self._memory.keys() - {(name, key) for name, tensors in files.items() for key in tensors}:
+        """Copy tensors to host memory. The copies are valid until the next call.
+
+        Args:
+            files: Each tensor in it is replaced by its copy.
+        """
+        needed = {(name, key) for name, tensors in files.items() for key in tensors}
+        for unused in self._memory.keys() - needed:
             del self._memory[unused]
         devices = set()
         for name, tensors in files.items():
@@ -41,4 +47,5 @@ def _room_for(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.is_cuda or tensor.nbytes < _WORTH_HUGE_PAGES:
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
     # NumPy asks for huge pages, which makes the first save's page faults several times cheaper.
-    return torch.from_numpy(np.empty(tensor.nbytes, np.uint8)).view(tensor.dtype).view(tensor.shape)
+    memory = torch.from_numpy(np.empty(tensor.nbytes, np.uint8))
+    return memory.view(tensor.dtype).view(tensor.shape)

@@ -6,7 +6,7 @@ What JSON lacks becomes an object whose "$" names its kind. Tensors are handed t
 import json
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any
@@ -16,12 +16,13 @@ import torch
 import xxhash
 
 from resumable.errors import UnstorableState
-from resumable.storage.bundle.pieces import Shard, joined
-from resumable.storage.bundle.tensor_file import can_hold, chunks
+from resumable.storage.bundle.pieces import Shard
+from resumable.storage.bundle.tensor_file import can_hold, tensor_bytes
 
+# The keys and indices that lead from the top of a state to one of its values.
 Place = tuple[Any, ...]
 
-_MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
+MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "Size": torch.Size, "set": set, "frozenset": frozenset}
 _FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set, str)}
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
@@ -40,22 +41,44 @@ _MAX_DEPTH = 100
 
 @dataclass(frozen=True)
 class Frozen:
-    """A tensor or a `Shard` that will probably be the same in the next bundle, which can then name the same file."""
+    """Marks a tensor that will probably be the same in the next bundle, which can then name the same file.
+
+    Args:
+        value: The tensor, or this rank's part of it.
+    """
 
     value: torch.Tensor | Shard
 
 
 def describe(place: Place) -> str:
+    """Spell a place as Python would, such as state['model']['bias'], for a message.
+
+    Args:
+        place: Where a value is in the state.
+    """
     return "state" + "".join(f"[{key!r}]" for key in place)
 
 
 def encode(value: Any, store: Callable[[Place, torch.Tensor], Any], place: Place = ()) -> Any:
-    """`store` takes each tensor, and returns a JSON object that says where. A frozen one's place ends in `Frozen`."""
+    """Turn nested state into a tree of JSON values.
+
+    Args:
+        value: The state.
+        store: Takes each tensor with its place, and returns a JSON object that says where it is stored. The
+            place of a frozen tensor ends in `Frozen`.
+        place: Where `value` is in the whole state.
+
+    Raises:
+        UnstorableState: Something in it could only be pickled.
+    """
     kind = type(value)
     if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
         return value
     if len(place) > _MAX_DEPTH:
-        raise UnstorableState(f"{describe(place[:4])}... contains itself, or is nested over {_MAX_DEPTH} deep.")
+        raise UnstorableState(
+            f"{describe(place[:4])}... contains itself, or is nested over {_MAX_DEPTH} deep. "
+            "Keep state as a tree, with an index or a name in place of a reference to a parent."
+        )
 
     def child(key: Any, item: Any) -> Any:
         return encode(item, store, (*place, key))
@@ -68,7 +91,7 @@ def encode(value: Any, store: Callable[[Place, torch.Tensor], Any], place: Place
         return [child(index, item) for index, item in enumerate(value)]
     if kind is dict and "$" not in value and all(type(key) is str for key in value):
         return {key: child(key, item) for key, item in value.items()}
-    if kind in _MAPPINGS.values():
+    if kind in MAPPINGS.values():
         return {"$": kind.__name__, "items": [[child("a key", key), child(key, item)] for key, item in value.items()]}
     if kind is defaultdict and value.default_factory in _FACTORIES.values():
         return {"$": "defaultdict", "factory": value.default_factory.__name__, "items": encode({**value}, store, place)}
@@ -106,7 +129,8 @@ def _encode_tensor(value: torch.Tensor | Shard, store: Callable[[Place, torch.Te
             "which safetensors cannot hold. Keep it as a dense tensor of a standard type."
         )
     is_shard = isinstance(value, Shard)
-    start, count = value.start if isinstance(value, Shard) else 0, tensor.numel()
+    start = value.start if isinstance(value, Shard) else 0
+    count = tensor.numel()
     # An empty tensor that is whole is stored too, for those who read the files with the safetensors library.
     stored = store(place, tensor) if count or not is_shard else {}
     pieces = [{**stored, "start": start, "count": count}] if count else []
@@ -114,24 +138,25 @@ def _encode_tensor(value: torch.Tensor | Shard, store: Callable[[Place, torch.Te
     return {"$": "tensor", "dtype": dtype, "shape": list(value.shape), "pieces": pieces}
 
 
-def children(node: Any) -> dict[Any, Any]:
-    """The entries of an encoded mapping whose keys are plain, still encoded."""
-    return dict(node["items"]) if "$" in node else node
-
-
 def decode(node: Any, fetch: Callable[[Place, Any, Any], torch.Tensor], into: Any = None, place: Place = ()) -> Any:
-    """`fetch` takes a tensor's place, its node and what `into` holds there, and returns the tensor.
+    """Turn what `encode` gives back into nested state.
 
-    That may be filled only later, so whatever is built from it here must share its memory.
+    Args:
+        node: The encoded state, or a part of it.
+        fetch: Takes a tensor's place, its node and what `into` holds there, and returns the tensor. That may be
+            filled only later, so whatever is built from it here must share its memory.
+        into: State of the same structure, or None.
+        place: Where `node` is in the whole state.
     """
     if not isinstance(node, list | dict):
         return node
 
     def child(key: Any, item: Any) -> Any:
+        target = None
         if isinstance(into, dict):
             target = into.get(key)
-        else:
-            target = into[key] if isinstance(into, list | tuple | deque) and key in range(len(into)) else None
+        elif isinstance(into, list | tuple | deque) and key in range(len(into)):
+            target = into[key]
         return decode(item, fetch, target, (*place, key))
 
     if isinstance(node, list):
@@ -141,11 +166,12 @@ def decode(node: Any, fetch: Callable[[Place, Any, Any], torch.Tensor], into: An
         return {key: child(key, item) for key, item in node.items()}
     if kind == "tensor":
         return fetch(place, node, into)
-    if kind in _MAPPINGS:
+    if kind in MAPPINGS:
         pairs = ((decode(key, fetch), item) for key, item in node["items"])
-        return _MAPPINGS[kind]({key: child(key, item) for key, item in pairs})
+        return MAPPINGS[kind]({key: child(key, item) for key, item in pairs})
     if kind in _TEXTS:
-        return _TEXTS[kind][2](node["text"])
+        _, _, from_text = _TEXTS[kind]
+        return from_text(node["text"])
     if kind in ("npscalar", "ndarray") and np.dtype(node["dtype"]).kind not in _NUMPY_KINDS:
         raise ValueError(f"{describe(place)} would be read as pointers")
     if kind == "npscalar":
@@ -160,53 +186,21 @@ def decode(node: Any, fetch: Callable[[Place, Any, Any], torch.Tensor], into: An
     items = decode(node["items"], fetch, into, place)
     if kind == "defaultdict":
         return defaultdict(_FACTORIES[node["factory"]], items)
-    return deque(items, node["maxlen"]) if kind == "deque" else _COLLECTIONS[kind](items)
-
-
-def leaves(node: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
-    """The nodes of tensors, and the plain values, each with its place."""
-    kind = node.get("$") if isinstance(node, dict) else None
-    if kind == "tensor" or type(node) not in (dict, list):
-        yield place, node
-    elif kind in _MAPPINGS:
-        for key, item in node["items"]:
-            yield from leaves(item, (*place, key if isinstance(key, str) else json.dumps(key)))
-    else:
-        for key, item in node.items() if isinstance(node, dict) else enumerate(node):
-            yield from leaves(item, place if kind and key == "items" else (*place, key))
-
-
-def merge(trees: list[Any]) -> Any:
-    """One tree with the entries and ranges of each rank's. Where several hold a plain value, the first stands."""
-    first = trees[0]
-    if len(trees) == 1 or not isinstance(first, dict):
-        return first
-    if first.get("$") == "tensor":
-        return {**first, "pieces": joined([piece for tree in trees for piece in tree["pieces"]])}
-    if "$" in first:
-        return first
-    by_key = defaultdict(list)
-    for tree in trees:
-        for key, item in tree.items():
-            by_key[key].append(item)
-    return {key: merge(items) for key, items in by_key.items()}
-
-
-def rename_files(node: Any, names: dict[str, str]) -> None:
-    if isinstance(node, dict) and node.get("$") == "tensor":
-        for piece in node["pieces"]:
-            piece["file"] = names.get(piece["file"], piece["file"])
-    elif isinstance(node, dict | list):
-        for child in node.values() if isinstance(node, dict) else node:
-            rename_files(child, names)
+    if kind == "deque":
+        return deque(items, node["maxlen"])
+    return _COLLECTIONS[kind](items)
 
 
 def digest(state: Any) -> str:
+    """Hash every bit of a state, with its types and the order of its keys.
+
+    Args:
+        state: Anything that `encode` takes.
+    """
     checksum = xxhash.xxh3_128()
 
     def absorb(place: Place, tensor: torch.Tensor) -> Any:
-        for chunk in chunks(tensor):
-            checksum.update(chunk)
+        checksum.update(tensor_bytes(tensor))
         return {}
 
     checksum.update(json.dumps(encode(state, absorb)).encode())

@@ -49,58 +49,107 @@ _LARGEST_HEADER = 100_000_000  # The library's limit.
 
 
 def can_hold(value: object) -> bool:
-    dense = isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_meta
-    return dense and value.dtype in DTYPE_CODES  # type: ignore[attr-defined]
+    """Whether a value is a tensor that a safetensors file can hold.
+
+    Args:
+        value: Anything.
+    """
+    if not isinstance(value, torch.Tensor):
+        return False
+    return value.layout == torch.strided and not value.is_meta and value.dtype in DTYPE_CODES
 
 
-def chunks(tensor: torch.Tensor) -> Iterator[memoryview]:
-    """A tensor's bytes in row-major order. They are valid until the iteration goes on."""
-    plain = tensor if _is_plain(tensor) else tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
-    yield _memory(plain)
+def tensor_bytes(tensor: torch.Tensor) -> memoryview:
+    """A tensor's bytes in row-major order. They are copied only if they do not lie so in host memory.
+
+    Args:
+        tensor: A dense tensor on any device.
+    """
+    if not _is_plain(tensor):
+        tensor = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    return _memory(tensor)
 
 
 def write(path: Path, tensors: Mapping[str, torch.Tensor]) -> FileRecord:
+    """Write a safetensors file durably, and checksum it on the way.
+
+    Args:
+        path: The file, whose folder must exist.
+        tensors: By their keys, tensors that pass `can_hold`, on any device.
+
+    Returns:
+        The file's size and checksum, for the manifest.
+    """
     # Widest elements first, so that every tensor is aligned for readers that map the file.
     ordered = sorted(tensors.items(), key=lambda item: -item[1].element_size())
+    header = _header(path, ordered)
+    parts = itertools.chain([memoryview(header)], (tensor_bytes(tensor) for _, tensor in ordered))
+    checksum = xxhash.xxh3_64()
+    size = 0
+    with writing(path) as file:
+        for block in _blocks(parts):
+            checksum.update(block)
+            size += len(block)
+            if len(block) == _BLOCK and not is_remote(path):
+                write_past_cache(file, block)
+            else:
+                file.write(block)
+    return {"size": size, "xxh3": checksum.hexdigest()}
+
+
+def _header(path: Path, tensors: list[tuple[str, torch.Tensor]]) -> bytes:
+    """All that comes before the tensors' bytes."""
     entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    end = 0
-    for key, tensor in ordered:
-        start, end = end, end + tensor.nbytes
+    start = 0
+    for key, tensor in tensors:
+        end = start + tensor.nbytes
         entries[key] = {"dtype": DTYPE_CODES[tensor.dtype], "shape": tensor.shape, "data_offsets": (start, end)}
+        start = end
     header = json.dumps(entries).encode()
     header += b" " * (-len(header) % 8)
     check_size(f"The names of the tensors in {path.name}", len(header), _LARGEST_HEADER, "Use fewer, larger tensors.")
-    header = len(header).to_bytes(8, "little") + header
-    checksum = xxhash.xxh3_64()
-    with writing(path) as file:
-        parts = itertools.chain([memoryview(header)], (chunk for _, tensor in ordered for chunk in chunks(tensor)))
-        for block in _blocks(parts):
-            checksum.update(block)
-            write_past_cache(file, block) if len(block) == _BLOCK and not is_remote(path) else file.write(block)
-    return {"size": len(header) + end, "xxh3": checksum.hexdigest()}
+    return len(header).to_bytes(8, "little") + header
 
 
 def _blocks(parts: Iterable[memoryview]) -> Iterator[memoryview]:
     """The same bytes in full, page-aligned blocks, and then the rest. Each is valid until the next is asked for."""
-    block, filled = np.frombuffer(mmap.mmap(-1, _BLOCK), np.uint8), 0
-    for part in (np.frombuffer(part, np.uint8) for part in parts):  # NumPy lets other threads run while it copies.
-        while len(part) >= (room := _BLOCK - filled):
-            block[filled:], part, filled = part[:room], part[room:], 0
+    block = np.frombuffer(mmap.mmap(-1, _BLOCK), np.uint8)
+    filled = 0
+    for part in parts:
+        rest = np.frombuffer(part, np.uint8)  # NumPy lets other threads run while it copies.
+        while filled + len(rest) >= _BLOCK:
+            room = _BLOCK - filled
+            block[filled:] = rest[:room]
             yield block.data
-        block[filled : filled + len(part)] = part
-        filled += len(part)
+            rest = rest[room:]
+            filled = 0
+        block[filled : filled + len(rest)] = rest
+        filled += len(rest)
+        del part, rest  # They may hold a copy of a large tensor, which should go before the next one is made.
     yield block[:filled].data
 
 
 def read(path: Path, reads: list[Read], headers: Headers) -> None:
-    """`headers` remembers each file's, for those who read one tensor at a time."""
-    options: dict[str, Any] = {"cache_type": "none"} if is_remote(path) and len(reads) == 1 else {}  # No reading ahead.
+    """Fill tensors from a safetensors file.
+
+    Args:
+        path: The file.
+        reads: What to read, and into which contiguous tensors.
+        headers: Remembers each file's header, for callers that read one tensor at a time.
+
+    Raises:
+        DamagedBundle: The file is too short for one of the reads.
+    """
+    options: dict[str, Any] = {}
+    if is_remote(path) and len(reads) == 1:
+        options["cache_type"] = "none"  # No reading ahead.
     with path.open("rb", **options) as file:
         size = file.seek(0, io.SEEK_END)
         if path.name not in headers:
             file.seek(0)
             header_size = int.from_bytes(file.read(8), "little")
-            headers[path.name] = header_size, json.loads(file.read(min(header_size, _LARGEST_HEADER)))
+            header = file.read(min(header_size, _LARGEST_HEADER))
+            headers[path.name] = (header_size, json.loads(header))
         header_size, entries = headers[path.name]
         # In the file's order, as an object store reads ahead.
         for key, skipped, target in sorted(reads, key=lambda each: entries[each[0]]["data_offsets"]):
@@ -117,9 +166,12 @@ def read(path: Path, reads: list[Read], headers: Headers) -> None:
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
+    """Whether its memory holds the very bytes that a file would."""
     return tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
 
 
 def _memory(tensor: torch.Tensor) -> memoryview:
     # Going through NumPy would forbid the tensor's owner ever to resize it.
-    return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
+    memory: Any = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
+    memory.owner = tensor  # The view keeps the tensor alive, which may be a copy that nobody else holds.
+    return memoryview(memory).cast("B")
