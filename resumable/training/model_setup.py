@@ -11,7 +11,7 @@ from torch import nn
 from resumable.errors import ResumableError
 from resumable.lifecycle.state.model_state import plain_name
 from resumable.training.hugging_face import adapter
-from resumable.training.hugging_face.conversion import from_checkpoint
+from resumable.training.hugging_face.conversion import from_saved_form
 from resumable.training.hugging_face.layout import uncompiled
 from resumable.training.patterns import Patterns, listed, matching
 from resumable.training.weight_sources import Source, Stored, open_source
@@ -106,7 +106,7 @@ class Weights:
         """As from_pretrained would read them into this transformers model."""
         tensors = {name: item.load() for name, item in offered.items()}
         try:
-            converted, unused = from_checkpoint(tensors, model)
+            converted, unused = from_saved_form(tensors, model)
         except Exception as error:
             raise ResumableError(
                 f"The tensors in {self.source} are not all the model's, and {type(model).__name__}.from_pretrained "

@@ -11,6 +11,9 @@ from resumable.lifecycle.state.model_state import plain_name
 # A tensor's name in the adapter file, and its name in the model.
 Keys = dict[str, str]
 
+# What a PeftModel puts before the name of each tensor of the model that it wraps.
+PEFT_PREFIX = "base_model.model."
+
 # These LoRA initialisations alter the wrapped layers, by chance or by data, so loading the adapter cannot repeat them.
 _UNREPEATABLE_INITS = ("pissa_niter", "corda", "astra", "loftq", "lora_ga")
 
@@ -27,8 +30,14 @@ def active_adapters(model: Any) -> list[str]:
 
 
 def file_key(model: nn.Module, name: str) -> str:
-    """An adapter file names tensors as in a PeftModel, also where transformers has added the adapter without one."""
-    return f"base_model.model.{name}" if getattr(model, "_hf_peft_config_loaded", False) else name
+    """A tensor's name as in a PeftModel, which an adapter file uses also where transformers has added the adapter.
+
+    Args:
+        model: A model with adapters.
+        name: The tensor's name in that model.
+    """
+    is_added_by_transformers = getattr(model, "_hf_peft_config_loaded", False)
+    return PEFT_PREFIX + name if is_added_by_transformers else name
 
 
 def adapter_keys(model: Any, adapter: str) -> tuple[Keys, list[str]]:
@@ -49,24 +58,24 @@ def adapter_keys(model: Any, adapter: str) -> tuple[Keys, list[str]]:
     names = {id(tensor): plain_name(name) for name, tensor in [*state.items(), *twins.items()]}
     saved = get_peft_model_state_dict(model, dict(twins), adapter, save_embedding_layers=False)
     keys = {key: names[id(tensor)] for key, tensor in saved.items() if id(tensor) in names}
-    if "prompt_embeddings" in saved and list(model.prompt_encoder[adapter].state_dict()) == ["embedding.weight"]:
-        keys["prompt_embeddings"] = f"prompt_encoder.{adapter}.embedding.weight"  # The encoder only looks them up.
+    if "prompt_embeddings" in saved:
+        only_looks_them_up = list(model.prompt_encoder[adapter].state_dict()) == ["embedding.weight"]
+        if only_looks_them_up:
+            keys["prompt_embeddings"] = f"prompt_encoder.{adapter}.embedding.weight"
     computed = [key for key in saved if key not in keys]
-    return {file_key(model, plain_name(key)): name for key, name in keys.items()}, computed
+    file_keys = {file_key(model, plain_name(key)): name for key, name in keys.items()}
+    return file_keys, computed
 
 
 def base_tensors_to_keep(model: Any, adapter: str, left_out: set[str]) -> set[str]:
-    """The base model's frozen tensors that loading the base again would not give.
+    """The names of the base model's frozen tensors that loading the base again would not give.
 
     Args:
         model: A model with adapters, which is not sharded yet.
         adapter: The name of the adapter in use.
-        left_out: The tensors that no bundle holds.
+        left_out: The tensors that no checkpoint holds.
     """
-    parameters = {plain_name(name): parameter for name, parameter in model.named_parameters()}
-    # from_pretrained marks what it has read. The rest, such as a new head, was drawn at random.
-    drawn = {name for name, parameter in parameters.items() if not hasattr(parameter, "_is_hf_initialized")}
-    names = drawn - left_out if len(drawn) < len(parameters) else set()
+    names = _randomly_drawn_names(model) - left_out
 
     embeddings = _embedding_names(model)
     saved_size = _saved_vocabulary_size(model, adapter)
@@ -75,16 +84,31 @@ def base_tensors_to_keep(model: Any, adapter: str, left_out: set[str]) -> set[st
     elif saved_size != _vocabulary_size(model.config):
         names |= embeddings
 
-    state = set(map(plain_name, model.state_dict()))
-    for path, module in model.named_modules():
-        if getattr(module, "track_running_stats", False):  # Statistics move in training, frozen or not.
-            names |= state.intersection(plain_name(name) for name, _ in module.named_buffers(path))
+    names |= _running_statistics_names(model)
     return {name for name in names if ".original_module." not in name}  # Its trained copy takes its place.
 
 
 def cannot_be_repeated(lora_init: object) -> bool:
     """Whether an adapter with this `init_lora_weights` needs the altered layers of its base beside it."""
     return isinstance(lora_init, str) and lora_init.startswith(_UNREPEATABLE_INITS)
+
+
+def _randomly_drawn_names(model: Any) -> set[str]:
+    """The parameters that from_pretrained did not read, such as a new head. It marks those that it has read."""
+    parameters = {plain_name(name): parameter for name, parameter in model.named_parameters()}
+    unmarked = {name for name, parameter in parameters.items() if not hasattr(parameter, "_is_hf_initialized")}
+    if len(unmarked) == len(parameters):
+        return set()  # The base did not come through from_pretrained, so the marks say nothing.
+    return unmarked
+
+
+def _running_statistics_names(model: Any) -> set[str]:
+    """Statistics, as of a batch norm, move in training whether their layer is frozen or not."""
+    names: set[str] = set()
+    for path, module in model.named_modules():
+        if getattr(module, "track_running_stats", False):
+            names.update(plain_name(name) for name, _ in module.named_buffers(path))
+    return names.intersection(map(plain_name, model.state_dict()))
 
 
 def _embedding_names(model: Any) -> set[str]:
@@ -94,7 +118,10 @@ def _embedding_names(model: Any) -> set[str]:
         return set()
     if _vocabulary_size(getattr(model, "config", None)) is None:
         return set()
-    embeddings = {parameter for layer in layers if isinstance(layer, nn.Module) for parameter in layer.parameters()}
+    embeddings: set[nn.Parameter] = set()
+    for layer in layers:
+        if isinstance(layer, nn.Module):
+            embeddings.update(layer.parameters())
     named = model.named_parameters(remove_duplicate=False)
     return {plain_name(name) for name, parameter in named if parameter in embeddings}
 

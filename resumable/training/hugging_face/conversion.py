@@ -1,4 +1,4 @@
-"""Between a transformers model's tensors and its checkpoint's.
+"""Converting between a transformers model's tensors and those in the files of `save_pretrained`.
 
 Since version 5 they may differ: transformers renames, fuses and transposes tensors when it loads, and undoes that when
 it saves. Its own code does the work here.
@@ -15,22 +15,51 @@ from resumable.distributed.seeding import preserved
 Tensors = dict[str, torch.Tensor]
 
 
-def to_checkpoint(weights: Tensors, config: Mapping[str, Any]) -> Tensors:
-    """The tensors that `save_pretrained` would write.
+def empty_model(config: Mapping[str, Any]) -> Any:
+    """The model that `from_pretrained` would build from a config, with no memory for its weights.
 
     Args:
-        weights: The model's state dict.
-        config: The content of its config.json, which must name a class of transformers.
+        config: The content of a config.json, which must name a class of transformers.
     """
     import transformers
 
     model_class = getattr(transformers, config["architectures"][0])
-    if int(transformers.__version__.partition(".")[0]) < 5:
+    model_config = model_class.config_class.from_dict(copy.deepcopy(config))
+    with torch.device("meta"):
+        return model_class(model_config)
+
+
+def differences(weights: Tensors, model: Any) -> list[str]:
+    """Each way in which a state dict does not fit a model, in words.
+
+    Args:
+        weights: The trained model's state dict.
+        model: What `empty_model` returned for its config.
+    """
+    expected = model.state_dict()
+    found = [f"{name} would be dropped" for name in weights if name not in expected]
+    for name, tensor in expected.items():
+        if name not in weights:
+            found.append(f"{name} would be drawn at random")
+        elif weights[name].shape != tensor.shape:
+            found.append(f"{name} has the shape {tuple(weights[name].shape)} and not {tuple(tensor.shape)}")
+    return found
+
+
+def to_saved_form(weights: Tensors, model: Any) -> Tensors:
+    """The tensors that `save_pretrained` would write.
+
+    Args:
+        weights: The trained model's state dict.
+        model: What `empty_model` returned for its config.
+    """
+    import transformers
+
+    major_version = int(transformers.__version__.partition(".")[0])
+    if major_version < 5:
         return weights
     from transformers.core_model_loading import revert_weight_conversion
 
-    with torch.device("meta"):
-        model = model_class(model_class.config_class.from_dict(copy.deepcopy(config)))
     kept = dict(weights)
     for name, source in model.all_tied_weights_keys.items():
         # Weights that the script has untied are both kept, and transformers then leaves them untied.
@@ -39,16 +68,16 @@ def to_checkpoint(weights: Tensors, config: Mapping[str, Any]) -> Tensors:
     return revert_weight_conversion(model, kept)
 
 
-def from_checkpoint(tensors: Tensors, model: Any) -> tuple[Tensors, list[str]]:
-    """The tensors that `from_pretrained` would make of a checkpoint's.
+def from_saved_form(tensors: Tensors, model: Any) -> tuple[Tensors, list[str]]:
+    """The tensors that `from_pretrained` would make of saved ones.
 
     Args:
-        tensors: What the checkpoint holds.
+        tensors: What the files of `save_pretrained` hold.
         model: The transformers model that they are meant for, which is not changed.
 
     Returns:
         The tensors by the model's names, and the names of those that it has no place for. One whose shape does not
-        fit is on the meta device, with the checkpoint's shape.
+        fit is on the meta device, with the saved shape.
     """
     with preserved(torch.device("cpu")):  # Missing tensors are drawn at random.
         loaded, report = type(model).from_pretrained(
@@ -60,9 +89,10 @@ def from_checkpoint(tensors: Tensors, model: Any) -> tuple[Tensors, list[str]]:
             output_loading_info=True,
         )
     state = loaded.state_dict(keep_vars=True)
-    misfits = {name: shape for name, shape, _ in report["mismatched_keys"]}
+    wrong_shapes = {name: shape for name, shape, _ in report["mismatched_keys"]}
+    not_loaded = [*report["missing_keys"], *wrong_shapes]
     # By identity, to cover the other names of tied weights.
-    drawn = {id(state[name]) for name in [*report["missing_keys"], *misfits] if name in state}
+    drawn = {id(state[name]) for name in not_loaded if name in state}
     converted = {name: tensor.detach() for name, tensor in state.items() if id(tensor) not in drawn}
-    converted |= {name: torch.empty(shape, device="meta") for name, shape in misfits.items()}
+    converted |= {name: torch.empty(shape, device="meta") for name, shape in wrong_shapes.items()}
     return converted, sorted(report["unexpected_keys"])

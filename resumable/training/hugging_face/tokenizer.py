@@ -1,6 +1,6 @@
-"""A tokenizer's or processor's files, as tensors of bytes in a run's bundles.
+"""A tokenizer's or processor's files, as tensors of bytes in a run's checkpoints.
 
-They are stored like frozen weights: once for all bundles, with a checksum, and copied into a fork.
+They are stored like frozen weights: once for all checkpoints, with a checksum, and copied into a fork.
 """
 
 import json
@@ -14,7 +14,7 @@ import torch
 from resumable.errors import ResumableError
 from resumable.storage.bundle.reader import Bundle
 
-# The entry of a bundle that holds each model's files. It is no identifier, so no model can have this name.
+# The entry of a checkpoint that holds each model's files. It is no identifier, so no model can have this name.
 TOKENIZERS = "tokenizer-files"
 
 Files = dict[str, torch.Tensor]
@@ -25,6 +25,9 @@ def tokenizer_files(tokenizer: Any) -> Files:
 
     Args:
         tokenizer: A tokenizer, feature extractor or processor.
+
+    Raises:
+        ResumableError: Its `save_pretrained` has failed.
     """
     files = {}
     with tempfile.TemporaryDirectory() as folder:
@@ -32,22 +35,24 @@ def tokenizer_files(tokenizer: Any) -> Files:
             tokenizer.save_pretrained(folder)
         except Exception as error:
             raise ResumableError(
-                f"The tokenizer cannot be stored, as its save_pretrained raised {error!r}.",
+                f"The tokenizer cannot be stored, as its save_pretrained raised {error!r}. "
+                "Fix that, or leave tokenizer= out of rs.Model and save the tokenizer yourself.",
                 kind="tokenizer_not_storable",
             ) from error
         for path in sorted(filter(Path.is_file, Path(folder).rglob("*"))):
             data = path.read_bytes()
             if path.name == "tokenizer.json":
                 data = _without_last_call(data)
-            files[path.relative_to(folder).as_posix()] = torch.from_numpy(np.frombuffer(data, np.uint8).copy())
+            name = path.relative_to(folder).as_posix()
+            files[name] = torch.from_numpy(np.frombuffer(data, np.uint8).copy())
     return files
 
 
 def stored_files(bundle: Bundle, model: str) -> Files:
-    """The files that a bundle holds for a model, which may be none.
+    """The files that a checkpoint holds for a model, which may be none.
 
     Args:
-        bundle: The bundle.
+        bundle: The checkpoint.
         model: The model's name in the run.
     """
     return bundle.load(TOKENIZERS, model) if bundle.keys(TOKENIZERS, model) else {}
