@@ -1,4 +1,4 @@
-"""A copy of a model's buffers, to go back to."""
+"""Copying a model's buffers, such as the statistics of a batch norm, and putting them back."""
 
 from collections.abc import Iterable
 
@@ -9,50 +9,84 @@ from torch.utils._pytree import tree_map_only
 from resumable.distributed.process_group import World
 from resumable.samplers import derive_key
 
+# One module's own buffers, by name.
+_Table = dict[str, torch.Tensor | None]
+
+# A key has 64 bits, and a float64, in which ranks exchange numbers, holds 53.
+_SURPLUS_BITS = 11
+
 
 class BufferCopy:
-    """Copes with modules that replace a buffer, resize it or fill an empty one, as well as those that write to it."""
+    """A copy of some models' buffers, with which the effect of forward passes on them can be undone.
+
+    It copes with modules that replace a buffer, resize it or fill an empty one, as well as those that write to it.
+
+    Args:
+        models: The models whose buffers to copy.
+    """
 
     def __init__(self, models: Iterable[nn.Module]) -> None:
-        self._tables = [part._buffers for model in models for part in model.modules()]
-        self._slots: list[tuple[dict[str, torch.Tensor | None], str]] = []
-        self._originals: list[torch.Tensor | None] = []
-        self._live: list[torch.Tensor] = []
-        self._copies: list[torch.Tensor] = []
-
-    def take_from_first(self, world: World) -> None:
-        """Give every rank rank 0's buffers, also where a forward pass has made or resized one."""
-        present = [buffer for buffers in self._tables for buffer in buffers.values() if buffer is not None]
-        if world.size == 1 or not any(self._tables):
-            return
-        if len(set(world.share(derive_key(repr(list(map(_form, present)))) >> 11))) == 1:
-            world.broadcast(present)
-            return
-        first = world.on_first(lambda: [tree_map_only(torch.Tensor, torch.Tensor.cpu, dict(t)) for t in self._tables])
-        for buffers, theirs in zip(self._tables, first if world.rank else (), strict=False):
-            buffers.update(tree_map_only(torch.Tensor, lambda buffer: buffer.to(world.device), theirs))
+        self._tables: list[_Table] = [module._buffers for model in models for module in model.modules()]
+        self._slots: list[tuple[_Table, str]] = []
+        self._originals: list[torch.Tensor | None] = []  # What each slot held at the last `take`.
+        self._live: list[torch.Tensor] = []  # Those of them that are not None.
+        self._copies: list[torch.Tensor] = []  # The values that those had.
 
     def take(self) -> None:
+        """Copy the buffers as they are now, in place of the last copy."""
         if sum(map(len, self._tables)) != len(self._slots):
-            self._slots = [(buffers, name) for buffers in self._tables for name in buffers]
+            self._slots = [(table, name) for table in self._tables for name in table]
         if not self._slots:
             return
-        self._originals = [buffers[name] for buffers, name in self._slots]
+        self._originals = [table[name] for table, name in self._slots]
         self._live = [buffer for buffer in self._originals if buffer is not None]
         with torch.no_grad():
-            if self._live and list(map(_form, self._live)) == list(map(_form, self._copies)):
-                torch._foreach_copy_(self._copies, self._live)
+            if self._live and _forms(self._live) == _forms(self._copies):
+                torch._foreach_copy_(self._copies, self._live)  # This runs in every step, so memory is reused.
             else:
                 self._copies = [buffer.clone() for buffer in self._live]
 
     def put_back(self) -> None:
-        for (buffers, name), original in zip(self._slots, self._originals, strict=True):
-            buffers[name] = original
+        """Give the models the buffers, and the values, that they had at the last `take`."""
+        for (table, name), original in zip(self._slots, self._originals, strict=True):
+            table[name] = original
         for buffer, copy in zip(self._live, self._copies, strict=True):
             assign(buffer, copy)
 
+    def take_from_first(self, world: World) -> None:
+        """Give every rank's models the buffers of rank 0, also where a forward pass has made or resized one.
+
+        Call it on every rank. The copy is not changed.
+
+        Args:
+            world: The ranks.
+        """
+        if world.size == 1 or not any(self._tables):
+            return
+        present = [buffer for table in self._tables for buffer in table.values() if buffer is not None]
+        forms_hash = derive_key(repr(_forms(present))) >> _SURPLUS_BITS
+        ranks_have_same_forms = len(set(world.share(forms_hash))) == 1
+        if ranks_have_same_forms:
+            world.broadcast(present)
+            return
+
+        first_tables = world.on_first(self._tables_on_cpu)
+        if world.rank == 0:
+            return
+        for table, first_table in zip(self._tables, first_tables, strict=False):
+            table.update(tree_map_only(torch.Tensor, lambda buffer: buffer.to(world.device), first_table))
+
+    def _tables_on_cpu(self) -> list[_Table]:
+        return [tree_map_only(torch.Tensor, torch.Tensor.cpu, dict(table)) for table in self._tables]
+
 
 def assign(buffer: torch.Tensor, value: torch.Tensor) -> None:
+    """Give a buffer a value of any shape, so that all who refer to the buffer see it.
+
+    Args:
+        buffer: The tensor to change. It stays on its device.
+        value: What to copy into it.
+    """
     if buffer.shape != value.shape or buffer.is_sparse or not buffer.is_contiguous():
         # An expanded buffer cannot be written in place.
         buffer.data = value.to(buffer.device, copy=True)
@@ -60,5 +94,5 @@ def assign(buffer: torch.Tensor, value: torch.Tensor) -> None:
         buffer.detach().copy_(value)
 
 
-def _form(tensor: torch.Tensor) -> tuple[torch.Size, torch.dtype]:
-    return tensor.shape, tensor.dtype
+def _forms(tensors: list[torch.Tensor]) -> list[tuple[torch.Size, torch.dtype]]:
+    return [(tensor.shape, tensor.dtype) for tensor in tensors]

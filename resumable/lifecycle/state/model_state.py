@@ -1,4 +1,8 @@
-"""Models and optimizers as state, keyed by the plain model's names."""
+"""Saving and restoring a model: its weights, its buffers, and which of its parts are frozen or in evaluation mode.
+
+Everything goes by the plain model's names, so a checkpoint does not depend on the engine or on torch.compile.
+A "scratch" buffer is one that was registered with `persistent=False`, and so is in no state dict.
+"""
 
 from typing import Any
 
@@ -11,11 +15,12 @@ from resumable.storage.bundle.pieces import Shard
 from resumable.storage.bundle.reader import Bundle
 from resumable.storage.bundle.state_tree import Frozen, digest
 
-# Where a buffer lives. Its module may put another tensor there at any time.
+# Where a buffer lives: its module, and its name there. The module may put another tensor there at any time.
 Slot = tuple[nn.Module, str]
 
-# Frozen weights that add up to this much are stored once, and not with each bundle.
+# Frozen weights that add up to this much are stored once, and not with each checkpoint.
 FROZEN_BYTES = 1 << 20
+_ASSUMED_BYTES_PER_VALUE = 4
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
@@ -24,163 +29,260 @@ def plain_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
+def buffers_in(slots: list[Slot]) -> list[torch.Tensor]:
+    """The tensors that the slots hold now. An empty slot is passed over."""
+    return [buffer for module, name in slots if (buffer := module._buffers[name]) is not None]
+
+
 class ModelState:
-    """Made before the model is sharded, while its parameters have their true shapes."""
+    """One model's part of a checkpoint, whether the model is whole or sharded.
+
+    Args:
+        model: The model, before it is sharded, while its parameters have their true shapes.
+
+    Attributes:
+        shapes: Each parameter's dtype and shape, such as "float32[4, 3]".
+        first_names: The name of each parameter. A tied parameter has several, and goes by the first.
+        aliases: For each name of a parameter, its first name.
+        shards: Of a sharded model, this rank's range of each parameter.
+        fragments: The same ranges, as parameters for the optimizer.
+        replicated: The parameters whose range is the whole parameter on every rank.
+        left_out: The tensors that no checkpoint holds.
+        not_loaded: The parameters that this start does not restore: a base that the user has changed on purpose.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
-        parameters = self.parameters()
-        self.shapes = {name: f"{str(p.dtype).removeprefix('torch.')}{list(p.shape)}" for name, p in parameters.items()}
-        self._sizes = {name: parameter.numel() for name, parameter in parameters.items()}
-        self.first_names: dict[torch.Tensor, str] = {parameter: name for name, parameter in parameters.items()}
-        # A tied parameter has several names, and goes by the first.
-        self.aliases = {
-            plain_name(name): self.first_names[p] for name, p in model.named_parameters(remove_duplicate=False)
-        }
-        # Of a sharded model: this rank's range of each parameter, the same as a tensor for the optimizer, and which
-        # ranges are whole on every rank.
+        self.shapes: dict[str, str] = {}
+        self.first_names: dict[torch.Tensor, str] = {}
+        self._sizes: dict[str, int] = {}
+        for name, parameter in self.parameters().items():
+            dtype = str(parameter.dtype).removeprefix("torch.")
+            self.shapes[name] = f"{dtype}{list(parameter.shape)}"
+            self.first_names[parameter] = name
+            self._sizes[name] = parameter.numel()
+        self.aliases: dict[str, str] = {}
+        for name, parameter in model.named_parameters(remove_duplicate=False):
+            self.aliases[plain_name(name)] = self.first_names[parameter]
+
         self.shards: dict[str, Shard] = {}
         self.fragments: dict[str, nn.Parameter] = {}
         self.replicated: set[str] = set()
-        self.left_out: set[str] = set()  # Of bundles.
-        self.not_loaded: set[str] = set()  # At this start: a base that the user has changed on purpose.
+        self.left_out: set[str] = set()
+        self.not_loaded: set[str] = set()
 
     def hold(self, shards: dict[str, Shard], replicated: set[str]) -> None:
-        self.shards, self.replicated, self.first_names = shards, replicated, {}  # Frees the whole parameters.
-        self.fragments = {name: nn.Parameter(s.tensor, s.tensor.is_floating_point()) for name, s in shards.items()}
+        """Switch to a sharded model's ranges.
+
+        Args:
+            shards: This rank's range of each parameter.
+            replicated: The parameters whose range is the whole parameter on every rank.
+        """
+        self.shards = shards
+        self.replicated = replicated
+        self.first_names = {}  # Frees the whole parameters.
+        self.fragments = {}
+        for name, shard in shards.items():
+            self.fragments[name] = nn.Parameter(shard.tensor, requires_grad=shard.tensor.is_floating_point())
 
     def note_scratch(self) -> None:
-        self._initial_buffers = set(self._buffer_slots())
-        self._initial_scratch = {name: digest(buffer) for name, buffer in self._scratch().items()}
+        """Note the buffers as the script built them, to tell later which are new and which have changed."""
+        self._initial_buffer_names = set(self._buffer_slots())
+        self._initial_scratch_digests = {name: digest(buffer) for name, buffer in self._scratch().items()}
 
     def parameters(self) -> dict[str, nn.Parameter]:
+        """The model's parameters by name. A tied one appears once."""
         return {plain_name(name): parameter for name, parameter in self.model.named_parameters()}
 
     def stepped(self) -> dict[str, nn.Parameter]:
+        """What an optimizer updates: this rank's fragments of a sharded model, and otherwise the parameters."""
         return self.fragments or self.parameters()
 
     def counts(self) -> dict[str, int]:
-        trainable = sum(self._sizes.get(name, 0) for name, p in self.parameters().items() if p.requires_grad)
-        return {"parameters": sum(self._sizes.values()), "trainable": trainable}
+        """The number of values in all the whole parameters, and in the trainable ones."""
+        trainable = [name for name, parameter in self.parameters().items() if parameter.requires_grad]
+        return {"parameters": sum(self._sizes.values()), "trainable": self._total_size(trainable)}
 
     def assign(self, name: str, value: torch.Tensor) -> None:
-        """Set a parameter or a buffer, given whole."""
+        """Set a parameter or a buffer.
+
+        Args:
+            name: Its name.
+            value: The whole tensor, of which a sharded model takes this rank's range.
+        """
         if shard := self._shard(name):
             shard.tensor.copy_(shard.of(value))
         else:
-            path, _, leaf = plain_name(name).rpartition(".")
-            getattr(self.model.get_submodule(path), leaf).detach().copy_(value)
-
-    def _shard(self, key: str) -> Shard | None:
-        return self.shards.get(self.aliases.get(plain_name(key), ""))
+            path, _, attribute = plain_name(name).rpartition(".")
+            tensor = getattr(self.model.get_submodule(path), attribute)
+            tensor.detach().copy_(value)
 
     def weights(self, world: World) -> dict[str, Any] | None:
-        """What this rank writes."""
-        if world.rank and not self.shards:
+        """The entries of the state dict that this rank writes, or None if rank 0 writes them all.
+
+        Args:
+            world: The ranks.
+        """
+        if world.rank != 0 and not self.shards:
             return None
+        stored_once = set(self._frozen_names())
+        if _ASSUMED_BYTES_PER_VALUE * self._total_size(stored_once) < FROZEN_BYTES:
+            stored_once = set()
+
         weights = {}
         for key, value in self.model.state_dict().items():
-            if shard := self._shard(key):
-                is_replicated = self.aliases[plain_name(key)] in self.replicated
-                weights[plain_name(key)] = shard.share(world.rank, world.size) if is_replicated else shard
-            elif world.rank == 0:
-                weights[plain_name(key)] = value
-        frozen = {name for name, parameter in self.parameters().items() if not parameter.requires_grad}
-        if 4 * sum(self._sizes.get(name, 0) for name in frozen) < FROZEN_BYTES:
-            frozen = set()
-        kept = ((key, item) for key, item in weights.items() if key not in self.left_out)
-        return {key: Frozen(item) if self.aliases.get(key) in frozen else item for key, item in kept}
+            name = plain_name(key)
+            first_name = self.aliases.get(name)
+            shard = self._shard(name)
+            if name in self.left_out or (not shard and world.rank != 0):
+                continue
+            if shard:
+                value = shard.share(world.rank, world.size) if first_name in self.replicated else shard
+            weights[name] = Frozen(value) if first_name in stored_once else value
+        return weights
 
     def unmatched(self, bundle: Bundle, name: str) -> tuple[dict[str, str], dict[str, str]]:
-        """A loop may add or remove tensors, as pruning does. A buffer that it added can be made again."""
-        saved, live = bundle.keys(name), dict.fromkeys(map(plain_name, self.model.state_dict()))
-        modules = self._modules()
-        late = {key for key in bundle.load("modes", name, "late_buffers") if key.rpartition(".")[0] in modules}
-        strays = [key for key in saved if key not in live and key not in late and key not in self._buffer_slots()]
-        return dict.fromkeys(strays, "a tensor"), dict.fromkeys(
-            sorted(live.keys() - set(saved) - self.left_out), "a tensor"
-        )
+        """Find the tensors that a loop has added or removed, as pruning does, and that a resume cannot make again.
 
-    def _modules(self) -> dict[str, nn.Module]:
-        return {plain_name(path): module for path, module in self.model.named_modules()}
+        Args:
+            bundle: The checkpoint.
+            name: The model's name in the run.
+
+        Returns:
+            The names that only the checkpoint has, and those that only the model has, as two settings to compare.
+        """
+        saved = bundle.keys(name)
+        present = set(map(plain_name, self.model.state_dict()))
+        modules = self._modules()
+        # A buffer can be filled, or made again if the loop added it to a module that still exists.
+        restorable = present | self._buffer_slots().keys()
+        for key in bundle.load("modes", name, "late_buffers"):
+            path, _, _ = key.rpartition(".")
+            if path in modules:
+                restorable.add(key)
+        only_saved = [key for key in saved if key not in restorable]
+        only_present = sorted(present - set(saved) - self.left_out)
+        return dict.fromkeys(only_saved, "a tensor"), dict.fromkeys(only_present, "a tensor")
 
     def load_weights(self, bundle: Bundle, name: str) -> None:
-        into = {plain_name(key): self._shard(key) or value for key, value in self.model.state_dict().items()}
-        kept = {key for key in into if key in self.left_out or self.aliases.get(key) in self.not_loaded}
-        saved = bundle.load(name, into=into, strict=False, without=kept)
-        modules = self._modules()
-        for key in bundle.load("modes", name, "late_buffers") if bundle.keys("modes", name) else ():
-            path, _, leaf = key.rpartition(".")
-            if path in modules and not hasattr(modules[path], leaf):
-                modules[path].register_buffer(leaf, None, persistent=key in saved)
-        slots = self._buffer_slots()
-        for key, value in saved.items():
-            if key in slots and (getattr(*slots[key]) is None or getattr(*slots[key]).shape != value.shape):
-                self._set_buffer(*slots[key], value)  # A buffer that grew. A parameter's shape is a setting.
-        live = self.model.state_dict()
-        for key, value in list(live.items()):
-            stored = saved.get(plain_name(key), value)
-            if shard := self._shard(key):
-                del live[key]
-                if plain_name(key) in saved and stored is not shard.tensor and tuple(stored.shape) == shard.shape:
-                    self.assign(key, stored)  # It was saved with another dtype.
-            elif not isinstance(value, torch.Tensor) or key.endswith("_extra_state") or stored.shape == value.shape:
-                live[key] = stored
-        # The tensors are filled already. This is for extra state, and for modules that act on being loaded.
-        self.model.load_state_dict(live, strict=not self.shards)
+        """Restore the state dict. Tensors are read straight into the model, so that no second copy is needed.
+
+        Args:
+            bundle: The checkpoint.
+            name: The model's name in the run.
+        """
+        targets = {plain_name(key): self._shard(key) or value for key, value in self.model.state_dict().items()}
+        skipped = {key for key in targets if key in self.left_out or self.aliases.get(key) in self.not_loaded}
+        saved = bundle.load(name, into=targets, strict=False, without=skipped)
+        if bundle.keys("modes", name):
+            self._register_late_buffers(bundle.load("modes", name, "late_buffers"), saved)
+        self._load_resized_buffers(saved)
+        self._finish_loading(saved)
 
     def modes(self) -> dict[str, list[str]]:
         """What a loop may have switched on its way, and no state dict holds."""
+        evaluating = {plain_name(name) for name, module in self.model.named_modules() if not module.training}
         return {
-            "frozen": [name for name, parameter in self.parameters().items() if not parameter.requires_grad],
-            "late_buffers": sorted(self._buffer_slots().keys() - self._initial_buffers),
-            "eval": sorted({plain_name(name) for name, module in self.model.named_modules() if not module.training}),
+            "frozen": self._frozen_names(),
+            "late_buffers": sorted(self._buffer_slots().keys() - self._initial_buffer_names),
+            "eval": sorted(evaluating),
         }
 
     def load_modes(self, modes: dict[str, list[str]]) -> None:
-        frozen, evaluating = set(modes["frozen"]), set(modes["eval"])
+        """Freeze the parameters, and put the modules in evaluation mode, that `modes` lists; and no others."""
+        frozen = set(modes["frozen"])
         for name, parameter in self.parameters().items():
             parameter.requires_grad_(name not in frozen)
+        evaluating = set(modes["eval"])
         for name, module in self.model.named_modules():
             module.training = plain_name(name) not in evaluating
 
     def changed_scratch(self) -> dict[str, torch.Tensor]:
-        """Non-persistent buffers are mostly constants. One that has changed is state."""
-        return {
-            name: buffer
-            for name, buffer in self._scratch().items()
-            if digest(buffer) != self._initial_scratch.get(name)
-        }
+        """The scratch buffers that have changed, and so are state. Most are constants, which need no saving."""
+        initial = self._initial_scratch_digests
+        return {name: buffer for name, buffer in self._scratch().items() if digest(buffer) != initial.get(name)}
 
     def load_scratch(self, buffers: dict[str, torch.Tensor]) -> None:
+        """Restore the `buffers` that `changed_scratch` returned, as far as the model still has them."""
         slots = self._buffer_slots()
         for name in buffers.keys() & slots.keys():
-            self._set_buffer(*slots[name], buffers[name])
+            self._set_buffer(slots[name], buffers[name])
 
     def persistent_slots(self) -> list[Slot]:
-        return [
-            (part, name) for part, name in self._buffer_slots().values() if name not in part._non_persistent_buffers_set
-        ]
+        """Where the buffers live that belong in the state dict."""
+        return [slot for slot in self._buffer_slots().values() if not _is_scratch(slot)]
 
-    def _scratch(self) -> dict[str, torch.Tensor]:
-        return {
-            key: buffer
-            for key, (part, name) in self._buffer_slots().items()
-            if name in part._non_persistent_buffers_set and (buffer := part._buffers[name]) is not None
-        }
+    def _register_late_buffers(self, names: list[str], saved: dict[str, Any]) -> None:
+        """Make an empty slot for each buffer that the loop had added."""
+        modules = self._modules()
+        for name in names:
+            path, _, attribute = name.rpartition(".")
+            if path in modules and not hasattr(modules[path], attribute):
+                modules[path].register_buffer(attribute, None, persistent=name in saved)
+
+    def _load_resized_buffers(self, saved: dict[str, Any]) -> None:
+        """Only a buffer may have grown. A parameter's shape is a setting."""
+        slots = self._buffer_slots()
+        for name, value in saved.items():
+            if name in slots:
+                buffer = getattr(*slots[name])
+                if buffer is None or buffer.shape != value.shape:
+                    self._set_buffer(slots[name], value)
+
+    def _finish_loading(self, saved: dict[str, Any]) -> None:
+        """The tensors are filled already. This is for extra state, and for modules that act on being loaded."""
+        state_dict = self.model.state_dict()
+        for key, value in list(state_dict.items()):
+            name = plain_name(key)
+            stored = saved.get(name, value)
+            is_extra_state = not isinstance(value, torch.Tensor) or key.endswith("_extra_state")
+            if shard := self._shard(key):
+                del state_dict[key]
+                if name in saved and stored is not shard.tensor and tuple(stored.shape) == shard.shape:
+                    self.assign(key, stored)  # It was saved with another dtype.
+            elif is_extra_state or stored.shape == value.shape:
+                state_dict[key] = stored
+        self.model.load_state_dict(state_dict, strict=not self.shards)
+
+    def _shard(self, name: str) -> Shard | None:
+        first_name = self.aliases.get(plain_name(name), "")
+        return self.shards.get(first_name)
+
+    def _frozen_names(self) -> list[str]:
+        return [name for name, parameter in self.parameters().items() if not parameter.requires_grad]
+
+    def _total_size(self, names: list[str] | set[str]) -> int:
+        return sum(self._sizes.get(name, 0) for name in names)
+
+    def _modules(self) -> dict[str, nn.Module]:
+        return {plain_name(path): module for path, module in self.model.named_modules()}
 
     def _buffer_slots(self) -> dict[str, Slot]:
-        modules = self.model.named_modules()
-        return {
-            plain_name(f"{path}.{name}").lstrip("."): (part, name) for path, part in modules for name in part._buffers
-        }
+        slots = {}
+        for path, module in self.model.named_modules():
+            for attribute in module._buffers:
+                name = plain_name(f"{path}.{attribute}").lstrip(".")  # The model's own path is empty.
+                slots[name] = (module, attribute)
+        return slots
 
-    def _set_buffer(self, module: nn.Module, name: str, value: torch.Tensor) -> None:
-        if (buffer := module._buffers[name]) is None:
-            module._buffers[name] = value.to(next(self.model.parameters(), value).device)
+    def _scratch(self) -> dict[str, torch.Tensor]:
+        buffers = {}
+        for name, (module, attribute) in self._buffer_slots().items():
+            buffer = module._buffers[attribute]
+            if buffer is not None and _is_scratch((module, attribute)):
+                buffers[name] = buffer
+        return buffers
+
+    def _set_buffer(self, slot: Slot, value: torch.Tensor) -> None:
+        module, attribute = slot
+        buffer = module._buffers[attribute]
+        if buffer is None:
+            device = next(self.model.parameters(), value).device
+            module._buffers[attribute] = value.to(device)
         else:
             assign(buffer, value)
 
 
-def buffers_in(slots: list[Slot]) -> list[torch.Tensor]:
-    return [buffer for module, name in slots if (buffer := module._buffers[name]) is not None]
+def _is_scratch(slot: Slot) -> bool:
+    module, attribute = slot
+    return attribute in module._non_persistent_buffers_set
