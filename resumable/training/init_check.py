@@ -13,8 +13,8 @@ from resumable.errors import ResumableError
 from resumable.storage.bundle.state_tree import digest
 from resumable.storage.retry import is_storage_fault
 from resumable.training.model_setup import Weights
-from resumable.training.patterns import listed
-from resumable.training.weight_sources import Source, run_stamp
+from resumable.training.patterns import as_list
+from resumable.training.weight_sources import WeightSource, run_stamp
 
 # A run that began without `init=` has the record {}.
 Record = dict[str, Any]
@@ -24,19 +24,24 @@ _STRETCHES = 16
 _STRETCH_LENGTH = 1024
 
 
-def record_of(init: Weights, source: Source) -> Record:
+def record_of(init: Weights, source: WeightSource) -> Record:
     """What a run keeps of its initial weights.
 
     Args:
         init: What the script has asked for.
         source: That source, opened.
     """
-    hashes = {name: [item.shape, digest(_sample(item.load()))] for name, item in sorted(source.tensors.items())}
+    hashes = {}
+    for name, tensor in sorted(source.tensors.items()):
+        sample = _sample(tensor.load())
+        hashes[name] = [tensor.shape, digest(sample)]
     return {"weights": digest(hashes), "choice": _choice(init), "run_stamp": source.run_stamp}
 
 
 def present_record(init: Weights | None, saved: Record | None) -> Record | None:
-    """The record of what `init` gives now; or the saved one if it gives nothing, which a resume does not need.
+    """The record of what `init` gives now.
+
+    If `init` has been removed, or its source is gone, this is the saved record: a resume needs neither.
 
     Args:
         init: What the script asks for now.
@@ -47,12 +52,12 @@ def present_record(init: Weights | None, saved: Record | None) -> Record | None:
     try:
         stamp = run_stamp(init.source, init.which)
         if saved and stamp and stamp == saved["run_stamp"] and _choice(init) == saved["choice"]:
-            return saved  # Opening a bundle would read all of it, to check its checksums.
+            return saved  # Opening the checkpoint would read all of it, to check its checksums.
         return record_of(init, init.open())
     except Exception as error:
-        if not isinstance(error, ResumableError) and not is_storage_fault(error):
-            raise
-        return saved
+        if isinstance(error, ResumableError) or is_storage_fault(error):
+            return saved
+        raise
 
 
 def as_setting(record: Mapping[str, Any]) -> dict[str, Any] | None:
@@ -61,20 +66,26 @@ def as_setting(record: Mapping[str, Any]) -> dict[str, Any] | None:
     Args:
         record: From `record_of`, or empty.
     """
-    return {"the hash of its weights": record["weights"][:16], **record["choice"]} if record else None
+    if not record:
+        return None
+    return {"the hash of its weights": record["weights"][:16], **record["choice"]}
 
 
 def _choice(init: Weights) -> dict[str, Any]:
+    """The options that decide which tensors are taken from the source."""
     return {
-        "include": sorted(listed(init.include)),
-        "exclude": sorted(listed(init.exclude)),
+        "include": sorted(as_list(init.include)),
+        "exclude": sorted(as_list(init.exclude)),
         "rename": dict(init.rename),
         "key": init.key,
     }
 
 
 def _sample(tensor: Any) -> Any:
-    """Stretches, as single values that are spread out would bring the whole file in from the disk."""
+    """The bytes of some stretches of a tensor, or None if it is no ordinary tensor.
+
+    Single values that are spread out would bring the whole file in from the disk.
+    """
     if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or tensor.is_quantized or tensor.is_meta:
         return None
     flat = tensor.detach().reshape(-1)

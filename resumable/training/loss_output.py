@@ -1,4 +1,4 @@
-"""What a loss function returns."""
+"""What a loss function may return, and how each form becomes a mean loss and its weight."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -16,7 +16,22 @@ Number = torch.Tensor | float
 
 @dataclass(frozen=True)
 class Mean:
-    """A metric that is a mean over something other than the loss's weight."""
+    """A metric that is a mean over something other than what the loss is a mean over.
+
+    The run records the weighted mean over all batches and ranks.
+
+    Args:
+        value: The metric's mean in this batch, as one number.
+        weight: How many items that is the mean of. With 0, the batch does not count.
+
+    Example:
+        A loss for each token, beside an accuracy for each sentence:
+
+        >>> token_losses = torch.rand(30)
+        >>> is_correct = torch.tensor([1.0, 0.0, 1.0, 1.0])
+        >>> accuracy = rs.Mean(is_correct.mean(), weight=len(is_correct))
+        >>> output = rs.Output(token_losses.mean(), weight=30, metrics={"sentence_accuracy": accuracy})
+    """
 
     value: Number
     weight: Number
@@ -24,17 +39,50 @@ class Mean:
 
 @dataclass(frozen=True)
 class Sum:
-    """As a metric, a total to add up. As a loss, the sum over `weight` items in place of their mean."""
+    """Marks a loss or a metric as a total, where a mean is otherwise assumed.
+
+    As a metric, it is added up over all batches and ranks. As a loss, it is the sum over the output's `weight` items,
+    and the run divides by that weight.
+
+    Args:
+        value: The total in this batch, as one number. For a loss, it must be a tensor.
+
+    Example:
+        >>> token_losses = torch.rand(30)
+        >>> output = rs.Output(rs.Sum(token_losses.sum()), weight=30, metrics={"tokens": rs.Sum(30)})
+    """
 
     value: Number
 
 
 @dataclass(frozen=True)
 class Output:
-    """A batch's mean loss, and the weight behind it: samples (the default), tokens or frames.
+    """A batch's loss, together with its weight and its metrics.
 
-    `metrics` are means of the same weight, unless given as `Mean` or `Sum`. `predictions` has one entry for each
-    sample, and reaches the `evaluate` function of a validation.
+    Return it from a loss function, or pass it to `step.backward`. A step's gradient is the weighted mean of its
+    batches' gradients. With the right weight, it therefore does not depend on how the step is split into batches.
+
+    Args:
+        loss: The batch's mean loss, as a tensor of one number; or `rs.Sum(total)`.
+        weight: How many items the loss is the mean or the sum of, such as tokens or frames. None is the number of
+            samples in the batch.
+        metrics: Numbers to record, by name. Each is a mean with the loss's weight, unless it is an `rs.Mean` or an
+            `rs.Sum`.
+        predictions: One entry for each sample, for the `evaluate` function of a validation.
+
+    Example:
+        >>> def loss(model, batch):
+        ...     errors = model(batch) - batch.sum(dim=1, keepdim=True)
+        ...     metrics = {"absolute_error": errors.abs().mean(), "values": rs.Sum(batch.numel())}
+        ...     return rs.Output(errors.square().mean(), weight=len(errors), metrics=metrics)
+        >>> with rs.Run("runs/output", seed=1, verbose=False) as run:
+        ...     model, optimizer = run.prepare(nn.Linear(4, 1), lambda model: torch.optim.SGD(model.parameters(), 0.1))
+        ...     for step in run.steps(rs.Loader(torch.rand(8, 4), batch_size=8)):
+        ...         for batch in step:
+        ...             step.backward(loss(model, batch))
+        ...         _ = step.update()
+        >>> rs.read("runs/output").history("train/values")
+        [(1, 32.0)]
     """
 
     loss: torch.Tensor | Sum
@@ -44,13 +92,13 @@ class Output:
     predictions: Sequence[Any] | torch.Tensor | None = None
 
 
-_BARE = Output(Sum(0))  # No metrics, and no predictions.
+_NO_EXTRAS = Output(Sum(0))  # No metrics, and no predictions.
 
 
 def understand(
     result: Any, batch: Any, samples: int, rules: LossRules, model: nn.Module | None = None
 ) -> tuple[torch.Tensor, float, Output]:
-    """The mean loss, its weight and the rest, from anything that a loss function may return.
+    """Bring anything that a loss function may return into one form.
 
     Args:
         result: What the loss function returned.
@@ -58,50 +106,82 @@ def understand(
         samples: The number of samples in the batch, which is the default weight.
         rules: The run's rules for the loss of a Hugging Face output.
         model: The model behind the result, where it is known.
+
+    Returns:
+        The mean loss, its weight, and an `Output` from which to take only the metrics and predictions.
+
+    Raises:
+        ResumableError: The result has no loss, the loss is not one number, or the weight is not a count.
     """
-    if type(result) is torch.Tensor and not result.ndim:
-        return result, samples, _BARE
-    if isinstance(result, Output):
-        output = result
-    elif isinstance(result, torch.Tensor | Sum):
-        output = Output(result)
-    elif isinstance(getattr(result, "loss", None), torch.Tensor):
-        reduction = rules.reduction(result, batch, model)
-        output = Output(Sum(result.loss) if reduction.is_sum else result.loss, reduction.weight)
-    elif isinstance(result, Mapping) and isinstance(result.get("loss"), torch.Tensor):
-        output = Output(result["loss"], result.get("weight"), metrics=_numbers_in(result))
-    elif isinstance(result, tuple) and len(result) == 3 and isinstance(result[1], Mapping):
-        output = Output(result[0], result[2], metrics=_numbers_in(result[1]))
-    else:
-        raise ResumableError(
-            f"The loss function returned a {type(result).__name__}. Return a loss tensor, "
-            "rs.Output(loss, weight=..., metrics=...), (loss, stats, weight), or something that has a loss by name.",
-            kind="bad_loss_result",
-        )
+    if type(result) is torch.Tensor and not result.ndim:  # The most common case is kept fast.
+        return result, samples, _NO_EXTRAS
+    output = result if isinstance(result, Output) else _as_output(result, batch, rules, model)
+
     weight = samples if output.weight is None else scalar("The weight", output.weight)
     if not 0 <= weight < math.inf:
         raise ResumableError(
-            f"The weight is {weight}. It counts samples, tokens or frames: it is finite and from 0.", kind="bad_weight"
+            f"The weight is {weight}, but it must be finite and 0 or greater. Pass the number of samples, tokens or "
+            "frames that the loss is the mean of.",
+            kind="bad_weight",
         )
+
     loss = output.loss.value if isinstance(output.loss, Sum) else output.loss
     if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
         found = f"has shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else f"is a {type(loss).__name__}"
         raise ResumableError(
             f"The loss {found}. It must be a tensor of one number: the mean, or rs.Sum(total).", kind="loss_not_scalar"
         )
-    return loss / (weight or 1) if isinstance(output.loss, Sum) else loss, weight, output
+    if isinstance(output.loss, Sum):
+        loss = loss / (weight or 1)  # A batch with no items counts for nothing, but must not give NaN.
+    return loss, weight, output
 
 
 def scalar(what: str, value: Any) -> float:
+    """One number as a Python float. For a tensor on an accelerator, this waits for it.
+
+    Args:
+        what: What to call the value in the error, such as "The weight".
+        value: A number, or a tensor that holds one.
+
+    Raises:
+        ResumableError: The value is not one number.
+    """
     try:
         return float(value.item() if isinstance(value, torch.Tensor) else value)
     except (TypeError, ValueError, RuntimeError):
         found = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, torch.Tensor) else repr(value)
-        raise ResumableError(f"{what} must be one number, not {found}.", kind="not_one_number") from None
+        raise ResumableError(
+            f"{what} must be one number, not {found}. Reduce several numbers to one, as with .mean() or .sum().",
+            kind="not_one_number",
+        ) from None
 
 
-def _numbers_in(stats: Mapping[str, Any]) -> dict[str, Any]:
-    def is_number(value: Any) -> bool:
-        return value.numel() == 1 if isinstance(value, torch.Tensor) else isinstance(value, int | float | Mean | Sum)
+def _as_output(result: Any, batch: Any, rules: LossRules, model: nn.Module | None) -> Output:
+    if isinstance(result, torch.Tensor | Sum):
+        return Output(result)
+    if isinstance(getattr(result, "loss", None), torch.Tensor):  # As from a Hugging Face model.
+        reduction = rules.reduction(result, batch, model)
+        loss = Sum(result.loss) if reduction.is_sum else result.loss
+        return Output(loss, reduction.weight)
+    if isinstance(result, Mapping) and isinstance(result.get("loss"), torch.Tensor):
+        return Output(result["loss"], result.get("weight"), metrics=_metrics_in(result))
+    if isinstance(result, tuple) and len(result) == 3 and isinstance(result[1], Mapping):
+        loss, stats, weight = result
+        return Output(loss, weight, metrics=_metrics_in(stats))
+    raise ResumableError(
+        f"The loss function returned a {type(result).__name__}. Return a loss tensor, "
+        'rs.Output(loss, weight=..., metrics=...), a tuple (loss, stats, weight), a dict with a "loss", '
+        "or an object with a .loss.",
+        kind="bad_loss_result",
+    )
 
-    return {name: value for name, value in stats.items() if name not in ("loss", "weight") and is_number(value)}
+
+def _metrics_in(stats: Mapping[str, Any]) -> dict[str, Any]:
+    """The entries that are single numbers. Models also return logits and the like, which are passed over."""
+    return {name: value for name, value in stats.items() if name not in ("loss", "weight") and _is_metric(value)}
+
+
+def _is_metric(value: Any) -> bool:
+    if isinstance(value, torch.Tensor):
+        return value.numel() == 1
+    return isinstance(value, int | float | Mean | Sum)

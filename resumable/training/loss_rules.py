@@ -19,9 +19,14 @@ _CONTRASTIVE_OUTPUTS = ("Wav2Vec2ForPreTrainingOutput", "Wav2Vec2ConformerForPre
 
 
 class Reduction(NamedTuple):
-    """How a batch's losses became one number."""
+    """How a batch's losses became one number.
 
-    weight: torch.Tensor | None  # The number of labels or frames. None is one for each sample.
+    Args:
+        weight: The number of labels or frames behind the loss. None is one for each sample.
+        is_sum: Whether the loss is their sum, and not their mean.
+    """
+
+    weight: torch.Tensor | None
     is_sum: bool = False
 
 
@@ -46,15 +51,20 @@ class LossRules:
             result: The model's output.
             batch: What the model was given.
             model: The model, where it is known. Otherwise it is one of the run's.
+
+        Raises:
+            ResumableError: The run's models reduce a CTC loss in different ways, or the batch lacks its labels.
         """
         models = self._models.values() if model is None else [model]
-        kind = type(result).__name__
-        ctc_reductions = _ctc_reductions(models) if kind == _CTC_OUTPUT else set()
-        is_contrastive = kind in _CONTRASTIVE_OUTPUTS
+        output_class = type(result).__name__
+        ctc_reductions = _ctc_reductions(models) if output_class == _CTC_OUTPUT else set()
+        is_contrastive = output_class in _CONTRASTIVE_OUTPUTS
+
         if self.version == FIRST_RULES:
             if "sum" in ctc_reductions or is_contrastive:
                 self._warn_once()
             return Reduction(_label_count(result, batch))
+
         if len(ctc_reductions) > 1:
             raise ResumableError(
                 f"The models' ctc_loss_reduction values are {sorted(ctc_reductions)}, so this loss may be either. "
@@ -65,7 +75,8 @@ class LossRules:
             # CTC's "mean" divides each sample's loss by its number of labels, and then averages over the samples.
             return Reduction(None, is_sum="sum" in ctc_reductions)
         if is_contrastive:
-            return Reduction(_entry(batch, "mask_time_indices").count_nonzero(), is_sum=True)
+            masked_frames = _batch_entry(batch, "mask_time_indices").count_nonzero()
+            return Reduction(masked_frames, is_sum=True)
         return Reduction(_label_count(result, batch))
 
     def _warn_once(self) -> None:
@@ -81,25 +92,33 @@ class LossRules:
 
 
 def _ctc_reductions(models: Iterable[nn.Module]) -> set[str]:
-    configs = (getattr(module, "config", None) for model in models for module in model.modules())
-    reductions = (getattr(config, "ctc_loss_reduction", None) for config in configs)
-    return {reduction for reduction in reductions if isinstance(reduction, str)}
+    """The `ctc_loss_reduction` of each config in the models, also of a model that another module wraps."""
+    reductions = set()
+    for model in models:
+        for module in model.modules():
+            config = getattr(module, "config", None)
+            reduction = getattr(config, "ctc_loss_reduction", None)
+            if isinstance(reduction, str):
+                reductions.add(reduction)
+    return reductions
 
 
 def _label_count(result: Any, batch: Any) -> torch.Tensor | None:
     """How many labels the loss is the mean of; None where that is one for each sample."""
     logits = getattr(result, "logits", None)
     if logits is not None and logits.ndim < 3:
-        return None
-    labels = _entry(batch, "labels")
-    if labels.is_floating_point() or (logits is not None and logits.shape[:2] != labels.shape):
-        return None
+        return None  # One prediction for each sample, as in classification.
+    labels = _batch_entry(batch, "labels")
+    if labels.is_floating_point():
+        return None  # Regression targets, and not tokens.
+    if logits is not None and logits.shape[:2] != labels.shape:
+        return None  # Not one label for each position.
     if "CausalLM" in type(result).__name__:
         labels = labels[..., 1:]  # Each label is predicted from the position before it, so the first never is.
     return (labels != _IGNORED_LABEL).sum()
 
 
-def _entry(batch: Any, name: str) -> torch.Tensor:
+def _batch_entry(batch: Any, name: str) -> torch.Tensor:
     entry = batch.get(name) if isinstance(batch, Mapping) else None
     if entry is None:
         raise ResumableError(

@@ -1,4 +1,8 @@
-"""Choosing tensors by name."""
+"""Choosing tensors by name.
+
+A pattern is the name of a tensor or of a module, in which `*` stands for anything. A module's name chooses all the
+tensors inside it, so "encoder" matches "encoder.0.weight".
+"""
 
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
@@ -7,19 +11,33 @@ from resumable.errors import ResumableError
 
 Patterns = str | Iterable[str]
 
+_NAMES_SHOWN = 4
 
-def listed(patterns: Patterns) -> list[str]:
+
+def as_list(patterns: Patterns) -> list[str]:
     """One pattern or several, as a list."""
     return [patterns] if isinstance(patterns, str) else list(patterns)
 
 
-def matching(names: Iterable[str], patterns: Patterns, use: str) -> set[str]:
-    """A pattern is a tensor's or a module's name, with `*` for anything. One that matches nothing is an error."""
-    known, chosen = list(names), set[str]()
-    for pattern in listed(patterns):
-        if not (found := [name for name in known if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")]):
+def matching(names: Iterable[str], patterns: Patterns, option: str) -> set[str]:
+    """The names that match at least one of the patterns.
+
+    Args:
+        names: The names to choose from.
+        patterns: One pattern or several.
+        option: The argument in which the user gave the patterns, such as "freeze", for the error.
+
+    Raises:
+        ResumableError: A pattern matches nothing, which is usually a typing mistake.
+    """
+    known = list(names)
+    chosen: set[str] = set()
+    for pattern in as_list(patterns):
+        found = [name for name in known if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")]
+        if not found:
             raise ResumableError(
-                f"{use} pattern {pattern!r} matches nothing. The names are like {', '.join(known[:4])}.",
+                f"The {option} pattern {pattern!r} matches nothing. The names are like "
+                f"{', '.join(known[:_NAMES_SHOWN])}. Write the name of a tensor or a module, with * for any part.",
                 kind="pattern_matches_nothing",
             )
         chosen.update(found)

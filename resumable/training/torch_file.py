@@ -12,6 +12,7 @@ import torch
 _OLD_FORMAT_PICKLES = 4
 # Pickles name these modules as Python 2 did.
 _RENAMED_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
+# A class whose name ends like this, such as AttrDict or the CfgNode of yacs, is taken for a kind of dict.
 _MAPPING_ENDINGS = ("dict", "cfgnode")
 
 
@@ -42,19 +43,24 @@ def load_torch_file(path: Path) -> Any:
     """
     is_zip = zipfile.is_zipfile(path)
     names = torch.serialization.get_unsafe_globals_in_checkpoint(path) if is_zip else _globals_in_old_format(path)
-    stand_ins: list[Any] = [
-        (_IgnoredMapping if name.lower().endswith(_MAPPING_ENDINGS) else Ignored, name) for name in names
-    ]
+    stand_ins: list[Any] = [(_stand_in_for(name), name) for name in names]
     with torch.serialization.safe_globals(stand_ins):  # torch prefers what it allows by default to these.
         return torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
 
 
+def _stand_in_for(class_name: str) -> type:
+    is_mapping = class_name.lower().endswith(_MAPPING_ENDINGS)
+    return _IgnoredMapping if is_mapping else Ignored
+
+
 def _globals_in_old_format(path: Path) -> list[str]:
+    """The full names of the classes and functions that the file refers to, found without unpickling it."""
     names = set()
     with path.open("rb") as file:
         for _ in range(_OLD_FORMAT_PICKLES):
             for operation, argument, _position in pickletools.genops(file):
                 if operation.name == "GLOBAL":
                     module, _space, name = str(argument).partition(" ")
-                    names.add(f"{_RENAMED_MODULES.get(module, module)}.{name}")
+                    module = _RENAMED_MODULES.get(module, module)
+                    names.add(f"{module}.{name}")
     return sorted(names)
