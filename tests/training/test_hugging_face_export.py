@@ -10,6 +10,7 @@ from torch.nn.utils import parametrizations, prune
 
 import resumable as rs
 from resumable.tools.cli.export import export
+from resumable.training.hugging_face import conversion
 from resumable.training.hugging_face.layout import layout_of
 from resumable.training.hugging_face.pruning import apply_masks
 
@@ -168,6 +169,17 @@ def test_layers_that_the_config_does_not_describe_are_refused(tmp_path, naming):
     CHANGES[naming](model)
     train(tmp_path, model)
     assert_refused(tmp_path, "model_differs_from_config", naming)
+
+
+@pytest.mark.slow
+def test_a_model_with_infinity_in_its_config_can_be_checked():
+    import transformers
+
+    with torch.device("meta"):
+        model = transformers.Mamba2ForCausalLM(transformers.Mamba2Config(num_hidden_layers=1))
+    rebuilt = conversion.empty_model(layout_of(model, set()).describe()["config"])
+    assert rebuilt.config.time_step_limit[1] == float("inf")
+    assert conversion.differences(model.state_dict(), rebuilt) == []
 
 
 @pytest.mark.slow

@@ -5,6 +5,8 @@ it saves. Its own code does the work here.
 """
 
 import copy
+import json
+import tempfile
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,7 +26,11 @@ def empty_model(config: Mapping[str, Any]) -> Any:
     import transformers
 
     model_class = getattr(transformers, config["architectures"][0])
-    model_config = model_class.config_class.from_dict(copy.deepcopy(config))
+    # Through a file, as only then does transformers decode its own spelling of values such as infinity.
+    with tempfile.NamedTemporaryFile("w") as file:
+        json.dump(config, file)
+        file.flush()
+        model_config = model_class.config_class.from_json_file(file.name)
     with torch.device("meta"):
         return model_class(model_config)
 
