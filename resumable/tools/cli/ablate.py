@@ -1,4 +1,4 @@
-"""`resumable ablate`"""
+"""`resumable ablate`: run a study's variants over seeds."""
 
 import contextlib
 from pathlib import Path
@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from resumable.errors import ResumableError
+from resumable.storage.secrets import Redactor
 from resumable.terminal_text import printable
 
 
@@ -20,7 +21,7 @@ def ablate(
     threads: Annotated[int | None, typer.Option(min=1, help="Of each cell, for the study's whole life.")] = None,
     gpus: Annotated[int | None, typer.Option(min=0, help="Of each cell: by default 1 if there are any here.")] = None,
     fork: Annotated[str | None, typer.Option(help="Fork each cell from this run. It may hold {seed}.")] = None,
-    fork_at: Annotated[str, typer.Option(help='The bundle to fork from: "last", "best", or a step.')] = "last",
+    fork_at: Annotated[str, typer.Option(help='The checkpoint to fork from: "last", "best", or a step.')] = "last",
     slurm: Annotated[bool, typer.Option("--slurm", help="Submit the cells as an array.")] = False,
     sbatch: Annotated[list[str] | None, typer.Option(help="An option for Slurm, such as partition=gpu.")] = None,
     wait: Annotated[bool, typer.Option(help="Wait for Slurm's jobs to end.")] = True,
@@ -30,15 +31,29 @@ def ablate(
     from resumable.tools.study.folder import Study
 
     if "://" in study:
-        raise ResumableError("A study's folder is on a file system, and not a URL.", kind="study_in_object_store")
+        raise ResumableError(
+            f"A study's folder is on a file system, and not a URL such as {Redactor(None).value(study)}. "
+            "Name a local folder, or one that the cluster shares.",
+            kind="study_in_object_store",
+        )
     if vary and variants:
-        raise ResumableError("Give either --vary or --variants.", kind="conflicting_options")
+        raise ResumableError(
+            f"Give either --vary or --variants, not both. To combine them, list every variant in {variants}.",
+            kind="conflicting_options",
+        )
     if (sbatch or not wait) and not slurm:
-        raise ResumableError("--sbatch and --no-wait go with --slurm.", kind="conflicting_options")
+        raise ResumableError(
+            "--sbatch and --no-wait go with --slurm. Add --slurm, or leave them out to run on this machine.",
+            kind="conflicting_options",
+        )
     if fork_at != "last" and not fork:
-        raise ResumableError("--fork-at goes with --fork.", kind="conflicting_options")
+        raise ResumableError(
+            f"--fork-at goes with --fork. Add --fork RUN, to say which run has the checkpoint {fork_at!r}.",
+            kind="conflicting_options",
+        )
+
     path = Path(study).expanduser()
-    wanted = Study(
+    typed = Study(
         path=path,
         command=command,
         variants=design.read_variants(variants) if variants else design.grid(vary or []),
@@ -48,8 +63,10 @@ def ablate(
         fork_at=fork_at,
     )
     if slurm:
-        raise typer.Exit(launch.run_on_slurm(wanted, jobs, gpus, sbatch or [], wait, _say))
-    raise typer.Exit(launch.run_here(wanted, jobs or 1, gpus, _say))
+        exit_code = launch.run_on_slurm(typed, jobs, gpus, sbatch or [], wait, _say)
+    else:
+        exit_code = launch.run_here(typed, jobs or 1, gpus, _say)
+    raise typer.Exit(exit_code)
 
 
 def _say(text: str) -> None:

@@ -1,76 +1,42 @@
-"""A report's figures."""
+"""A report's three figures: the estimates, the training curves, and the timeline of preemptions."""
 
-import contextlib
 import io
 import math
-import warnings
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from resumable.errors import ResumableError
-from resumable.terminal_text import printable
-from resumable.tools.study.analysis import Report, Row
+from resumable.tools.study.analysis import Report
+from resumable.tools.study.comparison import Row
+from resumable.tools.study.plot_style import COLOUR_COUNT, FIGURE_WIDTH, label, styled, variant_colour
 from resumable.tools.study.results import FINISHED, Result
 from resumable.tools.study.stats import Estimate, critical_t
 
-MOST_CURVES = 10  # As many as there are colours.
-_MOST_POINTS, _LONGEST_LABEL, _WIDTH = 250, 40, 10.0
-_STYLE: Any = {
-    "text.parse_math": False,  # A $ in a name is a dollar.
-    "svg.fonttype": "none",
-    "svg.hashsalt": "resumable",  # The same report gives the same file.
-    "font.size": 10,
-    "axes.titlesize": 10.5,
-    "axes.titlelocation": "left",
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.axisbelow": True,
-    "axes.formatter.useoffset": False,
-    "grid.color": "#e6e6e6",
-    "figure.constrained_layout.use": True,
-}
+MOST_CURVES = COLOUR_COUNT
+_MOST_POINTS = 250  # On one curve.
+_LEGEND_CHARACTERS = 110  # That fit on one line.
 
-Curve = dict[int, float]
+Curve = dict[int, float]  # By step.
 
 
 @dataclass(frozen=True)
 class Break:
-    step: int  # That the next start went on from.
-    was_saved: bool  # By a preemption. Otherwise the run was killed or failed, and went back to a bundle.
+    """A place where a run was interrupted.
 
+    Args:
+        step: The step that the next start went on from.
+        was_saved: Whether it was preempted, and saved. Otherwise it was killed or failed, and lost some steps.
+    """
 
-def breaks(result: Result) -> list[Break]:
-    # A fork's ledger begins with its parent's starts, up to the one that wrote the bundle.
-    inherited = result.parent.get("start", 0)
-    starts = [start for start in result.starts if start["start"] > inherited]
-    stops = [start["stop"] or {} for start in starts]
-    steps = [start["progress"]["step"] for start in starts[1:]] + [result.progress.step]
-    return [
-        Break(step, stop.get("status") == "preempted")
-        for stop, step in zip(stops[:-1] if result.state == "running" else stops, steps, strict=False)
-        if stop.get("status") not in (*FINISHED, "pruned")
-    ]
-
-
-@contextlib.contextmanager
-def styled() -> Iterator[None]:
-    """Around both making a figure and writing it."""
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # A browser draws an SVG's text with its own fonts.
-        yield
-
-
-def svg(figure: Figure) -> str:
-    figure.savefig(text := io.StringIO(), format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"]))
-    return text.getvalue()[text.getvalue().index("<svg") :]
+    step: int
+    was_saved: bool
 
 
 def image(report: Report, path: Path) -> bytes:
@@ -80,38 +46,54 @@ def image(report: Report, path: Path) -> bytes:
         report: What to draw.
         path: The file that it is for, whose ending chooses the format.
     """
-    form = path.suffix.lower().removeprefix(".")
-    if form not in ("svg", "png", "pdf"):
-        raise ResumableError(f"--plot writes .svg, .png or .pdf; not {path.name}.", kind="unknown_format")
+    file_format = path.suffix.lower().removeprefix(".")
+    if file_format not in ("svg", "png", "pdf"):
+        raise ResumableError(
+            f"--plot writes .svg, .png or .pdf, but got {path.name}. Use one of these endings.", kind="unknown_format"
+        )
+    metadata = {"Date": None} if file_format == "svg" else None
     content = io.BytesIO()
     with styled():
         figure = estimates(report, list(report.tables))
-        figure.savefig(content, format=form, dpi=130, metadata={"Date": None} if form == "svg" else None)
+        figure.savefig(content, format=file_format, dpi=130, metadata=metadata)
     return content.getvalue()
 
 
 def estimates(report: Report, metrics: list[str]) -> Figure:
-    """For each metric, each seed's value and its difference from the baseline, with their means and intervals."""
-    count = len(report.tables[metrics[0]])
-    figure = Figure((_WIDTH, len(metrics) * (0.9 + 0.36 * count)))
-    grid = figure.subplots(len(metrics), min(count, 2), sharey=True, squeeze=False)
-    for metric, (values, *differences) in zip(metrics, grid, strict=True):
-        rows: list[Row] = report.tables[metric]
-        values.set_title(f"{_label(metric)}: seeds, mean and {report.confidence * 100:g}% interval")
-        values.set_yticks(range(count), [_label(row.variant) for row in rows])
-        values.set_ylim(count - 0.4, -0.6)
-        for index, row in enumerate(rows):
-            _draw_estimate(values, index, list(row.values.values()), row.estimate)
-        for axes in differences:
-            axes.set_title(f"Paired difference from {_label(rows[0].variant)}")
-            axes.axvline(0, color="#444444", linewidth=0.8)
-            for index, row in enumerate(rows):
-                _draw_estimate(axes, index, list(row.differences.values()), row.difference or Estimate(0))
+    """Draw each seed's value and its difference from the baseline, with their means and intervals.
+
+    Args:
+        report: What to draw.
+        metrics: The metrics that get a row of panels each.
+    """
+    variant_count = len(report.tables[metrics[0]])
+    figure = Figure((FIGURE_WIDTH, len(metrics) * (0.9 + 0.36 * variant_count)))
+    has_differences = variant_count > 1
+    grid = figure.subplots(len(metrics), 2 if has_differences else 1, sharey=True, squeeze=False)
+    for metric, panels in zip(metrics, grid, strict=True):
+        panels[0].set_title(f"{label(metric)}: seeds, mean and {report.confidence * 100:g}% interval")
+        _draw_values(panels[0], report.tables[metric])
+        if has_differences:
+            _draw_differences(panels[1], report.tables[metric])
     return figure
 
 
+def _draw_values(axes: Axes, rows: list[Row]) -> None:
+    axes.set_yticks(range(len(rows)), [label(row.variant) for row in rows])
+    axes.set_ylim(len(rows) - 0.4, -0.6)  # The baseline is at the top.
+    for index, row in enumerate(rows):
+        _draw_estimate(axes, index, list(row.values.values()), row.estimate)
+
+
+def _draw_differences(axes: Axes, rows: list[Row]) -> None:
+    axes.set_title(f"Paired difference from {label(rows[0].variant)}")
+    axes.axvline(0, color="#444444", linewidth=0.8)
+    for index, row in enumerate(rows):
+        _draw_estimate(axes, index, list(row.differences.values()), row.difference or Estimate(0))
+
+
 def _draw_estimate(axes: Axes, index: int, values: list[float], estimate: Estimate) -> None:
-    colour = f"C{index % MOST_CURVES}"
+    colour = variant_colour(index)
     axes.grid(True, axis="x")
     axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
     axes.plot(values, [index + 0.25] * len(values), "o", color=colour, alpha=0.45, markersize=4, markeredgewidth=0)
@@ -122,76 +104,133 @@ def _draw_estimate(axes: Axes, index: int, values: list[float], estimate: Estima
 
 
 def curves(report: Report) -> Figure | None:
-    """The mean of each variant's finished runs, with its interval as a band, as far as all of them went."""
-    finished = [result for result in report.results if result.state in FINISHED]
+    """Draw the mean curve of each variant's finished runs, as far as all of them went, with its interval as a band.
+
+    Args:
+        report: What to draw. Without a finished run that has a curve, the result is None.
+    """
     variants = list(dict.fromkeys(result.variant for result in report.results))[:MOST_CURVES]
-    monitors = [result.settings["monitor"] for result in finished[:1]]
-    tags = list(dict.fromkeys(["train/loss", *monitors, *report.tables]))
-    width = math.ceil(max((result.progress.step for result in finished), default=1) / _MOST_POINTS) or 1
-    drawn: dict[str, dict[str, list[Curve]]] = {tag: {} for tag in tags}
-    for result in finished:
-        if result.view and result.variant in variants:
-            for tag, history in result.view.histories(tags).items():
-                if len(history) > 1:
-                    drawn[tag].setdefault(result.variant, []).append(thinned(history, width))
-    if not (tags := [tag for tag in tags if drawn[tag]]):
+    curves_by_tag = _read_curves(report, variants)
+    if not curves_by_tag:
         return None
-    columns = min(2, len(tags))
-    figure = Figure((_WIDTH, 3.1 * math.ceil(len(tags) / columns) + 0.25 * math.ceil(len(variants) / 3)))
-    handles = {}
-    for place, tag in enumerate(tags, 1):
-        axes = figure.add_subplot(math.ceil(len(tags) / columns), columns, place, title=_label(tag), xlabel="step")
+    columns = min(2, len(curves_by_tag))
+    rows = math.ceil(len(curves_by_tag) / columns)
+    figure = Figure((FIGURE_WIDTH, 3.1 * rows + 0.25 * math.ceil(len(variants) / 3)))
+    lines: dict[str, Line2D] = {}
+    for place, (tag, curves_by_variant) in enumerate(curves_by_tag.items(), start=1):
+        axes = figure.add_subplot(rows, columns, place, title=label(tag), xlabel="step")
         axes.grid(True)
-        for variant, runs in drawn[tag].items():
+        for variant, runs in curves_by_variant.items():
             steps, mean, margin = band(runs, report.confidence)
-            colour = f"C{variants.index(variant)}"
-            (handles[variant],) = axes.plot(steps, mean, color=colour, linewidth=1.3)
+            colour = variant_colour(variants.index(variant))
+            lines[variant] = axes.plot(steps, mean, color=colour, linewidth=1.3)[0]
             axes.fill_between(steps, mean - margin, mean + margin, color=colour, alpha=0.15, linewidth=0)
-    labels = ["\N{ZERO WIDTH SPACE}" + _label(name) for name in handles]  # Legends drop a name that starts with _.
-    ncols = max(1, min(5, 110 // (5 + max(map(len, labels)))))
-    figure.legend(handles.values(), labels, loc="outside lower center", ncols=ncols, frameon=False)
+
+    labels = ["\N{ZERO WIDTH SPACE}" + label(variant) for variant in lines]  # Legends drop a name that starts with _.
+    entry_width = 5 + max(map(len, labels))
+    legend_columns = max(1, min(5, _LEGEND_CHARACTERS // entry_width))
+    figure.legend(lines.values(), labels, loc="outside lower center", ncols=legend_columns, frameon=False)
     return figure
 
 
+def _read_curves(report: Report, variants: list[str]) -> dict[str, dict[str, list[Curve]]]:
+    """By tag and variant, the curve of each finished run. Tags without any curve are left out."""
+    finished = [result for result in report.results if result.is_finished]
+    if not finished:
+        return {}
+    tags = list(dict.fromkeys(["train/loss", finished[0].settings["monitor"], *report.tables]))
+    longest = max(result.progress.step for result in finished)
+    steps_per_point = max(1, math.ceil(longest / _MOST_POINTS))
+    found: dict[str, dict[str, list[Curve]]] = {tag: {} for tag in tags}
+    for result in finished:
+        if not result.view or result.variant not in variants:
+            continue
+        for tag, history in result.view.histories(tags).items():
+            if len(history) > 1:
+                found[tag].setdefault(result.variant, []).append(thinned(history, steps_per_point))
+    return {tag: by_variant for tag, by_variant in found.items() if by_variant}
+
+
 def thinned(history: list[tuple[int, float]], width: int) -> Curve:
-    """The mean of each stretch of `width` steps, at its last step."""
+    """Replace each stretch of steps by its mean, placed at the stretch's last step.
+
+    Args:
+        history: Pairs of step and value, in order.
+        width: How many steps make a stretch.
+    """
     steps, values = np.array(history).T
-    firsts = np.flatnonzero(np.diff((steps - 1) // width, prepend=-2))
-    ends = np.append(firsts[1:], len(steps))
-    means = np.add.reduceat(values, firsts) / (ends - firsts)
-    return dict(zip(steps[ends - 1].astype(int).tolist(), means.tolist(), strict=True))
+    stretch_numbers = (steps - 1) // width
+    # Step 0 is in stretch -1, so with -2 before it the first point always begins a stretch.
+    begins = np.flatnonzero(np.diff(stretch_numbers, prepend=-2))
+    ends = np.append(begins[1:], len(steps))
+    means = np.add.reduceat(values, begins) / (ends - begins)
+    last_steps = steps[ends - 1].astype(int)
+    return dict(zip(last_steps.tolist(), means.tolist(), strict=True))
 
 
 def band(runs: list[Curve], confidence: float) -> tuple[list[int], Any, Any]:
-    """The steps that all runs have, and at each the mean and its interval's half-width."""
+    """The steps that all runs have, and two arrays: the mean at each, and the half-width of its interval.
+
+    Args:
+        runs: The curves of one variant.
+        confidence: The level of the interval, such as 0.95.
+    """
     steps = sorted(set(runs[0]).intersection(*runs))
     values = np.array([[run[step] for step in steps] for run in runs])
     if len(runs) < 2:
         return steps, values[0], np.zeros(len(steps))
-    return steps, values.mean(0), critical_t(len(runs), confidence) * values.std(0, ddof=1) / math.sqrt(len(runs))
+    margin = critical_t(len(runs), confidence) * values.std(0, ddof=1) / math.sqrt(len(runs))
+    return steps, values.mean(0), margin
 
 
 def timeline(report: Report) -> Figure | None:
-    """Where each run that had a break was preempted or killed."""
-    if not (broken := [(result, found) for result in report.results if (found := breaks(result))]):
+    """Draw where each run was preempted or killed.
+
+    Args:
+        report: What to draw. If no run was interrupted, the result is None.
+    """
+    interrupted = [result for result in report.results if breaks(result)]
+    if not interrupted:
         return None
-    figure = Figure((_WIDTH, 1.1 + 0.2 * len(broken)))
-    axes = figure.add_subplot(xlabel="step", ylim=(len(broken) - 0.3, -0.7))
-    axes.hlines(range(len(broken)), 0, [result.progress.step for result, _ in broken], color="#d5d9de", linewidth=4)
-    for saved, marker, colour, label in (
-        (True, "o", "#22577a", "preempted"),
-        (False, "X", "#c1121f", "killed or failed"),
-    ):
-        points = [(one.step, row) for row, (_, found) in enumerate(broken) for one in found if one.was_saved == saved]
-        if points:
-            axes.plot(*zip(*points, strict=True), marker, color=colour, markersize=5, label=label)
-    axes.set_yticks(
-        range(len(broken)), [f"{_label(r.variant)}, seed {_label(r.seed)}" for r, _ in broken], fontsize=8.5
-    )
+    rows = range(len(interrupted))
+    figure = Figure((FIGURE_WIDTH, 1.1 + 0.2 * len(rows)))
+    axes = figure.add_subplot(xlabel="step", ylim=(len(rows) - 0.3, -0.7))
+    axes.hlines(rows, 0, [result.progress.step for result in interrupted], color="#d5d9de", linewidth=4)
+    _mark_breaks(axes, interrupted, was_saved=True, marker="o", colour="#22577a", name="preempted")
+    _mark_breaks(axes, interrupted, was_saved=False, marker="X", colour="#c1121f", name="killed or failed")
+    names = [f"{label(result.variant)}, seed {label(result.seed)}" for result in interrupted]
+    axes.set_yticks(rows, names, fontsize=8.5)
     figure.legend(loc="outside upper right", ncols=2, frameon=False)
     return figure
 
 
-def _label(name: str) -> str:
-    text, half = printable(name), _LONGEST_LABEL // 2
-    return text if len(text) <= _LONGEST_LABEL else f"{text[: half - 1]}\N{HORIZONTAL ELLIPSIS}{text[-half:]}"
+def _mark_breaks(axes: Axes, results: list[Result], *, was_saved: bool, marker: str, colour: str, name: str) -> None:
+    steps = []
+    rows = []
+    for row, result in enumerate(results):
+        for found in breaks(result):
+            if found.was_saved == was_saved:
+                steps.append(found.step)
+                rows.append(row)
+    if steps:
+        axes.plot(steps, rows, marker, color=colour, markersize=5, label=name)
+
+
+def breaks(result: Result) -> list[Break]:
+    """Where a run was interrupted, in order.
+
+    Args:
+        result: The run.
+    """
+    # A fork's ledger begins with its parent's starts, up to the one that wrote the checkpoint.
+    last_inherited = result.parent.get("start", 0)
+    starts = [start for start in result.starts if start["start"] > last_inherited]
+    found = []
+    for index, start in enumerate(starts):
+        is_latest = index == len(starts) - 1
+        status = (start["stop"] or {}).get("status")
+        if status in (*FINISHED, "pruned") or (is_latest and result.state == "running"):
+            continue
+        step = result.progress.step if is_latest else starts[index + 1]["progress"]["step"]
+        found.append(Break(step, was_saved=status == "preempted"))
+    return found

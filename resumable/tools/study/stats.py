@@ -10,7 +10,19 @@ from scipy import special
 
 @dataclass(frozen=True)
 class Estimate:
-    """A sample's mean and standard deviation, each with its interval. What the sample cannot give is None."""
+    """A sample's mean and standard deviation, each with its interval. What the sample cannot give is None.
+
+    The fields' names are the keys of a JSON report, and the columns of a CSV report.
+
+    Args:
+        n: The sample's size.
+        mean: Its mean.
+        sd: Its standard deviation, with n - 1 degrees of freedom.
+        low: The lower end of the mean's confidence interval.
+        high: The upper end.
+        sd_low: The lower end of the standard deviation's confidence interval.
+        sd_high: The upper end.
+    """
 
     n: int
     mean: float | None = None
@@ -22,40 +34,74 @@ class Estimate:
 
     @property
     def p(self) -> float | None:
-        """Two-sided, for a true mean of zero."""
+        """The two-sided p-value for a true mean of zero. A sample without spread has none."""
         if self.mean is None or not self.sd:
             return None
-        return 2 * float(special.stdtr(self.n - 1, -abs(self.mean) / self.sd * math.sqrt(self.n)))
+        t_statistic = abs(self.mean) / self.sd * math.sqrt(self.n)
+        return 2 * float(special.stdtr(self.n - 1, -t_statistic))
 
 
 def estimate(values: Sequence[float], confidence: float, resolution: float = 0.0) -> Estimate:
-    """Values that lie within `resolution` of each other count as equal."""
-    if len(values) < 2:
-        return Estimate(len(values), values[0] if values else None)
-    n, mean = len(values), statistics.mean(values)
+    """Estimate the mean and standard deviation of what a sample was drawn from, taking that to be normal.
+
+    Args:
+        values: The sample.
+        confidence: The level of the intervals, such as 0.95.
+        resolution: Values that lie within this of each other count as equal.
+    """
+    n = len(values)
+    if n == 0:
+        return Estimate(n)
+    if n == 1:
+        return Estimate(n, mean=values[0])
+    mean = statistics.mean(values)
     if max(values) - min(values) <= resolution:
         # A few equal values, as of an accuracy, do not show that there is no spread. A width of zero would say so.
-        return Estimate(n, mean, 0.0)
-    sd, tail = statistics.stdev(values), (1 - confidence) / 2
+        return Estimate(n, mean, sd=0.0)
+
+    sd = statistics.stdev(values)
     margin = critical_t(n, confidence) * sd / math.sqrt(n)
-    sd_low, sd_high = (sd * math.sqrt((n - 1) / special.chdtri(n - 1, above)) for above in (tail, 1 - tail))
-    return Estimate(n, mean, sd, mean - margin, mean + margin, sd_low, sd_high)
+    tail = (1 - confidence) / 2
+    # chdtri gives the value that a chi-squared variable exceeds with that probability.
+    sd_low = sd * math.sqrt((n - 1) / special.chdtri(n - 1, tail))
+    sd_high = sd * math.sqrt((n - 1) / special.chdtri(n - 1, 1 - tail))
+    return Estimate(n, mean, sd, low=mean - margin, high=mean + margin, sd_low=sd_low, sd_high=sd_high)
 
 
 def paired(pairs: Sequence[tuple[float, float]], confidence: float) -> Estimate:
-    """Of each (value, baseline's value), the difference."""
+    """Estimate the difference within pairs, as a paired t-test does.
+
+    Args:
+        pairs: For each seed, a variant's value and the baseline's.
+        confidence: The level of the intervals, such as 0.95.
+    """
     # 0.3 - 0.2 and 0.2 - 0.1 differ by rounding alone, which must not pass for a tiny spread and a certain result.
-    resolution = 4 * math.ulp(max((abs(value) for pair in pairs for value in pair), default=0.0))
-    return estimate([value - base for value, base in pairs], confidence, resolution)
+    largest = max((abs(value) for pair in pairs for value in pair), default=0.0)
+    differences = [value - baseline for value, baseline in pairs]
+    return estimate(differences, confidence, resolution=4 * math.ulp(largest))
 
 
 def critical_t(n: int, confidence: float) -> float:
+    """How many standard errors a mean's interval reaches to each side.
+
+    Args:
+        n: The sample's size.
+        confidence: The level of the interval, such as 0.95.
+    """
     return float(special.stdtrit(n - 1, (1 + confidence) / 2))
 
 
 def holm(p_values: Sequence[float | None]) -> list[float | None]:
-    """Corrected for being one of so many. A comparison that gave no p still counts as one."""
-    corrected, floor = list(p_values), 0.0
-    for rank, (p, index) in enumerate(sorted((p, index) for index, p in enumerate(p_values) if p is not None)):
-        corrected[index] = floor = max(floor, min(1.0, p * (len(p_values) - rank)))
+    """Correct each p-value for being one of so many, by Holm's method. The order stays.
+
+    Args:
+        p_values: One for each comparison. A comparison that gave None keeps it, and still counts as one.
+    """
+    smallest_first = sorted((p, index) for index, p in enumerate(p_values) if p is not None)
+    corrected = list(p_values)
+    largest_so_far = 0.0
+    for rank, (p, index) in enumerate(smallest_first):
+        remaining = len(p_values) - rank
+        largest_so_far = max(largest_so_far, min(1.0, p * remaining))
+        corrected[index] = largest_so_far
     return corrected
