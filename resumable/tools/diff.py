@@ -1,4 +1,4 @@
-"""Where two runs part: in what they were given, at which step, and in which tensors."""
+"""`rs.diff`: how two runs differ in what they were given, at which step they part, and in which tensors."""
 
 import itertools
 import math
@@ -14,12 +14,19 @@ from resumable.history.run_view import RunView, read
 from resumable.storage.bundle.index import CheckpointId
 from resumable.storage.plain_values import flatten
 
-# (in the first run, in the second). None stands for what a run lacks.
+# By name: (the value in the first run, the value in the second). None stands for what a run lacks.
 Pairs = dict[str, tuple[Any, Any]]
 
 
 class Gap(NamedTuple):
-    """Between two tensors. `relative` is the norm of their difference over the larger of their norms."""
+    """How far apart two tensors of the same shape are.
+
+    Args:
+        differing: How many elements differ in any bit.
+        elements: How many elements each tensor has.
+        largest: The largest absolute difference between two elements.
+        relative: The norm of the tensors' difference, divided by the larger of their norms.
+    """
 
     differing: int
     elements: int
@@ -29,22 +36,40 @@ class Gap(NamedTuple):
 
 @dataclass
 class Difference:
+    """What `rs.diff` found. See there for an example.
+
+    The dicts hold only what differs. Apart from `tensors`, each maps a name to a pair: the value in the first run and
+    the value in the second, with None for what a run lacks.
+
+    Args:
+        settings: The settings that a resume compares, such as "optimizer.lr", as of each run's latest start.
+        code: The git commit, and the hashes of source files that both runs have imported.
+        environment: Versions, hardware, ranks, threads and engine.
+        steps: How many steps each run has finished.
+        parts_at: The first step that both runs have taken with different results, or None if there is none.
+        values: The metrics that differ at the step `parts_at`.
+        bundle_steps: The steps of the two checkpoints that were compared, or None if there were none to compare.
+        tensors: A `Gap` for each tensor that differs between these checkpoints, furthest apart first.
+        state: What else differs between these checkpoints, such as counters and learning rates.
+        tensors_compared: How many tensors were compared.
+    """
+
     settings: Pairs
     code: Pairs
     environment: Pairs
-    steps: tuple[int, int]  # That each has finished.
-    parts_at: int | None  # The first step that both have taken with other results.
-    values: Pairs  # Those that differ at that step.
-    bundle_steps: tuple[int, int] | None = None  # Of the bundles that were compared.
-    tensors: dict[str, Gap] = field(default_factory=dict)  # Those that differ, furthest apart first.
-    state: Pairs = field(default_factory=dict)  # What else differs in the bundles.
+    steps: tuple[int, int]
+    parts_at: int | None
+    values: Pairs
+    bundle_steps: tuple[int, int] | None = None
+    tensors: dict[str, Gap] = field(default_factory=dict)
+    state: Pairs = field(default_factory=dict)
     tensors_compared: int = 0
 
     @property
     def same_bits(self) -> bool:
-        """Known to be so, which takes a bundle of each run's last step."""
-        is_covered = self.steps[0] == self.steps[1] and self.bundle_steps == self.steps
-        return is_covered and self.parts_at is None and not (self.tensors or self.state)
+        """Whether the runs are known to have the same history and state. That takes a checkpoint of each last step."""
+        ends_were_compared = self.steps[0] == self.steps[1] and self.bundle_steps == self.steps
+        return ends_were_compared and self.parts_at is None and not self.tensors and not self.state
 
 
 def diff(
@@ -53,82 +78,184 @@ def diff(
     at: int | str | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Difference:
-    """Compares the bundles `at` a step, "last" or "best"; by default, the first that both have since they parted."""
-    views = read(one, storage_options), read(other, storage_options)
-    parts_at, values = _parting(*views)
-    first, second = (_given(view) for view in views)
-    # A module that only one has imported shows in the one that imports it.
-    code = {name: pair for name, pair in _unequal(first["code"], second["code"]).items() if None not in pair}
-    commits = [{"commit": given["environment"].pop("commit", None)} for given in (first, second)]
-    found = Difference(
-        _unequal(first["settings"], second["settings"]),
-        _unequal(*commits) | code,
-        _unequal(first["environment"], second["environment"]),
-        (views[0].progress.step, views[1].progress.step),
-        parts_at,
-        values,
+    """Compare two runs: their settings, code and environment, their metrics step by step, and a checkpoint of each.
+
+    Either run may still be going. Only one pair of tensors is in memory at a time.
+
+    Args:
+        one: The first run's folder or URL.
+        other: The second run's folder or URL.
+        at: Which checkpoints to compare: a step, a checkpoint's name, or each run's "last" or "best". By default it
+            is the first step that both runs keep since they parted, or else the last step that both keep.
+        storage_options: For URLs, the options of their fsspec file system, such as an endpoint.
+
+    Returns:
+        All that differs. Its `same_bits` says whether the runs came to the same result.
+
+    Raises:
+        ResumableError: A folder holds no run, a run has no checkpoint `at`, or a run's files are damaged.
+
+    Example:
+        >>> def train(folder, lr):
+        ...     with rs.Run(folder, seed=1, verbose=False) as run:
+        ...         run.fit(
+        ...             nn.Linear(2, 1),
+        ...             lambda model, batch: model(batch).square().mean(),
+        ...             optimizer=lambda model: torch.optim.SGD(model.parameters(), lr=lr),
+        ...             train=rs.Loader(torch.randn(8, 2), batch_size=4),
+        ...             epochs=1,
+        ...         )
+        >>> train("runs/fast", lr=0.1)
+        >>> train("runs/slow", lr=0.01)
+        >>> found = rs.diff("runs/fast", "runs/slow")
+        >>> found.settings
+        {'optimizer.lr': (0.1, 0.01)}
+        >>> found.same_bits, found.parts_at, sorted(found.tensors)
+        (False, 1, ['model bias', 'model weight'])
+    """
+    first = read(one, storage_options)
+    second = read(other, storage_options)
+    parts_at, values = _first_differing_step(first, second)
+    first_inputs = _inputs_of(first)
+    second_inputs = _inputs_of(second)
+    difference = Difference(
+        settings=_unequal(first_inputs.settings, second_inputs.settings),
+        code=_unequal_code(first_inputs, second_inputs),
+        environment=_unequal(first_inputs.environment, second_inputs.environment),
+        steps=(first.progress.step, second.progress.step),
+        parts_at=parts_at,
+        values=values,
     )
-    retry_after_pruning([view.path for view in views], lambda: _compare_bundles(views, at, found))
-    return found
+    retry_after_pruning([first.path, second.path], lambda: _compare_checkpoints(first, second, at, difference))
+    return difference
 
 
-def _compare_bundles(views: tuple[RunView, RunView], at: int | str | None, found: Difference) -> None:
-    if entries := _bundles(views, at, found.parts_at):
-        from resumable.storage.bundle.compare import compare
+class _Inputs(NamedTuple):
+    """What a run was given at its latest start."""
 
-        found.bundle_steps = entries[0].step, entries[1].step
-        folders = [Checkpoints(view.path).path(entry) for view, entry in zip(views, entries, strict=True)]
-        gaps, found.state, found.tensors_compared = compare(*folders)
-        ranked = sorted(gaps.items(), key=lambda item: -math.inf if math.isnan(item[1][3]) else -item[1][3])
-        found.tensors = {name: Gap(*gap) for name, gap in ranked}
+    settings: dict[str, Any]
+    commit: str | None
+    source_hashes: dict[str, Any]
+    environment: dict[str, Any]
 
 
-def _given(view: RunView) -> dict[str, dict[str, Any]]:
-    """As of the latest start, without the config's keys that change nothing, such as the run's own path."""
-    latest: dict[str, Any] = next(reversed(view.starts), {})
-    kept = ((key, item) for key, item in latest.get("settings", {}).items() if key not in latest.get("incidental", ()))
-    settings = {name: value for key, item in kept for name, value in flatten(key, item).items()}
-    return {"settings": settings, "code": latest.get("code", {}), "environment": dict(latest.get("environment", {}))}
+def _inputs_of(run: RunView) -> _Inputs:
+    starts = run.starts
+    latest = starts[-1] if starts else {}
+    incidental = latest.get("incidental", ())  # The config's keys that change nothing, such as the run's own path.
+    settings: dict[str, Any] = {}
+    for key, value in latest.get("settings", {}).items():
+        if key not in incidental:
+            settings |= flatten(key, value)
+    environment = dict(latest.get("environment", {}))
+    commit = environment.pop("commit", None)
+    return _Inputs(settings, commit, latest.get("code", {}), environment)
 
 
-def _unequal(one: Mapping[str, Any], other: Mapping[str, Any]) -> Pairs:
-    return {key: (one.get(key), other.get(key)) for key in {**one, **other} if one.get(key) != other.get(key)}
+def _unequal(first: Mapping[str, Any], second: Mapping[str, Any]) -> Pairs:
+    pairs: Pairs = {}
+    for key in {**first, **second}:
+        if first.get(key) != second.get(key):
+            pairs[key] = (first.get(key), second.get(key))
+    return pairs
 
 
-def _parting(one: RunView, other: RunView) -> tuple[int | None, Pairs]:
-    """Only what both have recorded counts, as one may validate more often."""
-    for (step, ours), (their_step, theirs) in zip(_by_step(one), _by_step(other), strict=False):
-        if step != their_step:
+def _unequal_code(first: _Inputs, second: _Inputs) -> Pairs:
+    pairs = _unequal({"commit": first.commit}, {"commit": second.commit})
+    for name, hashes in _unequal(first.source_hashes, second.source_hashes).items():
+        # A module that only one run has imported shows as a change in the module that imports it.
+        if None not in hashes:
+            pairs[name] = hashes
+    return pairs
+
+
+def _first_differing_step(first: RunView, second: RunView) -> tuple[int | None, Pairs]:
+    """The first step at which the ledgers differ, and the values that do."""
+    both_ledgers = zip(_values_by_step(first), _values_by_step(second), strict=False)
+    for (step, first_values), (second_step, second_values) in both_ledgers:
+        if step != second_step:
+            damaged = first if step > second_step else second
             raise ResumableError(
-                f"A ledger lacks step {min(step, their_step):,}. `resumable verify` shows the damage.",
+                f"The ledger of {damaged.path} lacks step {min(step, second_step):,}, so the histories cannot be "
+                "compared. `resumable verify` shows the damage.",
                 kind="ledger_gap",
             )
-        if ours != theirs and (tags := [tag for tag in ours if tag in theirs and ours[tag] != theirs[tag]]):
-            ours, theirs = readable(ours), readable(theirs)
-            return step, {tag: (ours[tag], theirs[tag]) for tag in tags}
+        if first_values == second_values:
+            continue
+        # Only what both have recorded counts, as one may validate more often.
+        tags = [tag for tag in first_values if tag in second_values and first_values[tag] != second_values[tag]]
+        if tags:
+            first_numbers = readable(first_values)
+            second_numbers = readable(second_values)
+            return step, {tag: (first_numbers[tag], second_numbers[tag]) for tag in tags}
     return None, {}
 
 
-def _by_step(view: RunView) -> Iterator[tuple[int, dict[str, Any]]]:
-    for step, records in itertools.groupby(Ledger(view.path).steps(), lambda record: record["step"]):
+def _values_by_step(run: RunView) -> Iterator[tuple[int, dict[str, Any]]]:
+    """All that each step has recorded. A step has several records if a validation followed it."""
+    for step, records in itertools.groupby(Ledger(run.path).steps(), lambda record: record["step"]):
         values: dict[str, Any] = {}
         for record in records:
-            values |= {name: record[name] for name in ("samples", "weight") if name in record} | record["values"]
+            for name in ("samples", "weight"):
+                if name in record:
+                    values[name] = record[name]
+            values |= record["values"]
         yield step, values
 
 
-def _bundles(
-    views: tuple[RunView, RunView], at: int | str | None, parts_at: int | None
+def _compare_checkpoints(first: RunView, second: RunView, at: int | str | None, difference: Difference) -> None:
+    """Fill in the fields of `difference` that come from checkpoints."""
+    chosen = _choose_checkpoints(first, second, at, difference.parts_at)
+    if chosen is None:
+        return
+    from resumable.storage.bundle.compare import compare  # It imports torch.
+
+    first_checkpoint, second_checkpoint = chosen
+    first_folder = Checkpoints(first.path).path(first_checkpoint)
+    second_folder = Checkpoints(second.path).path(second_checkpoint)
+    difference.bundle_steps = (first_checkpoint.step, second_checkpoint.step)
+    figures, state, tensors_compared = compare(first_folder, second_folder)
+    difference.tensors = _furthest_first({name: Gap(*gap) for name, gap in figures.items()})
+    difference.state = state
+    difference.tensors_compared = tensors_compared
+
+
+def _furthest_first(gaps: dict[str, Gap]) -> dict[str, Gap]:
+    def distance(name: str) -> float:
+        relative = gaps[name].relative
+        return math.inf if math.isnan(relative) else relative
+
+    return {name: gaps[name] for name in sorted(gaps, key=distance, reverse=True)}
+
+
+def _choose_checkpoints(
+    first: RunView, second: RunView, at: int | str | None, parts_at: int | None
 ) -> tuple[CheckpointId, CheckpointId] | None:
-    catalogues = [Checkpoints(view.path) for view in views]
     if at is not None and at != "last":
-        one, other = (c.find(at, view.progress.best_step) for c, view in zip(catalogues, views, strict=True))
-        return one, other
-    ours, theirs = (
-        {entry.step: entry for entry in reversed(c.readable()) if entry in c.committed()} for c in catalogues
-    )
+        return _find_checkpoint(first, at), _find_checkpoint(second, at)
+
+    first_kept = _checkpoints_by_step(first)
+    second_kept = _checkpoints_by_step(second)
     if at == "last":
-        return (ours[max(ours)], theirs[max(theirs)]) if ours and theirs else None
-    common = ours.keys() & theirs.keys()
-    step = min((step for step in common if parts_at and step >= parts_at), default=max(common, default=None))
-    return None if step is None else (ours[step], theirs[step])
+        if not first_kept or not second_kept:
+            return None
+        return first_kept[max(first_kept)], second_kept[max(second_kept)]
+
+    common_steps = first_kept.keys() & second_kept.keys()
+    if not common_steps:
+        return None
+    since_parting = [step for step in common_steps if parts_at and step >= parts_at]
+    step = min(since_parting) if since_parting else max(common_steps)
+    return first_kept[step], second_kept[step]
+
+
+def _find_checkpoint(run: RunView, at: int | str) -> CheckpointId:
+    return Checkpoints(run.path).find(at, run.progress.best_step)
+
+
+def _checkpoints_by_step(run: RunView) -> dict[int, CheckpointId]:
+    """Of two checkpoints of one step, the newer."""
+    checkpoints = Checkpoints(run.path)
+    oldest_first = reversed(checkpoints.readable())
+    committed = checkpoints.committed()
+    return {checkpoint.step: checkpoint for checkpoint in oldest_first if checkpoint in committed}

@@ -1,4 +1,4 @@
-"""The batches of any step of a run, loaded again as they were."""
+"""`rs.replay`: the batches of any step of a run, loaded again as they were."""
 
 import contextlib
 from collections.abc import Mapping
@@ -18,47 +18,122 @@ from resumable.lifecycle.settings import data_settings, describe_changes
 
 
 class MicroBatch(NamedTuple):
+    """One micro-batch of a replayed step.
+
+    Args:
+        samples: The indices of its samples in the data set.
+        batch: The collated batch, on the CPU.
+    """
+
     samples: list[int]
     batch: Any
+
+
+class _Position(NamedTuple):
+    """Where a step lies in its run."""
+
+    opening: Record  # The ledger's first record of the start that took the step.
+    epoch: int
+    step_in_epoch: int  # How many steps of that epoch came before it.
 
 
 def replay(
     path: str | PathLike[str], step: int, train: Loader, storage_options: Mapping[str, Any] | None = None
 ) -> list[MicroBatch]:
-    """Every rank's micro-batches of a step, counted from 1, with their augmentation. `train` is built as in the run.
+    """Load the micro-batches of one step again, with the augmentation that they had, to see what a loss spike saw.
 
-    The step may also be the one after the last, in which the run has failed.
+    It reads no other sample, needs no checkpoint, and leaves the random generators as they were.
+
+    Args:
+        path: The run's folder or URL.
+        step: The step, counted from 1 as in `history`. The step after the last is the one in which a run has failed.
+        train: The training loader, built as it was in the run at that step. Another size or batch plan is refused,
+            but other contents cannot be noticed.
+        storage_options: For a URL, the options of its fsspec file system, such as an endpoint.
+
+    Returns:
+        The micro-batches of all ranks, each a named pair of `samples` (their indices) and the `batch`.
+
+    Raises:
+        ResumableError: The run has no such step, or `train` is not its loader, or reads an `IterableDataset`.
+
+    Example:
+        >>> data = torch.arange(8.0).view(8, 1)
+        >>> with rs.Run("runs/spiky", seed=1, verbose=False) as run:
+        ...     _ = run.fit(
+        ...         nn.Linear(1, 1),
+        ...         lambda model, batch: model(batch).square().mean(),
+        ...         optimizer=lambda model: torch.optim.SGD(model.parameters(), lr=0.01),
+        ...         train=rs.Loader(data, batch_size=4),
+        ...         epochs=1,
+        ...     )
+        >>> for samples, batch in rs.replay("runs/spiky", 2, rs.Loader(data, batch_size=4)):
+        ...     print(len(samples), torch.equal(batch, data[samples]))
+        4 True
     """
     check_loader("Training", train)
     if train.is_stream:
         raise ResumableError(
-            "An IterableDataset cannot be replayed, as it has no way to seek a step.", kind="stream_not_replayable"
+            "An IterableDataset cannot be replayed, as it has no way to seek a step. Replaying needs a data set "
+            "with __len__ and __getitem__.",
+            kind="stream_not_replayable",
         )
-    opening, epoch, cur_step = _place(Ledger(read(path, storage_options).path), step)
-    settings, present = opening["settings"], data_settings(train.settings())
-    if changes := describe_changes({key: settings[key] for key in present if key in settings}, present):
-        raise ResumableError(
-            f"This is not the loader of step {step:,}: {'; '.join(changes.values())}.", kind="other_loader"
-        )
-    shares = 1 if settings["ranks"] == "any" else settings["ranks"]
-    plan = StepPlan(train.sampler, Seeds.from_settings(settings), settings["micro_batches"], shares)
-    plan.resume(opening["layout"], epoch, cur_step if epoch == opening["progress"]["epoch"] else 0)
-    everyones = next(plan.steps(epoch, cur_step))
-    tickets = [BatchRequest(plan.seeds.augment, "train", epoch, cur_step, *placed) for placed in enumerate(everyones)]
-    with preserved(torch.device("cpu")), contextlib.closing(train), train.at_epoch(epoch):
-        return [MicroBatch(*pair) for pair in zip(everyones, train.fetch(tickets), strict=True)]
+    position = _find_step(Ledger(read(path, storage_options).path), step)
+    _require_same_loader(train, position.opening["settings"], step)
+    requests = _batch_requests(train, position)
+    with preserved(torch.device("cpu")), contextlib.closing(train), train.at_epoch(position.epoch):
+        batches = train.fetch(requests)
+        return [MicroBatch(request.samples, batch) for request, batch in zip(requests, batches, strict=True)]
 
 
-def _place(ledger: Ledger, step: int) -> tuple[Record, int, int]:
-    """The opening of the start that took a step, the epoch, and the steps of that epoch before it."""
+def _find_step(ledger: Ledger, step: int) -> _Position:
     finished = ledger.progress().step
     if not isinstance(step, int) or not 1 <= step <= finished + 1 or not ledger.starts:
-        raise ResumableError(f"The run has steps 1 to {finished:,}, and not {step!r}.", kind="no_such_step")
-    start = next(start for start, last_step in ledger.chain() if step <= last_step)
-    if not (opening := ledger.opening(start)):
         raise ResumableError(
-            f"The ledger's record of start {start} is damaged, so its settings are not known.", kind="damaged_start"
+            f"The run has steps 1 to {finished:,}, and not {step!r}. Pass one of them as an int, or the next one to "
+            "see the step in which the run has failed.",
+            kind="no_such_step",
         )
-    began = opening["progress"]
-    ends = [r["step"] for r in ledger.records(start, b'"ends_epoch"') if "ends_epoch" in r and r["step"] < step]
-    return opening, began["epoch"] + len(ends), step - 1 - (ends[-1] if ends else began["step"] - began["cur_step"])
+    start = next(start for start, last_step in ledger.chain() if step <= last_step)
+    opening = ledger.opening(start)
+    if not opening:
+        raise ResumableError(
+            f"Step {step:,} cannot be replayed: the ledger's record of start {start} is damaged, so its settings are "
+            "not known. `resumable verify` shows the damage.",
+            kind="damaged_start",
+        )
+
+    began_at = opening["progress"]
+    epoch = began_at["epoch"]
+    steps_before_epoch = began_at["step"] - began_at["cur_step"]
+    for record in ledger.records(start, b'"ends_epoch"'):
+        if "ends_epoch" in record and record["step"] < step:
+            epoch += 1
+            steps_before_epoch = record["step"]
+    return _Position(opening, epoch, step - 1 - steps_before_epoch)
+
+
+def _require_same_loader(train: Loader, settings: Mapping[str, Any], step: int) -> None:
+    present = data_settings(train.settings())
+    recorded = {key: settings[key] for key in present if key in settings}
+    if changes := describe_changes(recorded, present):
+        raise ResumableError(
+            f"This is not the loader of step {step:,}: {'; '.join(changes.values())}. Build it as the run did then.",
+            kind="other_loader",
+        )
+
+
+def _batch_requests(train: Loader, position: _Position) -> list[BatchRequest]:
+    """What all ranks together asked their loaders for in that step."""
+    opening, epoch, step_in_epoch = position
+    settings = opening["settings"]
+    equal_shares = 1 if settings["ranks"] == "any" else settings["ranks"]
+    plan = StepPlan(train.sampler, Seeds.from_settings(settings), settings["micro_batches"], equal_shares)
+    # A start with a new batch size may have finished its first epoch on the saved layout, but no later one.
+    is_first_epoch_of_start = epoch == opening["progress"]["epoch"]
+    plan.resume(opening["layout"], epoch, step_in_epoch if is_first_epoch_of_start else 0)
+    micro_batches = next(plan.steps(epoch, step_in_epoch))
+    return [
+        BatchRequest(plan.seeds.augment, "train", epoch, step_in_epoch, slot, samples)
+        for slot, samples in enumerate(micro_batches)
+    ]

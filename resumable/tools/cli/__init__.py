@@ -1,4 +1,8 @@
-"""The `resumable` command."""
+"""The `resumable` command. Each module here holds a subcommand: it reads the arguments, and prints the result.
+
+A subcommand's docstring and the `help=` texts of its arguments are its `--help`. Every subcommand imports all of these
+modules, so each imports torch, scipy and matplotlib only inside the function that needs them.
+"""
 
 import sys
 import warnings
@@ -37,15 +41,15 @@ def main() -> None:
     except Exception as error:
         if not isinstance(error, ResumableError) and not is_storage_fault(error):
             raise
-        sys.exit(labelled("error: ", _safe(str(error))))
+        sys.exit(labelled("error: ", _safe_to_show(str(error))))
 
 
 def _show_warning(message: Warning | str, *origin: object, **more: object) -> None:
-    print(f"warning: {printable(_safe(str(message)))}", file=sys.stderr)
+    print(f"warning: {printable(_safe_to_show(str(message)))}", file=sys.stderr)
 
 
-def _safe(message: str) -> str:
-    """Without credentials, and without the line breaks that the command's own arguments have brought into it."""
+def _safe_to_show(message: str) -> str:
+    """The message without credentials, and without line breaks that came from the command's own arguments."""
     redactor = Redactor(None)
     redactor.value(sys.argv)  # So that it knows their credentials.
     message = redactor.text(message)

@@ -1,4 +1,4 @@
-"""`resumable check`"""
+"""`resumable check`: prove that a script resumes exactly."""
 
 import sys
 from typing import Annotated
@@ -11,8 +11,12 @@ def check(
     steps: Annotated[int, typer.Option(help="How many steps to compare.")] = 20,
 ) -> None:
     """Prove that a script resumes exactly: resumable check -- python train.py --out {out} --resume"""
-    from resumable.tools import check
+    from resumable.tools.check import check as check_script
 
-    verdict = check.check(command, steps=steps, say=lambda text: print(text, file=sys.stderr))
+    verdict = check_script(command, steps=steps, say=_show_progress)
     print(verdict.message)
     raise typer.Exit(0 if verdict.exact else 1)
+
+
+def _show_progress(text: str) -> None:
+    print(text, file=sys.stderr)

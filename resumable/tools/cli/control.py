@@ -1,4 +1,4 @@
-"""`resumable save` and `resumable stop`"""
+"""`resumable save` and `resumable stop`: send a request to a live run."""
 
 import time
 from collections.abc import Callable
@@ -14,27 +14,48 @@ from resumable.terminal_text import printable
 Folder = Annotated[str, typer.Argument(help="The run's folder or URL.")]
 Wait = Annotated[bool, typer.Option(help="Wait until it is done.")]
 
+_POLL_SECONDS = 0.2
+
 
 def save(run: Folder, wait: Wait = True) -> None:
     """Make a live run save when its present step ends."""
     view = read(run)
-    before = view.bundles
-    _ask(view, "save", wait, lambda: "save" not in request_files.waiting(view.path) and view.bundles != before)
+    checkpoints_before = view.bundles
+
+    def has_saved() -> bool:
+        return "save" not in request_files.waiting(view.path) and view.bundles != checkpoints_before
+
+    _send(view, "save")
+    if wait:
+        _wait_and_report(view, has_saved)
 
 
 def stop(run: Folder, wait: Wait = True) -> None:
     """Make a live run save and exit with 75 when its present step ends. It can be resumed, and is not requeued."""
-    _ask(read(run), "stop", wait, lambda: False)
-
-
-def _ask(view: RunView, request: str, wait: bool, is_done: Callable[[], bool]) -> None:
-    if view.status != "running":
-        raise ResumableError(f"{view.path} is not running. Its status: {view.status}.", kind="not_running")
-    request_files.send(view.path, request)
+    view = read(run)
+    _send(view, "stop")
     if wait:
-        while view.status == "running" and not is_done():
-            time.sleep(0.2)
-        report = f"{view.path} is {view.status}. Its newest bundle: {next(reversed(view.bundles), 'none')}."
-        if view.status in ("failed", "interrupted"):
-            raise ResumableError(printable(report), kind="run_ended_badly")
-        print(printable(report))
+        _wait_and_report(view)
+
+
+def _send(view: RunView, request: str) -> None:
+    if view.status != "running":
+        raise ResumableError(
+            f"{view.path} is not running. Its status: {view.status}. Only a live run can be asked to {request}; "
+            "`resumable status` shows what it has saved.",
+            kind="not_running",
+        )
+    request_files.send(view.path, request)
+
+
+def _wait_and_report(view: RunView, is_done: Callable[[], bool] = lambda: False) -> None:
+    """Wait until the run ends or `is_done`, and say how it stands."""
+    while view.status == "running" and not is_done():
+        time.sleep(_POLL_SECONDS)
+    status = view.status
+    checkpoints = view.bundles
+    newest = checkpoints[-1] if checkpoints else "none"
+    report = printable(f"{view.path} is {status}. Its newest bundle: {newest}.")
+    if status in ("failed", "interrupted"):
+        raise ResumableError(f"{report} `resumable status` shows how it ended.", kind="run_ended_badly")
+    print(report)

@@ -1,4 +1,4 @@
-"""`resumable fork`"""
+"""`resumable fork`: start a new run from a checkpoint of another."""
 
 from typing import Annotated
 
@@ -12,11 +12,11 @@ from resumable.terminal_text import printable
 def fork(
     parent: Annotated[str, typer.Argument(help="The folder or URL of the run to branch from.")],
     run: Annotated[str, typer.Argument(help="The new run's.")],
-    at: Annotated[str, typer.Option(help='"last", "best", a step, or a bundle\'s name.')] = "last",
+    at: Annotated[str, typer.Option(help='"last", "best", a step, or a checkpoint\'s name.')] = "last",
 ) -> None:
-    """Start a new run from a bundle of another, with its history. A script continues it with --resume."""
+    """Start a new run from a checkpoint of another, with its history. A script continues it with --resume."""
     fork_run(parent, run, at)
     origin = read(run).parent
     assert origin
-    made = printable(f"{run} is a fork of {parent} at step {origin['step']:,}.")
-    print(f"{made} Resume it, and name your changes with may_change.")
+    summary = printable(f"{run} is a fork of {parent} at step {origin['step']:,}.")
+    print(f"{summary} Resume it, and name your changes with may_change.")

@@ -1,4 +1,4 @@
-"""`resumable status`"""
+"""`resumable status`: show where a run is."""
 
 import json
 from datetime import datetime
@@ -14,19 +14,22 @@ from resumable.terminal_text import printable
 
 _STARTS_SHOWN = 10
 
+_Row = tuple[str, str]  # A label, and its text.
+
 
 def status(
     run: Annotated[str, typer.Argument(help="The run's folder or URL.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Show where a run is, its best score, its bundles, and each start and stop."""
+    """Show where a run is, its best score, its checkpoints, and each start and stop."""
     view = read(run)
     with well_formed(view.path / "ledger"):
         summary = Redactor(None).value(_summary(view))  # An earlier release may have stored a credential.
-        print(json.dumps(summary, indent=2) if as_json else _text(summary))
+        print(json.dumps(summary, indent=2) if as_json else _as_text(summary))
 
 
 def _summary(view: RunView) -> dict[str, Any]:
+    """What --json prints, and what the text is made from."""
     starts = view.starts
     latest = starts[-1] if starts else {}
     return {
@@ -40,42 +43,61 @@ def _summary(view: RunView) -> dict[str, Any]:
         "bundles": view.bundles,
         "models": latest.get("models"),
         "environment": latest.get("environment"),
-        "starts": [
-            {
-                **{key: start[key] for key in ("start", "time", "cause", "notes")},
-                "stop": start["stop"] and {key: start["stop"][key] for key in ("time", "status", "cause")},
-            }
-            for start in starts
-        ],
+        "starts": [_start_summary(start) for start in starts],
     }
 
 
-def _text(summary: dict[str, Any]) -> str:
-    progress, total, where = summary["progress"], summary["total_steps"], summary["environment"]
+def _start_summary(start: dict[str, Any]) -> dict[str, Any]:
+    summary = {key: start[key] for key in ("start", "time", "cause", "notes")}
+    stop = start["stop"]
+    if stop:
+        stop = {key: stop[key] for key in ("time", "status", "cause")}
+    summary["stop"] = stop
+    return summary
+
+
+def _as_text(summary: dict[str, Any]) -> str:
+    rows = [*_overview_rows(summary), *_start_rows(summary)]
+    return "\n".join(printable(f"{label:<10}{text}") for label, text in rows)
+
+
+def _overview_rows(summary: dict[str, Any]) -> list[_Row]:
+    progress = summary["progress"]
+    state = [part for part in (summary["status"], summary["cause"]) if part]
+    step = f"{progress['step']:,}"
+    if summary["total_steps"]:
+        step += f" of {summary['total_steps']:,}"
+    seen = f"{progress['samples']:,} samples, weight {progress['weight']:,.0f}, in {duration(progress['seconds'])}"
     rows = [
         ("run", summary["path"]),
-        ("status", ": ".join(filter(None, (summary["status"], summary["cause"])))),
-        ("step", f"{progress['step']:,}" + (f" of {total:,}" if total else "")),
+        ("status", ": ".join(state)),
+        ("step", step),
         ("epochs", f"{progress['epoch']:,} finished, and {progress['cur_step']:,} steps"),
         ("updates", f"{progress['updates']:,} applied, {progress['skipped_steps']:,} skipped"),
-        (
-            "seen",
-            f"{progress['samples']:,} samples, weight {progress['weight']:,.0f}, in {duration(progress['seconds'])}",
-        ),
+        ("seen", seen),
     ]
     if parent := summary["parent"]:
         rows.append(("fork of", f"{parent['path']}, at step {parent['step']:,}"))
     if progress["best_step"] is not None:
         rows.append(("best", f"{summary['monitor']} {progress['best_score']:.5g} at step {progress['best_step']:,}"))
-    if where:
-        rows.append(("runs on", f"{where['ranks']} x {where['device']}, {where['engine']}, torch {where['torch']}"))
+    if environment := summary["environment"]:
+        devices = f"{environment['ranks']} x {environment['device']}"
+        rows.append(("runs on", f"{devices}, {environment['engine']}, torch {environment['torch']}"))
     rows.append(("bundles", ", ".join(summary["bundles"]) or "none yet"))
-    for start in summary["starts"][-_STARTS_SHOWN:]:
+    return rows
+
+
+def _start_rows(summary: dict[str, Any]) -> list[_Row]:
+    rows = []
+    starts = summary["starts"]
+    for start in starts[-_STARTS_SHOWN:]:
         if stop := start["stop"]:
             ending = f"{stop['status']}: {stop['cause']}"
+        elif summary["status"] == "running" and start is starts[-1]:
+            ending = "running"
         else:
-            ending = "running" if summary["status"] == "running" and start is summary["starts"][-1] else "killed"
+            ending = "killed"
         began = datetime.fromtimestamp(start["time"]).strftime("%Y-%m-%d %H:%M:%S")
         rows.append((f"start {start['start']}", f"{began}  {start['cause']}; {ending}"))
         rows += [("", note) for note in start["notes"]]
-    return "\n".join(printable(f"{label:<10}{text}") for label, text in rows)
+    return rows

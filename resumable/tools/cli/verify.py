@@ -1,4 +1,4 @@
-"""`resumable verify`"""
+"""`resumable verify`: look for damage in a run's files."""
 
 from pathlib import Path
 from typing import Annotated
@@ -15,26 +15,34 @@ from resumable.storage.files import locate
 from resumable.terminal_text import printable
 
 
-def verify(path: Annotated[str, typer.Argument(help="A run's folder, or one bundle's.")]) -> None:
+def verify(path: Annotated[str, typer.Argument(help="A run's folder, or one checkpoint's.")]) -> None:
     """Check every file against its checksum. Exits with 1 if anything that the run keeps is damaged."""
-    sound = _report(locate(path)) if is_committed(locate(path)) else _verify_run(read(path).path)
-    raise typer.Exit(0 if sound else 1)
+    folder = locate(path)
+    is_sound = _verify_checkpoint(folder) if is_committed(folder) else _verify_run(read(path).path)
+    raise typer.Exit(0 if is_sound else 1)
 
 
 def _verify_run(run: Path) -> bool:
-    catalogue = Checkpoints(run)
-    needed = catalogue.readable()
-    sound = True
-    for entry in sorted({*needed, *catalogue.committed()}):
-        remark = "" if entry in needed else " (set aside: the run went on from an earlier one)"
-        is_damaged = not _report(catalogue.path(entry), remark)
-        # Asked again, as a live run may have pruned it meanwhile.
-        if is_damaged and entry in catalogue.readable():
-            sound = False
+    """Print a line for each checkpoint and for the ledger, and return whether all that the run needs is sound."""
+    checkpoints = Checkpoints(run)
+    needed = checkpoints.readable()
+    checkpoints_are_sound = True
+    for checkpoint in sorted({*needed, *checkpoints.committed()}):
+        remark = "" if checkpoint in needed else " (set aside: the run went on from an earlier one)"
+        is_sound = _verify_checkpoint(checkpoints.path(checkpoint), remark)
+        # Ask again whether it is needed, as a live run may have pruned it meanwhile.
+        if not is_sound and checkpoint in checkpoints.readable():
+            checkpoints_are_sound = False
     if not needed:
         print("no bundle yet")
+    history_is_sound = _verify_history(run, saved_step=needed[0].step if needed else 0)
+    return checkpoints_are_sound and history_is_sound
+
+
+def _verify_history(run: Path, saved_step: int) -> bool:
+    """Check the ledger, and that the run is not a fork whose copying was cut short."""
     ledger = Ledger(run)
-    faults = ledger.faults(saved_step=needed[0].step if needed else 0)
+    faults = ledger.faults(saved_step=saved_step)
     try:
         require_whole(run)
     except NewerFormat:
@@ -45,10 +53,10 @@ def _verify_run(run: Path) -> bool:
         print(f"DAMAGED  {printable(fault)}")
     if not faults:
         print(f"sound    ledger, {ledger.progress().step:,} steps")
-    return sound and not faults
+    return not faults
 
 
-def _report(folder: Path, remark: str = "") -> bool:
+def _verify_checkpoint(folder: Path, remark: str = "") -> bool:
     try:
         manifest = Manifest.read(folder)
         manifest.verify()
