@@ -64,7 +64,7 @@ def _run_command(stored: Cell, log: IO[bytes], signals: list[int]) -> int:
         cell = Cell(study, stored.variant, stored.seed)
         redactor = secrets.redactor_for(study)
         if study.fork:
-            fork(cell.fill(study.fork), cell.run, study.fork_at)
+            fork(cell.filled(study.fork), cell.run, study.fork_at)
         has_credentials = study != stored.study
         process = subprocess.Popen(
             cell.command,

@@ -153,8 +153,8 @@ class Cell:
     def __str__(self) -> str:
         return f"{self.variant}, seed {self.seed}"
 
-    def fill(self, word: str) -> str:
-        """Replace each placeholder in a word by this cell's value.
+    def filled(self, word: str) -> str:
+        """The word with each placeholder replaced by this cell's value.
 
         Args:
             word: A word of the study's command, or the path that it forks from.
@@ -167,7 +167,7 @@ class Cell:
         """The words to run. A word that the variant leaves empty is dropped, so that a flag can be varied."""
         words = []
         for template in self.study.command:
-            word = self.fill(template)
+            word = self.filled(template)
             if word or not template:
                 words.append(word)
         return words

@@ -108,7 +108,7 @@ def _check_study(typed: Study) -> None:
         )
     if not typed.fork:
         return
-    parents = {cell.fill(typed.fork) for cell in typed.cells if not cell.run.exists()}
+    parents = {cell.filled(typed.fork) for cell in typed.cells if not cell.run.exists()}
     for parent in parents:
         if read(parent).status == "running" and typed.fork_at in ("last", "best"):
             raise ResumableError(
