@@ -1,7 +1,9 @@
 # Each target sets up what it needs, in .venv.
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
+PYTEST := $(BIN)/pytest --dist loadgroup
+# Many tests wait for Slurm, a store or a clock, so even two cores keep four workers going.
+WORKERS ?= 4
 INSTALL := install --quiet --disable-pip-version-check --constraint constraints.txt
 
 .PHONY: demo test quick soak lint bench bench-engines
@@ -10,12 +12,14 @@ demo: .venv/has-library
 	$(BIN)/python experiments/demo.py
 
 test: lint
-	$(PYTEST)
+	$(PYTEST) --numprocesses $(WORKERS)
 
 quick: lint
-	$(PYTEST) -m "not slow and not gpu"
+	$(PYTEST) --numprocesses auto --maxprocesses $(WORKERS) -m "not slow and not gpu"
 
 soak: .venv/has-tools
+	$(PYTEST) --numprocesses $(WORKERS) --exhaustive -m exhaustive
+	FUZZ_EXAMPLES=$${FUZZ_EXAMPLES:-500} $(PYTEST) --numprocesses $(WORKERS) --timeout 0 tests/storage/test_fuzzed_files.py
 	$(BIN)/python -m tests.soak
 
 # The peers get an environment of their own, where our tools do not slow their imports.

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import hypothesis
@@ -19,9 +20,29 @@ os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="also run the cases that are left to `make soak`")
+
+
+def pytest_collection_modifyitems(config, items):
+    left_out = [] if config.getoption("exhaustive") else [item for item in items if is_marked(item, "exhaustive")]
+    config.hook.pytest_deselected(items=left_out)
+    # With the slow tests first, no worker is left alone with a long one at the end.
+    items[:] = sorted((item for item in items if item not in left_out), key=lambda item: not is_marked(item, "slow"))
+
+
+def is_marked(item, name):
+    return item.get_closest_marker(name) is not None
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    if is_marked(item, "gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
+
+
+def pytest_collection_finish():
+    # Each full collection would walk all of torch's objects again, which never become garbage.
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -19,6 +19,7 @@ import resumable as rs
 from resumable.storage import retry
 from resumable.storage.bundle.manifest import Manifest
 from tests.support import toy
+from tests.support.constants import set_constant
 from tests.support.ranks import KILLED, attempt, die, on_ranks, rank
 
 FAULTS = ["SIGKILL", "SIGTERM", "kill inside a commit", "damaged file", "passing ENOSPC", "lasting ENOSPC"]
@@ -29,7 +30,8 @@ EPOCHS = 16
 def launch(path, precision, sampler, workers=0, fault=None, seed=0):
     """Signals come a random time after a random step, or after the launch. The others come at a random write."""
     dice, begun = random.Random(seed), []
-    retry.RETRY_PAUSES, is_victim = (0.01, 0.01), dice.randrange(int(os.environ["WORLD_SIZE"])) == rank()
+    set_constant(retry, "RETRY_PAUSES", (0.01, 0.01))
+    is_victim = dice.randrange(int(os.environ["WORLD_SIZE"])) == rank()
     steps_before, writes, fatal_write = dice.randrange(-1, 6), itertools.count(), dice.randrange(20)
 
     def strike():

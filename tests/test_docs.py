@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import resumable as rs
+from tests.support.cases import exhaustive
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -19,6 +20,7 @@ def examples(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", list(filter(examples, PAGES[1:])), ids=lambda page: page.name)
 def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -37,7 +39,7 @@ def test_links(page):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", [exhaustive("wheel"), "git"])
 def test_the_readme_example_runs_from_an_installed_package(tmp_path, source):
     def run(*command, **options):
         return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, **options).stdout

@@ -33,7 +33,7 @@ def test_the_language_model_learns_and_survives_sigkill(tmp_path):
     assert view.progress.best_score < math.log(26)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_language_model_moves_between_ranks_under_the_elastic_engine(tmp_path):
     script = [language_model.__file__, "--max-steps=60", "--max-tokens=256", "--save-every=5", "--engine=elastic"]
     view = demo(tmp_path, "--ranks", 1, 3, "--kill-at", 10, "--", *script, "--micro-batches=4")

@@ -11,7 +11,8 @@ from torch.optim import lr_scheduler
 
 import resumable as rs
 from tests.support import toy
-from tests.support.ranks import all_fail, attempt, on_ranks, rank
+from tests.support.errors import all_fail, in_order, raises, shows
+from tests.support.ranks import attempt, on_ranks, rank
 
 
 def wider():
@@ -30,32 +31,31 @@ class Reordered(toy.Sequences):
 
 
 @pytest.mark.parametrize(
-    ("change", "words", "name"),
+    ("change", "shown", "name"),
     [
-        ({"run": {"seed": 2}}, "seed was 1 and is now 2", "seed"),
-        ({"run": {"precision": "bf16"}}, "precision was 'fp32' and is now 'bf16'", "precision"),
-        ({"run": {"config": {"a": {"b": 1}}}}, "config.a.b was (not set) and is now 1", "a"),
-        ({"optimizer": lambda model: toy.adamw(model, 0.5)}, "lr was [0.02, 0.02] and is now [0.5, 0.5]", "lr"),
-        ({"optimizer": lambda model: torch.optim.SGD(two_groups(model))}, "was 'AdamW' and is now 'SGD'", "optimizer"),
-        ({"scheduler": lambda o: rs.optim.WarmupLR(o, 9)}, "warmup_steps was [4, 4] and is now [9, 9]", "warmup_steps"),
-        ({"scheduler": None}, "scheduler.class was 'WarmupLR'", "scheduler"),
-        ({"model": wider}, "unused.weight was 'float32[3, 3]' and is now 'float32[4, 3]'", "model"),
-        ({"train": toy.loader(batch_size=3)}, "batch_size was 2 and is now 3", "batch_size"),
-        ({"train": toy.loader(toy.Sequences(30))}, "data.samples was 23 and is now 30", "data"),
-        ({"train": toy.loader(Reordered())}, "the first batch of step 9 is not what it was", "data"),
-        ({"micro_batches": 3}, "micro_batches was 2 and is now 3", "micro_batches"),
-        ({"clip_norm": None}, "clip_norm was 0.5 and is now None", "clip_norm"),
-        ({"mode": "max"}, "mode was 'min' and is now 'max'", "mode"),
+        ({"run": {"seed": 2}}, ["seed", 1, 2], "seed"),
+        ({"run": {"precision": "bf16"}}, ["precision", "fp32", "bf16"], "precision"),
+        ({"run": {"config": {"a": {"b": 1}}}}, ["config.a.b", "not set", 1], "a"),
+        ({"optimizer": lambda model: toy.adamw(model, 0.5)}, ["lr", "[0.02, 0.02]", "[0.5, 0.5]"], "lr"),
+        ({"optimizer": lambda model: torch.optim.SGD(two_groups(model))}, ["AdamW", "SGD"], "optimizer"),
+        ({"scheduler": lambda o: rs.optim.WarmupLR(o, 9)}, ["warmup_steps", "[4, 4]", "[9, 9]"], "warmup_steps"),
+        ({"scheduler": None}, ["scheduler.class", "WarmupLR"], "scheduler"),
+        ({"model": wider}, ["unused.weight", "float32[3, 3]", "float32[4, 3]"], "model"),
+        ({"train": toy.loader(batch_size=3)}, ["batch_size", 2, 3], "batch_size"),
+        ({"train": toy.loader(toy.Sequences(30))}, ["data.samples", 23, 30], "data"),
+        ({"train": toy.loader(Reordered())}, ["step", 9], "data"),
+        ({"micro_batches": 3}, ["micro_batches", 2, 3], "micro_batches"),
+        ({"clip_norm": None}, ["clip_norm", 0.5, None], "clip_norm"),
+        ({"mode": "max"}, ["mode", "min", "max"], "mode"),
     ],
 )
-def test_a_change_is_refused_until_it_is_named(tmp_path, change, words, name):
+def test_a_change_is_refused_until_it_is_named(tmp_path, change, shown, name):
     toy.train_until(tmp_path, 8)
-    with pytest.raises(rs.SettingsChanged, match="may_change") as refusal:
+    with raises(rs.SettingsChanged, "may_change", in_order(*shown)):
         toy.train(tmp_path, **change)
-    assert words in str(refusal.value)
     assert (rs.read(tmp_path).status, len(rs.read(tmp_path).starts)) == ("preempted", 1)
     toy.train_until(tmp_path, 9, **change | {"run": {**change.get("run", {}), "may_change": [name]}})
-    assert any(words in note for note in rs.read(tmp_path).starts[-1]["notes"])
+    assert any(shows(note, in_order(*shown)) for note in rs.read(tmp_path).starts[-1]["notes"])
     toy.train(tmp_path, **change)  # It is the run's setting now.
     assert rs.read(tmp_path).status == "completed"
 
@@ -82,7 +82,7 @@ def test_a_new_rate_applies_at_the_present_point_of_the_schedule(tmp_path):
 def test_extending_a_schedule_that_knows_its_length_is_a_choice(tmp_path, schedule):
     longer = {"max_steps": 12, "scheduler": lambda optimizer: schedule(optimizer, 12)}
     toy.train(tmp_path / "extended", max_steps=6, scheduler=lambda optimizer: schedule(optimizer, 6))
-    with pytest.raises(rs.SettingsChanged, match="scheduler"):
+    with raises(rs.SettingsChanged, "scheduler"):
         toy.train(tmp_path / "extended", **longer)
     for name in "extended", "always":
         toy.train(tmp_path / name, run={"may_change": ["scheduler"]}, **longer)
@@ -155,7 +155,7 @@ def test_going_back_again_with_other_settings(tmp_path):
 
 def test_going_back_to_a_bundle_that_is_not_there_lists_those_that_are(tmp_path):
     toy.train(tmp_path)
-    with pytest.raises(rs.ResumableError, match=r"no bundle 5\. Its bundles: .*step-00000018"):
+    with raises("no_such_checkpoint", 5, "step-00000018"):
         toy.train(tmp_path, run={"resume": 5})
 
 
@@ -207,17 +207,17 @@ def one_rank_differs(path, what):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("what", "words"),
+    ("what", "expected"),
     [
-        ("seed", "seed is 0 on rank 0 and 1 on rank 1"),
-        ("data", "data.samples is 23 on rank 0 and 24 on rank 1"),
-        ("epochs", "epochs is 1 on rank 0 and 2 on rank 1"),
-        ("model", "different parameters"),
-        ("crash", "division by zero"),
+        ("seed", ["ranks_differ", in_order("seed", 0, 1)]),
+        ("data", ["ranks_differ", in_order("data.samples", 23, 24)]),
+        ("epochs", ["ranks_differ", in_order("epochs", 1, 2)]),
+        ("model", ["ranks_differ", "model"]),
+        ("crash", [Exception, "division by zero"]),
     ],
 )
-def test_every_rank_hears_what_is_wrong_with_one(tmp_path, what, words):
-    all_fail(2, words, one_rank_differs, tmp_path, what, kind=Exception, timeout=60)
+def test_every_rank_hears_what_is_wrong_with_one(tmp_path, what, expected):
+    all_fail(2, expected, one_rank_differs, tmp_path, what, timeout=60)
 
 
 def in_a_folder_of_its_own(path):
@@ -226,7 +226,7 @@ def in_a_folder_of_its_own(path):
 
 @pytest.mark.slow
 def test_ranks_that_name_different_folders_are_told_so(tmp_path):
-    all_fail(2, "All ranks must name one folder", in_a_folder_of_its_own, tmp_path, timeout=60)
+    all_fail(2, ["folder_not_shared"], in_a_folder_of_its_own, tmp_path, timeout=60)
 
 
 def in_own_group(path):
@@ -247,7 +247,7 @@ def test_a_kernel_without_a_deterministic_form_offers_a_way_out(tmp_path):
         torch.zeros(3).put_(torch.tensor([0]), torch.ones(1))
         return toy.loss(model, batch)
 
-    with pytest.raises(rs.ResumableError, match=r"put_ has no deterministic form.*deterministic=False"):
+    with raises("not_deterministic", "put_", "deterministic=False"):
         toy.train(tmp_path, loss=loss)
     assert not torch.are_deterministic_algorithms_enabled()
     toy.train(tmp_path, loss=loss, run={"deterministic": False})
@@ -255,30 +255,30 @@ def test_a_kernel_without_a_deterministic_form_offers_a_way_out(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("options", "words"),
+    ("options", "expected"),
     [
-        ({"run": {"engine": "magic"}}, "no engine 'magic'"),
-        ({"run": {"precision": "fp8"}}, "no precision 'fp8'"),
-        ({"epoch": 3}, "no option 'epoch'"),
-        ({"epochs": 0}, "epochs must be a whole number of at least 1"),
-        ({"save_every": "soon"}, "save_every is a number of steps"),
-        ({"monitor": "loss"}, "such as 'valid/loss'"),
-        ({"early_stop": 3}, r"rs\.EarlyStop"),
-        ({"early_stop": rs.EarlyStop(), "valid": None}, "need a score"),
-        ({"train": torch.utils.data.DataLoader([1])}, r"must be an rs\.Loader"),
-        ({"optimizer": toy.adamw(toy.Net())}, "Give a function that builds the optimizer"),
-        ({"optimizer": lambda _: toy.adamw(toy.Net())}, "belongs to no prepared model"),
-        ({"model": lambda: nn.LazyLinear(2)}, "has no values yet"),
+        ({"run": {"engine": "magic"}}, ["unknown_engine", "magic"]),
+        ({"run": {"precision": "fp8"}}, ["unknown_precision", "fp8"]),
+        ({"epoch": 3}, ["unknown_option", "epoch"]),
+        ({"epochs": 0}, [ValueError, "epochs"]),
+        ({"save_every": "soon"}, ["bad_time", "save_every", "soon"]),
+        ({"monitor": "loss"}, ["bad_monitor", "valid/loss"]),
+        ({"early_stop": 3}, ["bad_early_stop", "rs.EarlyStop"]),
+        ({"early_stop": rs.EarlyStop(), "valid": None}, ["needs_score"]),
+        ({"train": torch.utils.data.DataLoader([1])}, ["not_a_loader", "rs.Loader"]),
+        ({"optimizer": toy.adamw(toy.Net())}, ["needs_factory", "optimizer"]),
+        ({"optimizer": lambda _: toy.adamw(toy.Net())}, ["foreign_parameter"]),
+        ({"model": lambda: nn.LazyLinear(2)}, ["lazy_model"]),
     ],
 )
-def test_a_mistake_is_named_and_leaves_the_folder_free(tmp_path, options, words):
-    with pytest.raises((rs.ResumableError, ValueError), match=words):
+def test_a_mistake_is_named_and_leaves_the_folder_free(tmp_path, options, expected):
+    with raises(*expected):
         toy.train(tmp_path, **options)
     toy.train(tmp_path, run={"resume": False}, max_steps=1)
 
 
 def test_only_the_top_level_config_file_is_free_to_change(tmp_path):
     toy.train(tmp_path, run={"config": {"config": "a.yaml", "model": {"config": "relu.yaml"}}}, max_steps=1)
-    with pytest.raises(rs.SettingsChanged, match=r"config\.model\.config"):
+    with raises(rs.SettingsChanged, "config.model.config"):
         toy.train(tmp_path, run={"config": {"config": "a.yaml", "model": {"config": "tanh.yaml"}}}, max_steps=2)
     toy.train(tmp_path, run={"config": {"config": "b.yaml", "model": {"config": "relu.yaml"}}}, max_steps=2)

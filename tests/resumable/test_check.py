@@ -8,6 +8,8 @@ import pytest
 import resumable as rs
 from resumable import testing
 from tests.support import toy
+from tests.support.cases import exhaustive
+from tests.support.errors import raises
 from tests.support.launchers import ENVIRONMENT, SCRIPT, TORCHRUN
 
 SOUND = """
@@ -68,7 +70,7 @@ def test_a_sound_script_passes(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("engine", ["ddp", "fsdp", "deepspeed"])
+@pytest.mark.parametrize("engine", [exhaustive("ddp"), "fsdp", exhaustive("deepspeed")])
 def test_under_torchrun_from_a_users_test(engine):
     launcher = [*TORCHRUN, "--standalone", "--nproc-per-node=2"]
     testing.assert_resumes_exactly([*launcher, *SCRIPT, "{out}", "--resume", f"--engine={engine}"], steps=2)
@@ -78,7 +80,7 @@ def test_under_torchrun_from_a_users_test(engine):
 @pytest.mark.parametrize(
     ("old", "new", "step", "part", "deterministic", "cause"),
     [
-        ("prepare(build()", "prepare(early", 0, "model weight", False, "Build the model inside"),
+        exhaustive("prepare(build()", "prepare(early", 0, "model weight", False, "Build the model inside"),
         ("random.random())", "np.random.default_rng().random())", 1, "batch", False, "The data differs"),
         ("random.random())", "own.random())", 2, "batch", True, "The data set or its collation keeps state"),
         ('run.track("counter", Counter())', "Counter()", 4, "train/loss", True, "the model or the loss keeps state"),
@@ -95,28 +97,30 @@ def test_a_flaw_is_found_and_explained(tmp_path, old, new, step, part, determini
 def test_the_command_exits_with_1_on_a_flaw(tmp_path):
     result = command("--steps=2", "--", *script(tmp_path, "prepare(build()", "prepare(early"))
     assert result.returncode == 1 and "First at step 0, in: model weight, model bias" in result.stdout
+    assert "Build the model inside" in result.stdout
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("old", "new", "words"),
+    ("old", "new", "expected"),
     [
-        ("resume=True", "resume=False", "Does it pass resume=True"),
-        ("sys.argv[1]", "__file__ + '.real run'", r"Pass it \{out\}"),
-        ("step.update()", "step.update(); 1 / (2 - step.number)", "ZeroDivisionError"),
+        ("resume=True", "resume=False", ["script_ended", "resume=True"]),
+        ("sys.argv[1]", "__file__ + '.real run'", ["script_ended", "{out}", "train.py.real run"]),
+        ("step.update()", "step.update(); 1 / (2 - step.number)", ["script_ended", "ZeroDivisionError"]),
     ],
 )
-def test_a_script_that_cannot_be_checked(tmp_path, old, new, words):
-    with pytest.raises(rs.ResumableError, match=words):
+def test_a_script_that_cannot_be_checked(tmp_path, old, new, expected):
+    with raises(*expected):
         testing.check(script(tmp_path, old, new), steps=3)
     assert [path.name for path in tmp_path.iterdir()] == ["train.py"]
 
 
 @pytest.mark.parametrize(
-    ("words", "complaint"), [("python train.py", r"needs \{out\}"), ("./nothing {out}", "cannot be started")]
+    ("words", "expected"),
+    [("python train.py", ["needs_placeholder", "{out}"]), ("./nothing {out}", ["not_a_program", "./nothing"])],
 )
-def test_a_command_that_cannot_be_checked(words, complaint):
-    with pytest.raises(rs.ResumableError, match=complaint):
+def test_a_command_that_cannot_be_checked(words, expected):
+    with raises(*expected):
         testing.check(words)
 
 

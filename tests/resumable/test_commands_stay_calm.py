@@ -71,11 +71,15 @@ def test_a_users_text_stays_text(command, capsys):
 
 
 def test_an_error_keeps_its_own_lines_and_no_others(command):
-    Study(path=Path("study"), command=["true", HOSTILE], variants={"baseline": {}}, seeds=[1], threads=1).write()
-    Path("study/runs/baseline/seed-1").mkdir(parents=True)
-    shown = command("ablate", "study", "--seeds=1", "--", "true", "{out}", "{seed}")
+    def refusal(study, word):
+        Study(path=Path(study), command=["true", word], variants={"baseline": {}}, seeds=[1], threads=1).write()
+        Path(study, "runs/baseline/seed-1").mkdir(parents=True)
+        return command("ablate", study, "--seeds=1", "--", "true", "{out}", "{seed}")
+
+    shown = refusal("hostile", HOSTILE)
     assert_is_text(shown)
-    assert [line.split()[0] for line in shown.split("\n")] == ["error:", "the", "and", "Nothing"]
+    assert shown.startswith("error: ")
+    assert shown.count("\n") == refusal("harmless", "word").count("\n") > 1
 
 
 def damage(file, draw):
@@ -95,6 +99,7 @@ def try_commands(command, run):
     assert command("report", "study", "--format=json")
 
 
+@pytest.mark.slow
 def test_no_command_gives_a_traceback_on_a_damaged_or_starting_run(command):
     toy.train_until("parent", 2)
     rs.fork("parent", "sound")

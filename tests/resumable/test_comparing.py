@@ -13,6 +13,7 @@ import resumable as rs
 from resumable.history import fork
 from resumable.storage.bundle.manifest import Manifest
 from tests.support import toy
+from tests.support.errors import raises
 from tests.support.ranks import on_ranks
 
 SOURCES = ["init", "order", "augment", "dropout"]
@@ -56,8 +57,12 @@ def test_a_larger_model_sees_the_same_batches(tmp_path):
 def test_seeds_are_settings(tmp_path):
     toy.train(tmp_path / "unbroken", run={"seeds": {"order": 5, "dropout": 6}})
     toy.train_until(tmp_path / "run", 4, run={"seeds": {"order": 5, "dropout": 6}})
-    for seeds in {"order": 5}, {"order": 5, "dropout": 7}, {"order": 5, "dropout": 6, "init": 2}:
-        with pytest.raises(rs.SettingsChanged, match=r"seeds\.(dropout|init)"):
+    for seeds, changed in [
+        ({"order": 5}, "dropout"),
+        ({"order": 5, "dropout": 7}, "dropout"),
+        ({"order": 5, "dropout": 6, "init": 2}, "init"),
+    ]:
+        with raises(rs.SettingsChanged, f"seeds.{changed}"):
             toy.train(tmp_path / "run", run={"seeds": seeds})
     toy.train(tmp_path / "run", run={"seeds": {"order": 5, "dropout": 6, "init": 1, "augment": None}})
     assert toy.outcome(tmp_path / "run") == toy.outcome(tmp_path / "unbroken")
@@ -66,13 +71,14 @@ def test_seeds_are_settings(tmp_path):
 
 @pytest.mark.parametrize("seeds", [{"shuffle": 1}, [1, 2], 3])
 def test_unknown_seeds_are_refused(tmp_path, seeds):
-    with pytest.raises(rs.ResumableError, match="any of init, order, augment, dropout"):
+    with raises("bad_seeds", *SOURCES):
         toy.open_run(tmp_path, seeds=seeds)
 
 
 KEEP_ALL = {"save_every": 1, "keep_last": 99}
 
 
+@pytest.mark.slow
 def test_an_unchanged_fork_of_any_bundle_gives_the_parents_bits(tmp_path):
     parent, options = tmp_path / "parent", {"validate_every": 4, **KEEP_ALL}
     for stop in 3, 8:  # The second leaves its validation to the next start.
@@ -93,7 +99,7 @@ def test_a_fork_takes_named_changes_and_outlives_its_parent(tmp_path):
     parent, child, slower = tmp_path / "parent", tmp_path / "child", {"optimizer": lambda m: toy.adamw(m, 0.001)}
     toy.train(parent, **KEEP_ALL)
     rs.fork(parent, child, 7)
-    with pytest.raises(rs.SettingsChanged, match=r"optimizer\.lr"):
+    with raises(rs.SettingsChanged, "optimizer.lr"):
         toy.train(child, **slower)
     toy.train(child, run={"may_change": ["lr"]}, **slower)
     assert rs.diff(parent, child).parts_at == 8
@@ -123,6 +129,7 @@ def test_a_fork_of_a_fork_with_frozen_weights(tmp_path):
     assert toy.outcome(tmp_path / "2") == toy.outcome(tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_a_fork_that_fails_at_any_file_is_not_trained_on_and_can_be_made_again(tmp_path, monkeypatch):
     toy.train(parent := tmp_path / "parent", **KEEP_ALL)
     expected, real = toy.outcome(parent), fork.copy_file
@@ -138,7 +145,7 @@ def test_a_fork_that_fails_at_any_file_is_not_trained_on_and_can_be_made_again(t
             patch.setattr(fork, "copy_file", failing)
             rs.fork(parent, tmp_path / str(spared), 12)
             break
-        with pytest.raises(rs.ResumableError, match="Fork it again"):
+        with raises("fork_interrupted"):
             toy.train(tmp_path / str(spared))
         rs.fork(parent, tmp_path / str(spared), 9)
         toy.train(tmp_path / str(spared))
@@ -150,13 +157,13 @@ def test_forks_that_are_refused(tmp_path):
     toy.train(parent := tmp_path / "parent")
     rs.fork(parent, tmp_path / "child")
     before = toy.outcome(parent)
-    for arguments, words in [
-        ((parent, parent), "holds a run already"),
-        ((parent, tmp_path / "child", 12), "is a fork of .* at step 18"),
-        ((parent, tmp_path / "new", 5), "has no bundle 5"),
-        ((tmp_path / "nothing", tmp_path / "new"), "no run with a bundle"),
+    for arguments, expected in [
+        ((parent, parent), ["run_exists"]),
+        ((parent, tmp_path / "child", 12), ["other_fork", parent, 18]),
+        ((parent, tmp_path / "new", 5), ["no_such_checkpoint", 5]),
+        ((tmp_path / "nothing", tmp_path / "new"), ["no_checkpoint"]),
     ]:
-        with pytest.raises(rs.ResumableError, match=words):
+        with raises(*expected):
             rs.fork(*arguments)
     assert toy.outcome(parent) == before and not (tmp_path / "new").exists()
     next((parent / "bundles").glob("*18*/model*")).write_bytes(b"spoilt")
@@ -249,7 +256,7 @@ def test_replay_gives_each_steps_batches_whatever_changed_on_the_way(tmp_path, s
     for size, micro_batches, seeds, stop in stages:
         size_from[len(seen) + 1] = size
         options = {"train": toy.loader(None, sampler, size), "micro_batches": micro_batches, "epochs": 5}
-        with contextlib.suppress(SystemExit):
+        with toy.until_preempted():
             changes = {"may_change": ["train", "micro_batches", "seeds"], "seeds": seeds}
             toy.train(run, run=changes, stop_at=stop, **options, **recording(seen))
     assert len(seen) > 12
@@ -276,12 +283,12 @@ def test_replay_shows_what_caused_a_nan_or_an_error(tmp_path):
     ]
     assert list(map(sorted, culprits)) == [skip["samples"]]
     failed = sorted(index for each in rs.replay(tmp_path, 10, poisoned) for index in each.samples)
-    for step, loader, words in (
-        (11, poisoned, "steps 1 to 9"),
-        (0, poisoned, "not 0"),
-        (1, toy.loader(batch_size=3), "size"),
+    for step, loader, expected in (
+        (11, poisoned, ["no_such_step", 9, 11]),
+        (0, poisoned, ["no_such_step", 0]),
+        (1, toy.loader(batch_size=3), ["other_loader", "batch_size"]),
     ):
-        with pytest.raises(rs.ResumableError, match=words):
+        with raises(*expected):
             rs.replay(tmp_path, step, loader)
     toy.train(tmp_path, train=poisoned)
     assert toy.samples_by_step(tmp_path)[9] == failed
@@ -302,7 +309,7 @@ def test_a_step_never_names_a_bundle_that_the_run_went_back_on(tmp_path):
     toy.train(run, run={"resume": 5, "may_change": ["lr"]}, optimizer=lambda model: toy.adamw(model, 0.001))
     uses = [rs.read(run).weights, lambda at: rs.diff(run, run, at), lambda at: rs.fork(run, tmp_path / "fork", at)]
     for use in uses:
-        with pytest.raises(rs.ResumableError, match="name it: step-00000010-start-1"):
+        with raises("checkpoint_set_aside", "step-00000010-start-1"):
             use(10)
         use("step-00000010-start-1")
 

@@ -15,6 +15,8 @@ import resumable as rs
 from resumable.data.shards.corpus import Reader
 from samplers import DistributedDynamicBatchSampler, Mixture, ShardSampler
 from tests.support import toy
+from tests.support.cases import slow
+from tests.support.errors import in_order, raises
 from tests.support.ranks import attempt, on_ranks, rank
 
 SIZES = [5, 0, 9, 2, 7, 1, 8, 3, 6, 4]
@@ -80,7 +82,7 @@ def on_shards(path, corpus, dynamic=False, workers=0, **options):
     toy.train(path, train=train, valid=valid, **{"epochs": 2, "micro_batches": 3} | options)
 
 
-@pytest.mark.parametrize(("kind", "dynamic"), [("tar", False), ("tar.gz", True), ("jsonl", True)])
+@pytest.mark.parametrize(("kind", "dynamic"), [("tar", False), slow("tar.gz", True), slow("jsonl", True)])
 def test_a_stop_after_every_step_on_shards(tmp_path, kind, dynamic):
     corpus = write_corpus(tmp_path, kind)
     on_shards(tmp_path / "unbroken", corpus, dynamic, workers=2)
@@ -119,12 +121,12 @@ def test_a_resume_reads_only_one_window_again(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "words"),
-    [("a.tar", b"text" * 200, "not a whole tar file"), ("a.jsonl", b'{}\n{"a"\n', "byte 3 of .* is not JSON")],
+    ("name", "content", "expected"),
+    [("a.tar", b"text" * 200, ["damaged_shard"]), ("a.jsonl", b'{}\n{"a"\n', ["bad_json_line", 3])],
 )
-def test_a_broken_shard_is_named(tmp_path, name, content, words):
+def test_a_broken_shard_is_named(tmp_path, name, content, expected):
     (tmp_path / name).write_bytes(content)
-    with pytest.raises(rs.ResumableError, match=words):
+    with raises(*expected, name):
         rs.Shards([tmp_path / name])
 
 
@@ -205,7 +207,7 @@ def test_a_users_stream_resumes_exactly(tmp_path, ranks, workers, engine):
 
 
 def test_a_streams_workers_are_a_setting(tmp_path):
-    with pytest.raises(SystemExit):
+    with toy.preempted():
         on_a_stream(tmp_path, 0, stop_at=2)
-    with pytest.raises(rs.SettingsChanged, match="workers was 0 and is now 1"):
+    with raises(rs.SettingsChanged, in_order("workers", 0, 1)):
         on_a_stream(tmp_path, 1)

@@ -9,6 +9,8 @@ import pytest
 
 import resumable as rs
 from tests.support import toy
+from tests.support.cases import cross, exhaustive
+from tests.support.errors import shows
 from tests.support.launchers import SCRIPT, TORCHRUN, assert_ends_as_unbroken, running
 from tests.support.ranks import KILLED, attempt, die, free_port, is_alive, rank, wait_until
 
@@ -23,20 +25,27 @@ def one_rank_fails(path, victim, how):
     toy.train(path, run={"timeout": "6s" if how == "hangs" else "1h"}, before=before, micro_batches=3)
 
 
-@pytest.mark.parametrize("victim", [0, 2])
-@pytest.mark.parametrize(("how", "words"), [("dies", "has died"), ("hangs", "has not answered within timeout=6s")])
-def test_a_dead_or_hung_rank_ends_the_others_with_a_message(tmp_path, victim, how, words):
+@pytest.mark.parametrize(
+    ("victim", "how"), cross([0, 2], ["dies", "hangs"], always=[(0, "dies"), (2, "dies"), (2, "hangs")])
+)
+def test_a_dead_or_hung_rank_ends_the_others_with_a_message(tmp_path, victim, how):
     results = attempt(3, one_rank_fails, tmp_path, victim, how, timeout=60)
     assert results.pop(victim) == KILLED
-    assert all(isinstance(result, rs.ResumableError) and words in str(result) for result in results), results
-    assert rs.read(tmp_path).status == "failed" and words in rs.read(tmp_path).cause
+    # The second survivor may notice it by itself, or hear of it from the first.
+    assert {error.kind for error in results} in ({"rank_lost"}, {"rank_lost", "other_rank_failed"}), results
+    view = rs.read(tmp_path)
+    assert view.status == "failed"
+    assert any(str(error) in view.cause for error in results)
+    for message in view.cause, *map(str, results):
+        assert ("timeout=" in message) == shows(message, "timeout=6s") == (how == "hangs"), message
 
 
-def test_torchrun_recovers_from_killed_ranks_by_itself(tmp_path):
+@pytest.mark.parametrize("kills", [[7, 13], exhaustive([7, 13, 24])], ids=str)
+def test_torchrun_recovers_from_killed_ranks_by_itself(tmp_path, kills):
     options = ["--standalone", "--nproc-per-node=2", "--max-restarts=3"]
-    with running(*TORCHRUN, *options, *SCRIPT, tmp_path / "run", "--kill", 7, 13, 24) as job:
+    with running(*TORCHRUN, *options, *SCRIPT, tmp_path / "run", "--kill", *kills) as job:
         assert job.wait(250) == 0
-    assert len(rs.read(tmp_path / "run").starts) == 4
+    assert len(rs.read(tmp_path / "run").starts) == len(kills) + 1
     assert_ends_as_unbroken(tmp_path / "run", 2)
 
 

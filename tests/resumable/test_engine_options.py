@@ -1,5 +1,6 @@
 """What is particular to each engine."""
 
+import contextlib
 import json
 
 import pytest
@@ -11,10 +12,12 @@ from torch import nn
 
 import resumable as rs
 from resumable.distributed.process_group import slots_of
-from resumable.engines import gradients
 from resumable.engines.elastic import _Tree
 from tests.support import toy
-from tests.support.ranks import all_fail, attempt, on_ranks, rank
+from tests.support.cases import exhaustive
+from tests.support.constants import several_buckets
+from tests.support.errors import all_fail, raises
+from tests.support.ranks import on_ranks, rank
 from tests.support.reference import values
 
 slow = pytest.mark.slow
@@ -37,20 +40,19 @@ def test_the_summation_tree_is_the_same_for_any_ranks(count, ranks):
 
 
 def elastic(path, precision, micro_batches, stop_at=None):
-    gradients._BUCKET_BYTES = 100
     train = toy.loader(toy.Sequences(45, poisoned={4}), "dynamic")
     options = {"early_stop": rs.EarlyStop(2, min_delta=0.05), "validate_every": 3, "epochs": 20, "stop_at": stop_at}
-    toy.train(
-        path, run={"engine": "elastic", "precision": precision}, train=train, micro_batches=micro_batches, **options
-    )
+    run = {"engine": "elastic", "precision": precision}
+    with several_buckets(100), toy.preempted() if stop_at else contextlib.nullcontext():
+        toy.train(path, run=run, train=train, micro_batches=micro_batches, **options)
 
 
 @slow
-@pytest.mark.parametrize(("precision", "micro_batches"), [("fp32", 7), ("bf16", 3), ("fp16", 5)])
+@pytest.mark.parametrize(("precision", "micro_batches"), [("fp32", 7), exhaustive("bf16", 3), ("fp16", 5)])
 def test_elastic_gives_the_same_bits_on_any_ranks(tmp_path, precision, micro_batches):
     on_ranks(1, elastic, tmp_path / "stayed", precision, micro_batches)
     for ranks, stop_at in (3, 2), (1, 4), (2, 7):
-        attempt(ranks, elastic, tmp_path / "moved", precision, micro_batches, stop_at)
+        on_ranks(ranks, elastic, tmp_path / "moved", precision, micro_batches, stop_at)
     on_ranks(4, elastic, tmp_path / "moved", precision, micro_batches)
     assert toy.outcome(tmp_path / "moved") == toy.outcome(tmp_path / "stayed")
     view = rs.read(tmp_path / "moved")
@@ -93,7 +95,7 @@ def test_two_optimizers_under_fsdp(tmp_path):
     assert toy.outcome(tmp_path / "stopped") == toy.outcome(tmp_path / "fsdp")
     weights = [rs.read(tmp_path / engine).weights(model="generator") for engine in ("fsdp", "ddp")]
     torch.testing.assert_close(*weights)
-    all_fail(1, "DeepSpeed takes one optimizer", two_models, tmp_path / "deepspeed", "deepspeed")
+    all_fail(1, ["deepspeed_one_optimizer"], two_models, tmp_path / "deepspeed", "deepspeed")
 
 
 def queue_in_batches(run, step, model):
@@ -108,17 +110,21 @@ def two_passes(run, step, model):
 
 
 @pytest.mark.parametrize(
-    ("body", "options", "words"),
+    ("body", "options", "expected"),
     [
-        (None, {"micro_batches": None}, "needs micro_batches="),
-        (None, {"equal_shares": True}, "equal_shares"),
-        (queue_in_batches, {}, "tracked state is changed inside"),
-        (two_passes, {}, "two passes"),
-        (lambda run, step, model: step.backward(model.head.bias.sum()), {}, "outside `for batch in step`"),
+        (None, {"micro_batches": None}, ["elastic_needs_micro_batches"]),
+        (None, {"equal_shares": True}, ["depends_on_ranks", "equal_shares"]),
+        (queue_in_batches, {}, ["depends_on_ranks", "tracked"]),
+        (two_passes, {}, ["depends_on_ranks", "passes"]),
+        (
+            lambda run, step, model: step.backward(model.head.bias.sum()),
+            {},
+            ["depends_on_ranks", "outside", "for batch in step"],
+        ),
     ],
 )
-def test_elastic_refuses_what_depends_on_the_ranks(tmp_path, body, options, words):
-    with pytest.raises(rs.ResumableError, match=words), toy.open_run(tmp_path, engine="elastic") as run:
+def test_elastic_refuses_what_depends_on_the_ranks(tmp_path, body, options, expected):
+    with raises(*expected), toy.open_run(tmp_path, engine="elastic") as run:
         model, _ = run.prepare(toy.Net(), toy.adamw)
         model.queue = run.track("queue", [])
         for step in run.steps(toy.loader(), **{"micro_batches": 2} | options):
@@ -126,7 +132,7 @@ def test_elastic_refuses_what_depends_on_the_ranks(tmp_path, body, options, word
 
 
 def test_elastic_refuses_sync_batch_norm(tmp_path):
-    with pytest.raises(rs.ResumableError, match="norm is a SyncBatchNorm"):
+    with raises("depends_on_ranks", "norm", "SyncBatchNorm"):
         toy.train(tmp_path, run={"engine": "elastic"}, model=lambda: nn.SyncBatchNorm.convert_sync_batchnorm(toy.Net()))
 
 
@@ -212,7 +218,7 @@ def test_ranks_that_use_different_parameters(tmp_path):
     for name, engine in ("ddp", "ddp"), ("fsdp", "fsdp"), ("zero0", rs.DeepSpeed(stage=0)):
         on_ranks(2, branching, tmp_path / name, engine)
         torch.testing.assert_close(rs.read(tmp_path / name).weights(), rs.read(tmp_path / "ddp").weights())
-    all_fail(2, "use the same parameters", branching, tmp_path / "zero2", "deepspeed")
+    all_fail(2, ["deepspeed_unequal_use"], branching, tmp_path / "zero2", "deepspeed")
 
 
 def with_optimizer(path, engine, name):
@@ -223,7 +229,7 @@ def with_optimizer(path, engine, name):
 
 
 @slow
-@pytest.mark.parametrize("name", ["Adagrad", "NAdam", "RMSprop"])
+@pytest.mark.parametrize("name", ["Adagrad", "NAdam", exhaustive("RMSprop")])
 def test_optimizers_that_treat_each_element_alone_can_be_sharded(tmp_path, name):
     for engine in "ddp", "deepspeed":
         on_ranks(2, with_optimizer, tmp_path / engine, engine, name)
@@ -233,7 +239,7 @@ def test_optimizers_that_treat_each_element_alone_can_be_sharded(tmp_path, name)
 @slow
 @pytest.mark.parametrize("name", ["Adafactor", "Muon", "LBFGS"])
 def test_other_optimizers_are_refused(tmp_path, name):
-    all_fail(1, f"{name} needs whole parameters", with_optimizer, tmp_path, "fsdp", name)
+    all_fail(1, ["needs_whole_parameters", name], with_optimizer, tmp_path, "fsdp", name)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int64, torch.bool])
@@ -243,7 +249,7 @@ def test_a_meta_tensor_that_nothing_initialises_is_named(tmp_path, dtype):
         net.register_buffer("gain", torch.ones(3, dtype=dtype, device="meta"))
         return net
 
-    with pytest.raises(rs.ResumableError, match=r"gain was built on the meta device.*Net\.reset_parameters"):
+    with raises("uninitialised_tensor", "gain", "Net.reset_parameters"):
         toy.train(tmp_path, model=model)
 
 
@@ -264,7 +270,7 @@ def with_a_later_group_that_needs_whole_tensors(path):
 
 @slow
 def test_every_group_of_an_optimizer_is_tried(tmp_path):
-    all_fail(1, "HalfWhole needs whole parameters", with_a_later_group_that_needs_whole_tensors, tmp_path)
+    all_fail(1, ["needs_whole_parameters", "HalfWhole"], with_a_later_group_that_needs_whole_tensors, tmp_path)
 
 
 def convolving(path, engine, dtype=torch.float32, stop_at=None):
@@ -298,7 +304,7 @@ def test_a_channels_last_network_with_batch_norm(tmp_path, engine):
 @slow
 def test_weights_in_bf16_move_between_engines(tmp_path):
     for engine, stop_at in ("deepspeed", 1), ("ddp", 2):
-        with pytest.raises(SystemExit):
+        with toy.preempted():
             on_ranks(2, convolving, tmp_path, engine, torch.bfloat16, stop_at)
     on_ranks(2, convolving, tmp_path, "deepspeed", torch.bfloat16)
     assert rs.read(tmp_path).progress.updates == 3
@@ -323,7 +329,7 @@ def test_elastic_with_a_buffer_that_grows(tmp_path):
 
 
 def test_an_embedding_that_rewrites_its_weights_is_refused(tmp_path):
-    with pytest.raises(rs.ResumableError, match="max_norm"):
+    with raises("embedding_max_norm", "max_norm"):
         toy.train(
             tmp_path,
             run={"engine": "elastic"},
@@ -332,6 +338,7 @@ def test_an_embedding_that_rewrites_its_weights_is_refused(tmp_path):
         )
 
 
+CONFLICT = "deepspeed_config_conflict"
 CONFIG = {
     "zero_optimization": {"stage": 3, "overlap_comm": True, "reduce_bucket_size": "auto"},
     "optimizer": {"type": "Adam", "params": {"lr": 0.02, "betas": [0.8, 0.9], "eps": "auto"}},
@@ -374,21 +381,21 @@ def test_a_users_ds_config(tmp_path):
 
 @slow
 @pytest.mark.parametrize(
-    ("change", "options", "words"),
+    ("change", "options", "expected"),
     [
-        ({}, {"stage": 1}, "zero_optimization.stage means 3, but the run's stage is 1"),
-        ({}, {"clip_norm": 1.0}, "gradient_clipping means 0.01, but the run's clip_norm is 1.0"),
-        ({}, {"micro_batches": 3}, "gradient_accumulation_steps means 2"),
-        ({}, {"optimizer": toy.adamw}, "Both the script and the engine's config name the optimizer"),
-        ({"optimizer": {"type": "SGD", "params": {"lr": "auto"}}}, {}, "leaves the optimizer to the script"),
-        ({"train_batch_size": 64}, {}, "train_batch_size means 64"),
-        ({"fp16": {"enabled": True}}, {}, "fp16.enabled means 'fp16', but the run's precision is 'fp32'"),
-        ({"optimizer": {"type": "Lamb", "params": {"lr": 1}}}, {}, "'Lamb' is not one of torch's"),
-        ({"zero_optimization": {"offload_param": {"device": "nvme"}}}, {}, "offload_param"),
-        ({"zero_optimization": {"stage": 2, "misspelt": 1}}, {}, "misspelt"),
-        ({"zero_optimization": 2}, {}, "zero_optimization must be"),
-        ({"pipeline": {"stages": 2}}, {}, "'pipeline' is not supported"),
+        ({}, {"stage": 1}, [CONFLICT, "zero_optimization.stage", 3, 1]),
+        ({}, {"clip_norm": 1.0}, [CONFLICT, "gradient_clipping", 0.01, "clip_norm", 1.0]),
+        ({}, {"micro_batches": 3}, [CONFLICT, "gradient_accumulation_steps", 2]),
+        ({}, {"optimizer": toy.adamw}, ["named_twice", "optimizer"]),
+        ({"optimizer": {"type": "SGD", "params": {"lr": "auto"}}}, {}, ["left_to_script", "optimizer"]),
+        ({"train_batch_size": 64}, {}, [CONFLICT, "train_batch_size", 64]),
+        ({"fp16": {"enabled": True}}, {}, [CONFLICT, "fp16.enabled", "fp32"]),
+        ({"optimizer": {"type": "Lamb", "params": {"lr": 1}}}, {}, ["deepspeed_optimizer", "Lamb"]),
+        ({"zero_optimization": {"offload_param": {"device": "nvme"}}}, {}, ["deepspeed_unsupported", "offload_param"]),
+        ({"zero_optimization": {"stage": 2, "misspelt": 1}}, {}, ["deepspeed_refuses_config", "misspelt"]),
+        ({"zero_optimization": 2}, {}, ["deepspeed_config_unreadable", "zero_optimization"]),
+        ({"pipeline": {"stages": 2}}, {}, ["deepspeed_unsupported", "pipeline"]),
     ],
 )
-def test_a_ds_config_that_contradicts_the_run(tmp_path, change, options, words):
-    all_fail(1, words, configured, tmp_path, CONFIG | change, **options)
+def test_a_ds_config_that_contradicts_the_run(tmp_path, change, options, expected):
+    all_fail(1, expected, configured, tmp_path, CONFIG | change, **options)

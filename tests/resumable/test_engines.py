@@ -10,6 +10,7 @@ from torch import nn
 
 import resumable as rs
 from tests.support import toy
+from tests.support.cases import cross, exhaustive
 from tests.support.ranks import KILLED, attempt, die_at_call, on_ranks, rank
 from tests.support.reference import assert_agrees_with_torch, values
 
@@ -62,10 +63,13 @@ def assert_conforms(folder, engine, ranks, precision):
     assert "unused.weight" not in rs.read(folder / "plain").state()["optimizer"]["state"]
 
 
-@EVERY
-@pytest.mark.parametrize(("ranks", "precision"), [(1, "bf16"), (2, "fp16"), (3, "fp32")])
-def test_exact_resume_and_agreement_with_plain_torch(tmp_path, engine, ranks, precision):
-    assert_conforms(tmp_path, engine, ranks, precision)
+PRECISION_BY_RANKS = {1: "bf16", 2: "fp16", 3: "fp32"}
+ALWAYS = [("ddp", 2), ("elastic", 3), ("fsdp", 2), ("fsdp", 3), ("zero0", 1), ("zero1", 2), ("zero2", 3), ("zero3", 2)]
+
+
+@pytest.mark.parametrize(("engine", "ranks"), cross(ENGINES, PRECISION_BY_RANKS, always=ALWAYS))
+def test_exact_resume_and_agreement_with_plain_torch(tmp_path, engine, ranks):
+    assert_conforms(tmp_path, engine, ranks, PRECISION_BY_RANKS[ranks])
 
 
 @pytest.mark.parametrize("engine", VARIANTS)
@@ -83,7 +87,7 @@ def interrupted(path, engine, how=None):
     toy.train(path, run=run_on(engine), before=before, micro_batches=3, save_every=2, epochs=2)
 
 
-@pytest.mark.parametrize("engine", ["elastic", "fsdp", "zero2", "zero3"])
+@pytest.mark.parametrize("engine", ["elastic", "fsdp", exhaustive("zero2"), "zero3"])
 def test_sigkill_and_sigterm(tmp_path, engine):
     assert attempt(2, interrupted, tmp_path / "run", engine, "kill")[1] == KILLED
     assert [error.code for error in attempt(2, interrupted, tmp_path / "run", engine, "signal")] == [75, 75]

@@ -11,7 +11,11 @@ from resumable.data import workers as worker_code
 from resumable.engines.precision import Precision
 from resumable.lifecycle.state.schedule import Schedule
 from tests.support import toy
+from tests.support.cases import cross, exhaustive, sample
 from tests.support.ranks import KILLED, attempt, die_at_call, on_ranks, rank
+
+PRECISIONS = ["fp32", "bf16", "fp16"]
+SAMPLERS = ["fixed", "dynamic"]
 
 
 def stopped_and_unbroken(folder, make_options=dict):
@@ -26,8 +30,8 @@ def job(precision, sampler, workers, **more):
     return {"run": {"precision": precision}, "train": toy.loader(sampler=sampler, num_workers=workers), **more}
 
 
-@pytest.mark.parametrize("sampler", ["fixed", "dynamic"])
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("sampler", sample(SAMPLERS, quick=["dynamic"]))
+@pytest.mark.parametrize("precision", PRECISIONS)
 def test_a_stop_after_every_step(tmp_path, precision, sampler):
     stopped, unbroken = stopped_and_unbroken(tmp_path, lambda: job(precision, sampler, 0, validate_every=4))
     assert stopped == unbroken
@@ -40,7 +44,7 @@ def test_a_stop_after_every_step(tmp_path, precision, sampler):
         assert 0 < unbroken["progress"].skipped_steps < unbroken["progress"].updates
 
 
-@pytest.mark.parametrize("step", range(1, 18))
+@pytest.mark.parametrize("step", sample(range(1, 18), quick=[1, 6, 7, 17]))
 def test_one_stop_at_each_step(tmp_path, unbroken, step):
     toy.train_until(tmp_path, step)
     toy.train(tmp_path)
@@ -61,7 +65,13 @@ def stop_after_every_step(folder, precision, sampler, micro_batches):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "case", [(2, "fp16", "dynamic", 3), (3, "fp32", "fixed", 3), (3, "bf16", "dynamic", 4), (3, "fp32", "fixed", 2)]
+    "case",
+    [
+        (2, "fp16", "dynamic", 3),
+        exhaustive((3, "fp32", "fixed", 3)),
+        (3, "bf16", "dynamic", 4),
+        (3, "fp32", "fixed", 2),
+    ],
 )
 def test_a_stop_after_every_step_on_several_ranks(tmp_path, case):
     launches = on_ranks(case[0], stop_after_every_step, tmp_path, *case[1:])
@@ -80,9 +90,10 @@ def killable(path, precision, sampler, workers, victim=None, step=0, calls=0):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sampler", ["fixed", "dynamic"])
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize(
+    ("ranks", "precision", "sampler"),
+    cross([1, 2, 3], PRECISIONS, SAMPLERS, always=[(1, "fp16", "fixed"), (2, "bf16", "dynamic"), (3, "fp32", "fixed")]),
+)
 def test_sigkill_at_arbitrary_instants(tmp_path, ranks, precision, sampler):
     dice = random.Random(f"{ranks}{precision}{sampler}")
     on_ranks(ranks, killable, tmp_path / "unbroken", precision, sampler, 0)
@@ -105,7 +116,7 @@ WITHHELD = {
 }
 
 
-@pytest.mark.parametrize("part", WITHHELD)
+@pytest.mark.parametrize("part", sample(WITHHELD, quick=["scaler"]))
 def test_the_proof_fails_when_state_is_withheld(tmp_path, monkeypatch, part):
     monkeypatch.setattr(*WITHHELD[part], lambda *_: None)
     # The check of the data would notice missing sample keys first.
@@ -204,7 +215,7 @@ SCHEDULERS = {
 }
 
 
-@pytest.mark.parametrize("name", SCHEDULERS)
+@pytest.mark.parametrize("name", sample(SCHEDULERS, quick=["lambda", "plateau", "sequential"]))
 def test_any_scheduler(tmp_path, name):
     options = {"scheduler": SCHEDULERS[name], "max_steps": 8, "validate_every": 2}
     stopped, unbroken = stopped_and_unbroken(tmp_path, lambda: options)
@@ -219,7 +230,7 @@ OPTIMIZERS = {
 } | {"SGD": {"momentum": 0.9}, "Adam": {"amsgrad": True, "fused": True}, "LBFGS": {"max_iter": 3, "history_size": 4}}
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", sample(OPTIMIZERS, quick=["SGD", "Adam", "LBFGS"]))
 def test_any_optimizer(tmp_path, name):
     def optimizer(model):
         parameters = [p for p in model.parameters() if p.requires_grad and (p.ndim == 2 or name != "Muon")]

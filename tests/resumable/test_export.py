@@ -15,6 +15,7 @@ from resumable.storage.bundle import tensor_file
 from resumable.storage.bundle.manifest import Manifest
 from resumable.tools.cli.export import export
 from tests.support import toy
+from tests.support.errors import raises
 from tests.support.ranks import on_ranks
 
 TOKENS = torch.arange(48).view(8, 6) % 11
@@ -34,7 +35,7 @@ def test_a_runs_own_files_are_never_written(tmp_path):
     before = files_in(tmp_path)
     stored = next(run.glob("bundles/*/model*.safetensors"))
     for target in stored, run / "run.json", run / "ledger/x", tmp_path / "link/x", tmp_path / "other/bundles/new/x":
-        with pytest.raises(rs.ResumableError, match="among the files of the run"):
+        with raises("target_inside_run", target):
             export(str(run), target, force=True)
     assert files_in(tmp_path) == before
 
@@ -45,7 +46,7 @@ def test_a_runs_own_files_are_never_written(tmp_path):
 def test_a_link_is_not_written_through(tmp_path):
     toy.train(tmp_path / "run", max_steps=1)
     (tmp_path / "link").symlink_to(tmp_path / "elsewhere")
-    with pytest.raises(rs.ResumableError, match="--force"):
+    with raises("file_exists", "--force"):
         export(str(tmp_path / "run"), tmp_path / "link")
     export(str(tmp_path / "run"), tmp_path / "link", force=True)
     assert not (tmp_path / "elsewhere").exists()
@@ -138,7 +139,7 @@ def test_no_file_is_replaced_without_force(run, tmp_path):
         folder = tmp_path / str(number)
         (folder / name).parent.mkdir(parents=True)
         (folder / name).write_text("mine")
-        with pytest.raises(rs.ResumableError, match=f"{name} exists.*--force"):
+        with raises("file_exists", name, "--force"):
             exported(run, folder.name)
         assert files_in(folder) == {name: b"mine"}
         assert files_in(exported(run, folder.name, force=True)) == whole
@@ -169,7 +170,7 @@ def test_files_have_ordinary_permissions_and_a_full_disk_changes_none(run, monke
 def test_files_that_a_loader_would_mix_in_are_refused(run, tmp_path, rival):
     (tmp_path / "out").mkdir()
     (tmp_path / "out" / rival).write_text("{}")
-    with pytest.raises(rs.ResumableError, match=f"holds {rival}"):
+    with raises("rival_files", rival):
         exported(run, force=True)
     assert os.listdir(tmp_path / "out") == [rival]
 
@@ -179,7 +180,7 @@ def test_a_run_cannot_name_a_file_outside_the_folder(run, tmp_path):
     manifest = Manifest.read(max(run.glob("bundles/step-*")))
     manifest.info["hugging_face"]["model"]["texts"]["../outside"] = "text"
     dataclasses.replace(manifest).write()
-    with pytest.raises(rs.ResumableError, match="no plain path"):
+    with raises("unsafe_file_name", "../outside"):
         exported(run)
     assert not (tmp_path / "outside").exists()
 
@@ -226,7 +227,7 @@ def test_a_folder_can_start_a_model_with_another_head(tmp_path):
     def start(init):
         return rs.Model(language_model("LlamaForSequenceClassification"), init=init).build(is_first_start=True)
 
-    with pytest.raises(rs.ResumableError, match=r"score\.weight has the shape \(3, 8\)"):
+    with raises("init_shape", "score.weight", "(3, 8)"):
         start(tmp_path / "labels")
     for init in tmp_path / "trunk", rs.Weights(tmp_path / "labels", exclude="score"):
         built = start(init)
@@ -256,7 +257,7 @@ def test_configs_are_as_the_steps_found_them(tmp_path):
 @pytest.mark.slow
 def test_a_whole_model_with_a_part_left_out_is_refused(tmp_path):
     tune(tmp_path / "run", language_model, {"freeze": "lm_head", "leave_out": "lm_head"})
-    with pytest.raises(rs.ResumableError, match=r"needs lm_head\.weight, which leave_out="):
+    with raises("left_out_tensor", "lm_head.weight", "leave_out"):
         exported(tmp_path / "run")
 
 
@@ -313,7 +314,7 @@ def test_an_adapter_gives_the_trained_outputs(tmp_path, base, options, is_resize
 
 @pytest.mark.slow
 def test_an_adapter_keeps_the_initialisation_of_its_first_start(tmp_path, base):
-    with pytest.raises(SystemExit):
+    with toy.preempted():
         tune(tmp_path / "run", lambda: with_lora(load_model(base), init_lora_weights="pissa"), stop_at=1)
     trained = tune(tmp_path / "run", lambda: with_lora(load_model(base)))
     assert_same_outputs(load_adapter(load_model(base), exported(tmp_path / "run")), trained)
@@ -346,7 +347,7 @@ def test_prompts_are_exported_unless_peft_must_compute_them(tmp_path, base):
 
     encoder = peft.PromptEncoderConfig(encoder_hidden_size=4, **options)
     tune(tmp_path / "encoded", lambda: peft.get_peft_model(load_model(base), encoder))
-    with pytest.raises(rs.ResumableError, match="peft computes prompt_embeddings"):
+    with raises("adapter_not_exportable", "prompt_embeddings"):
         exported(tmp_path / "encoded", "refused")
 
 
@@ -376,7 +377,7 @@ def test_a_tokenizer_is_stored_once_checked_and_forked(tmp_path):
     used(["grüß dich", "dich"], padding=True, truncation=True, max_length=1)
     job = {"keep_last": 9, "save_every": 1}
     tune(tmp_path / "unbroken", language_model, {"tokenizer": word_tokenizer()}, **job)
-    with pytest.raises(SystemExit):
+    with toy.preempted():
         tune(tmp_path / "run", language_model, {"tokenizer": used}, stop_at=1, **job)
     tune(tmp_path / "run", language_model, **job)
     assert toy.outcome(tmp_path / "run") == toy.outcome(tmp_path / "unbroken")

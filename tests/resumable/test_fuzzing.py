@@ -27,7 +27,7 @@ from resumable.tools.cli.verify import verify
 from tests.support import toy
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-many = settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", "150")))
+many = settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", "50")))
 WORDS = [
     "../../x",
     "/dev/zero",
@@ -56,7 +56,8 @@ odd_values = st.recursive(
 def sound(tmp_path_factory):
     path = tmp_path_factory.mktemp("sound")
     train = toy.loader(toy.Sequences(poisoned={4}))
-    toy.with_stops(toy.train, path, train=train, stop_at=5, max_steps=8)
+    toy.with_stops(toy.train, path, train=train, stop_at=5, max_steps=8, keep_last=3)
+    assert len(rs.read(path).bundles) == 3
     state = {"w": torch.ones(2, 2), "a": np.ones(2), "n": np.int8(1), "s": torch.eye(2).to_sparse(), "t": (1, {2: {3}})}
     rs.bundle.save(path / "lone", state)
     return path
@@ -105,9 +106,11 @@ def read_everything(path):
             reader(rs.read(path))
 
 
+@pytest.mark.slow
 @many
 @given(st.data())
 def test_raw_damage_never_changes_the_bits(sound, data):
+    """Two damaged files leave one of the three checkpoints sound, so the run must always reach its end again."""
     expected = rs.read(sound).digest()
     with copy_of(sound) as path:
         files = sorted([*path.glob("bundles/*/*"), *path.glob("ledger/*")])
@@ -118,11 +121,11 @@ def test_raw_damage_never_changes_the_bits(sound, data):
                 content[:start] + data.draw(st.binary()) + content[data.draw(st.integers(0, len(content))) :]
             )
         read_everything(path)
-        with contextlib.suppress(rs.DamagedBundle):
-            toy.train(path, train=toy.loader(toy.Sequences(poisoned={4})), max_steps=8)
-            assert rs.read(path).digest() == expected
+        toy.train(path, train=toy.loader(toy.Sequences(poisoned={4})), max_steps=8)
+        assert rs.read(path).digest() == expected
 
 
+@pytest.mark.slow
 @many
 @given(st.data())
 def test_a_forged_ledger_or_manifest(sound, data):

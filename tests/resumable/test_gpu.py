@@ -6,7 +6,8 @@ import torch.nn.functional as F
 
 import resumable as rs
 from tests.support import toy
-from tests.support.ranks import KILLED, all_fail, attempt, die, on_ranks
+from tests.support.errors import all_fail
+from tests.support.ranks import KILLED, attempt, die, on_ranks
 
 pytestmark = pytest.mark.gpu
 
@@ -90,4 +91,4 @@ def ctc(model, batch):
 
 
 def test_ctc_has_no_deterministic_backward(tmp_path):
-    all_fail(1, "deterministic=False", on_cuda, tmp_path, loss=ctc)
+    all_fail(1, ["not_deterministic", "deterministic=False"], on_cuda, tmp_path, loss=ctc)

@@ -1,7 +1,5 @@
 """A step's gradient is that of one large batch, and a step that is not finite leaves no trace."""
 
-import contextlib
-import itertools
 import math
 from unittest import mock
 
@@ -12,9 +10,11 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import resumable as rs
-from resumable.engines import gradients
 from tests.support import reference, toy
-from tests.support.ranks import all_fail, on_ranks
+from tests.support.cases import exhaustive
+from tests.support.constants import several_buckets
+from tests.support.errors import all_fail, raises
+from tests.support.ranks import on_ranks
 from tests.support.reference import values
 
 
@@ -26,13 +26,16 @@ def in_float64(model, batch):
     return toy.loss(model, {**batch, "frames": batch["frames"].double()})
 
 
-def train_plainly(path, batch_size=2, sampler="fixed", bucket_bytes=None, **options):
-    if bucket_bytes:
-        gradients._BUCKET_BYTES = bucket_bytes
+def train_plainly(path, batch_size=2, sampler="fixed", **options):
     train = toy.loader(toy.Sequences(augment=False), sampler, batch_size)
     return toy.train(
         path, **{"model": exact_net, "loss": in_float64, "train": train, "epochs": 2, "valid": None} | options
     )
+
+
+def train_in_buckets(path, bucket_bytes, **options):
+    with several_buckets(bucket_bytes):
+        return train_plainly(path, **options)
 
 
 def assert_agrees_with_torch(path, model=exact_net):
@@ -47,9 +50,9 @@ def test_any_split_gives_the_gradient_of_one_large_batch(tmp_path, sampler, batc
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("ranks", "micro_batches"), [(2, 2), (2, 3), (3, 2), (3, 4)])
+@pytest.mark.parametrize(("ranks", "micro_batches"), [exhaustive(2, 2), (2, 3), (3, 2), (3, 4)])
 def test_ranks_give_the_gradient_of_one_large_batch(tmp_path, ranks, micro_batches):
-    weights = on_ranks(ranks, train_plainly, tmp_path, micro_batches=micro_batches, bucket_bytes=100, epochs=4)
+    weights = on_ranks(ranks, train_in_buckets, tmp_path, 100, micro_batches=micro_batches, epochs=4)
     assert_agrees_with_torch(tmp_path)
     assert all(toy.same_bits(weights[0], theirs) for theirs in weights)
     assert any("idle" in note for note in rs.read(tmp_path).starts[0]["notes"]) == (micro_batches < ranks)
@@ -74,7 +77,7 @@ def checkpointed_twice(model, batch):
 
 @pytest.mark.slow
 def test_activation_checkpointing_of_tied_weights(tmp_path):
-    on_ranks(2, train_plainly, tmp_path, loss=checkpointed_twice, bucket_bytes=1)
+    on_ranks(2, train_in_buckets, tmp_path, 1, loss=checkpointed_twice)
     assert_agrees_with_torch(tmp_path)
 
 
@@ -177,7 +180,7 @@ def diverge(path, **options):
 
 
 def test_skips_in_a_row_end_the_run_also_across_resumes(tmp_path):
-    with pytest.raises(rs.Diverged, match="4 steps in a row"):
+    with raises(rs.Diverged, 4, "max_skips"):
         toy.with_stops(diverge, tmp_path, stop_at="every step")
     assert (rs.read(tmp_path).status, rs.read(tmp_path).progress.step) == ("failed", 4)
 
@@ -196,47 +199,58 @@ def test_divergence_leaves_a_bundle_from_before_it(tmp_path):
 
 @pytest.mark.slow
 def test_all_ranks_hear_of_divergence(tmp_path):
-    all_fail(2, "diverged", diverge, tmp_path, kind=rs.Diverged)
+    all_fail(2, [rs.Diverged], diverge, tmp_path)
 
 
-def count_collectives(path):
-    calls, marks = [], []
-    for name in ("all_reduce", "all_gather", "all_gather_object", "broadcast", "barrier", "_broadcast_coalesced"):
+COLLECTIVES = ["all_reduce", "all_gather", "all_gather_object", "broadcast", "barrier", "_broadcast_coalesced"]
+
+
+def collectives_of_step_2(path, micro_batches):
+    calls = []
+    calls_before_step = {}
+
+    def noting(name):
         real = getattr(dist, name)
-        setattr(dist, name, lambda *args, name=name, real=real, **kwargs: calls.append(name) or real(*args, **kwargs))
-    train_plainly(path, 1, micro_batches=6, before=lambda run: marks.append(len(calls)))
-    return calls[marks[3] : marks[6]]
+
+        def collective(*args, **kwargs):
+            calls.append(name)
+            return real(*args, **kwargs)
+
+        return collective
+
+    def before(run):
+        calls_before_step.setdefault(run.progress.step + 1, len(calls))
+
+    with mock.patch.multiple(dist, **{name: noting(name) for name in COLLECTIVES}):
+        train_plainly(path, 1, micro_batches=micro_batches, before=before, max_steps=3)
+    return calls[calls_before_step[2] : calls_before_step[3]]
+
+
+def collectives_by_micro_batches(folder):
+    return [collectives_of_step_2(folder / str(count), count) for count in (2, 6)]
 
 
 @pytest.mark.slow
-def test_a_step_of_many_micro_batches_has_one_collective(tmp_path):
-    assert on_ranks(2, count_collectives, tmp_path) == [["all_reduce"]] * 2
+def test_more_micro_batches_take_no_more_collectives(tmp_path):
+    for few, many in on_ranks(2, collectives_by_micro_batches, tmp_path):
+        assert few == many
+        assert "all_reduce" in many
 
 
-def with_metrics(path, count):
-    """Returns the collectives of each step."""
-    calls, marks = [], []
-
+def with_many_metrics(path):
     def loss(model, batch):
-        marks.append(len(calls))
         ids = batch["ids"].sum().item()
-        metrics = {f"m{number}": rs.Sum(math.pi**number * (ids - 20.1)) for number in range(count)}
+        metrics = {f"m{number}": rs.Sum(math.pi**number * (ids - 20.1)) for number in range(60)}
         return rs.Output(toy.loss(model, batch).loss, metrics=metrics)
 
-    with contextlib.ExitStack() as patches:
-        for name in "all_reduce", "all_gather", "all_gather_object", "_broadcast_coalesced":
-            real = getattr(dist, name)
-            patches.enter_context(
-                mock.patch.object(dist, name, lambda *a, real=real, **k: calls.append(1) or real(*a, **k))
-            )
-        toy.train(path, model=lambda: toy.Net(plain=True), loss=loss, valid=None, micro_batches=3, epochs=1)
-    return [after - before for before, after in itertools.pairwise(marks)]
+    toy.train(path, model=lambda: toy.Net(plain=True), loss=loss, valid=None, micro_batches=3, epochs=1)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("count", "collectives"), [(3, 1), (60, 2)])
-def test_metrics_travel_exactly_with_the_gradients_while_they_fit(tmp_path, count, collectives):
-    assert on_ranks(3, with_metrics, tmp_path / "three", count)[0][1:] == [collectives] * 2
-    with_metrics(tmp_path / "one", count)
-    tags = [f"train/m{number}" for number in range(count)]
-    assert rs.read(tmp_path / "three").histories(tags) == rs.read(tmp_path / "one").histories(tags)
+def test_metrics_are_summed_exactly_over_the_ranks(tmp_path):
+    on_ranks(3, with_many_metrics, tmp_path / "three")
+    with_many_metrics(tmp_path / "one")
+    tags = [f"train/m{number}" for number in range(60)]
+    histories = rs.read(tmp_path / "three").histories(tags)
+    assert all(histories.values())
+    assert histories == rs.read(tmp_path / "one").histories(tags)

@@ -6,6 +6,7 @@ import torch
 import resumable as rs
 from resumable.tools.cli.export import export
 from tests.support import toy
+from tests.support.errors import raises
 
 BERT = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
 MODELS = {
@@ -84,7 +85,7 @@ def test_lora_stores_its_base_once_and_exports_an_adapter(tmp_path, init):
     (base,) = tmp_path.glob("run/bundles/shared/*")
     for bundle in tmp_path.glob("run/bundles/step-*"):
         assert sum(file.stat().st_size for file in bundle.iterdir()) < base.stat().st_size / 20
-    with pytest.raises(rs.SettingsChanged, match="model stands on another base"):
+    with raises(rs.SettingsChanged, "model", "base"):
         fine_tune(tmp_path / "run", init, base=1)
 
     export(str(tmp_path / "run"), tmp_path / "adapter", hugging_face=True)
@@ -95,7 +96,7 @@ def test_lora_stores_its_base_once_and_exports_an_adapter(tmp_path, init):
 @pytest.mark.slow
 def test_an_initialisation_that_alters_the_base_need_not_be_repeated(tmp_path):
     fine_tune(tmp_path / "unbroken", "pissa")
-    with pytest.raises(SystemExit):
+    with toy.preempted():
         fine_tune(tmp_path / "run", "pissa", stop_at=1)
     fine_tune(tmp_path / "run", "gaussian")
     assert toy.outcome(tmp_path / "run") == toy.outcome(tmp_path / "unbroken")

@@ -17,6 +17,7 @@ from torch import nn
 import resumable as rs
 from resumable.storage.bundle.manifest import Manifest
 from tests.support import toy
+from tests.support.errors import in_order, raises
 
 DATA = rs.Loader(torch.arange(8.0).view(4, 2), batch_size=2)
 
@@ -85,7 +86,7 @@ def test_code_in_a_checkpoint_is_never_run(tmp_path, is_zip):
     torch.save(
         {"model": weights(), "x": MakesAFolder(str(tmp_path / "made"))}, file, _use_new_zipfile_serialization=is_zip
     )
-    with pytest.raises(rs.ResumableError, match="cannot be read as weights alone"):
+    with raises("init_unreadable"):
         load(file)
     assert not (tmp_path / "made").exists()
     assert set(torch.serialization.get_safe_globals()) == set(allowed)
@@ -93,7 +94,7 @@ def test_code_in_a_checkpoint_is_never_run(tmp_path, is_zip):
 
 def test_one_of_several_state_dicts_is_chosen_by_key(tmp_path):
     torch.save({"student": weights(1), "teacher": weights(2)}, tmp_path / "pair.pt")
-    with pytest.raises(rs.ResumableError, match=r"several state dicts.*key='student'"):
+    with raises("init_ambiguous", "student", "teacher", "key="):
         load(tmp_path / "pair.pt")
     assert toy.same_bits(load(rs.Weights(tmp_path / "pair.pt", key="teacher"))[0], weights(2))
 
@@ -117,13 +118,13 @@ def test_what_cannot_be_a_source_is_named(tmp_path):
     (tmp_path / "out/checkpoint-8").mkdir(parents=True)
     (tmp_path / "out/checkpoint-8/model.safetensors.index.json").write_text('{"weight_map": {"a": "../x"}}')
     torch.save(network(), tmp_path / "whole.pt")
-    for source, words in {
-        "absent.pt": "There is no file or folder",
-        "out": "one of its checkpoints: checkpoint-8",
-        "out/checkpoint-8": "names the shard '../x'",
-        "whole.pt": "a whole model.*state_dict",
+    for source, expected in {
+        "absent.pt": ["init_missing", "absent.pt"],
+        "out": ["init_unknown_folder", "checkpoint-8"],
+        "out/checkpoint-8": ["init_missing_shard", "../x"],
+        "whole.pt": ["init_not_state_dict", "state_dict"],
     }.items():
-        with pytest.raises(rs.ResumableError, match=words):
+        with raises(*expected):
             load(tmp_path / source)
 
 
@@ -148,7 +149,7 @@ def test_a_changed_source_is_refused_until_it_is_named(tmp_path, source):
     train(tmp_path / "second", path)
     make(2)
     for epochs in 1, 2:  # A finished run that is launched again, and one that goes on.
-        with pytest.raises(rs.SettingsChanged, match=r"model\.init: the hash of its weights"):
+        with raises(rs.SettingsChanged, "model.init"):
             train(tmp_path / "second", path, epochs)
     train(tmp_path / "second", path, epochs=2, may_change=["init"])
     train(tmp_path / "second", path, epochs=3)
@@ -164,17 +165,17 @@ def test_a_source_may_be_copied_touched_and_deleted_and_is_still_remembered(tmp_
     train(tmp_path / "second", tmp_path / "deleted", epochs=3)
     train(tmp_path / "second", None, epochs=4)
     make(2)
-    with pytest.raises(rs.SettingsChanged, match=r"model\.init"):
+    with raises(rs.SettingsChanged, "model.init"):
         train(tmp_path / "second", path, epochs=5)
 
 
 def test_another_choice_of_tensors_and_an_added_init_are_refused(tmp_path, source):
     path, _ = source
     train(tmp_path / "with", path)
-    with pytest.raises(rs.SettingsChanged, match=r"exclude was \[\] and is now \['1'\]"):
+    with raises(rs.SettingsChanged, in_order("exclude", "[]", "['1']")):
         train(tmp_path / "with", rs.Weights(path, exclude="1"))
     train(tmp_path / "without", None)
-    with pytest.raises(rs.SettingsChanged, match=r"model\.init was None"):
+    with raises(rs.SettingsChanged, in_order("model.init", None)):
         train(tmp_path / "without", path)
 
 

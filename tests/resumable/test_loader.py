@@ -10,6 +10,7 @@ from torch.utils.data import ChainDataset, Subset
 import resumable as rs
 from resumable.data.device_transfer import to_device
 from tests.support import toy
+from tests.support.errors import raises
 
 
 class Noise:
@@ -64,7 +65,7 @@ class BrokenInBulk(Broken):
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("kind", [Broken, BrokenInBulk])
 def test_a_sample_that_raises_is_named_and_can_be_mended(tmp_path, kind, workers):
-    with pytest.raises(rs.SampleError, match=r"Sample 7 of the train set raised FileNotFoundError: 7\.wav"):
+    with raises(rs.SampleError, 7, "train", "FileNotFoundError", "7.wav"):
         toy.train(tmp_path, train=toy.loader(kind(augment=False), num_workers=workers), micro_batches=1)
     done = rs.read(tmp_path).progress.step
     toy.train(tmp_path, train=toy.loader(toy.Sequences(augment=False)), micro_batches=1)
@@ -88,16 +89,16 @@ def test_batches_of_any_build_are_moved():
 
 
 @pytest.mark.parametrize(
-    ("make", "words"),
+    ("make", "expected"),
     [
-        (lambda: rs.Loader(ChainDataset([]), batch_size=1), "no position to resume from"),
-        (lambda: rs.Loader(Noise()), "either batch_size= or a sampler"),
-        (lambda: rs.Loader(Noise(), toy.loader().sampler), "has 12 samples, but its sampler has 23"),
-        (lambda: rs.Loader(Noise(), batch_size=1, shuffle=True), "takes no shuffle="),
+        (lambda: rs.Loader(ChainDataset([]), batch_size=1), ["stream_without_state"]),
+        (lambda: rs.Loader(Noise()), ["needs_sampler", "batch_size="]),
+        (lambda: rs.Loader(Noise(), toy.loader().sampler), ["sampler_size", 12, 23]),
+        (lambda: rs.Loader(Noise(), batch_size=1, shuffle=True), ["order_option", "shuffle"]),
     ],
 )
-def test_mistakes_are_named(make, words):
-    with pytest.raises(rs.ResumableError, match=words):
+def test_mistakes_are_named(make, expected):
+    with raises(*expected):
         make()
 
 
@@ -111,7 +112,7 @@ def test_tensors_are_batched_as_a_dataloader_would(dtype):
         theirs = list(torch.utils.data.DataLoader(data, batch_sampler=list(ours.sampler)))
         assert rs.bundle.digest(list(ours)) == rs.bundle.digest(theirs)
         assert [batch[0].stride() for batch in ours] == [batch[0].stride() for batch in theirs]
-    with pytest.raises(rs.SampleError, match="Sample 1 of the train set raised IndexError"):
+    with raises(rs.SampleError, 1, "train", "IndexError"):
         list(rs.Loader(torch.utils.data.Subset(pairs, [0, 10]), batch_size=2))
 
 

@@ -10,9 +10,11 @@ from torch import nn
 import resumable as rs
 from resumable.tools.cli.export import export
 from tests.support import toy
+from tests.support.errors import raises
 from tests.support.ranks import on_ranks
 from tests.support.reference import values
 
+NO_MATCH = "pattern_matches_nothing"
 ENGINES = pytest.mark.parametrize("engine", ["ddp", "fsdp", rs.DeepSpeed(stage=2), rs.DeepSpeed(stage=3)], ids=str)
 
 
@@ -33,7 +35,7 @@ def test_starting_from_other_weights(tmp_path, sources, name):
     init = rs.Weights(tmp_path / name, exclude="head", rename={"module.": ""})
     setup = {"init": init, "freeze": ["first", "head.b*"]}
     train(tmp_path / "unbroken", setup=setup)
-    with pytest.raises(SystemExit):
+    with toy.preempted():
         train(tmp_path / "run", setup=setup, stop_at=2)
     (tmp_path / name).rename(tmp_path / "gone")  # Only the first start reads it.
     weights = train(tmp_path / "run", setup=setup)
@@ -55,22 +57,22 @@ class Payload:
 
 
 @pytest.mark.parametrize(
-    ("setup", "words"),
+    ("setup", "expected"),
     [
-        (lambda folder: {"freeze": "frist"}, "freeze pattern 'frist' matches nothing"),
-        (lambda folder: {"init": rs.Weights(folder / "source", include="x")}, "include pattern 'x' matches nothing"),
-        (lambda folder: {"init": rs.Weights(folder / "source", exclude="x")}, "exclude pattern 'x' matches nothing"),
-        (lambda folder: {"init": folder / "prefixed.pt"}, "none of the model's tensors.*rename="),
-        (lambda folder: {"init": folder / "wide.safetensors"}, r"head\.bias has the shape \(9,\).*exclude="),
-        (lambda folder: {"init": folder / "pickled.pt"}, "cannot be read as weights alone"),
-        (lambda folder: {"leave_out": "head"}, r"head\.bias is trained"),
+        (lambda folder: {"freeze": "frist"}, [NO_MATCH, "freeze", "frist"]),
+        (lambda folder: {"init": rs.Weights(folder / "source", include="x")}, [NO_MATCH, "include", "'x'"]),
+        (lambda folder: {"init": rs.Weights(folder / "source", exclude="x")}, [NO_MATCH, "exclude", "'x'"]),
+        (lambda folder: {"init": folder / "prefixed.pt"}, ["init_no_match", "rename="]),
+        (lambda folder: {"init": folder / "wide.safetensors"}, ["init_shape", "head.bias", "(9,)", "exclude="]),
+        (lambda folder: {"init": folder / "pickled.pt"}, ["init_unreadable"]),
+        (lambda folder: {"leave_out": "head"}, ["trained_left_out", "head.bias"]),
     ],
 )
-def test_mistakes_are_named(tmp_path, sources, setup, words):
+def test_mistakes_are_named(tmp_path, sources, setup, expected):
     safetensors.torch.save_file({"head.bias": torch.ones(9)}, tmp_path / "wide.safetensors")
     torch.save({"head.bias": Payload()}, tmp_path / "pickled.pt")
     torch.save({"net.head.bias": torch.ones(3)}, tmp_path / "prefixed.pt")
-    with pytest.raises(rs.ResumableError, match=words):
+    with raises(*expected):
         train(tmp_path / "run", setup=setup(tmp_path))
 
 
@@ -80,7 +82,7 @@ def test_a_module_that_is_left_out_comes_from_the_script_and_must_be_the_same(tm
     toy.with_stops(train, tmp_path / "run", setup=setup, stop_at="every step")
     assert toy.outcome(tmp_path / "run") == toy.outcome(tmp_path / "unbroken")
     assert not [key for key in rs.read(tmp_path / "run").weights() if key.startswith("first")]
-    with pytest.raises(rs.SettingsChanged, match="another base"):
+    with raises(rs.SettingsChanged, "base"):
         train(tmp_path / "run", setup=setup | {"init": None})
 
 
@@ -160,7 +162,7 @@ def test_averaging_bundles(tmp_path, options, tag, sign):
     assert torch.equal(mean.pop("norm.num_batches_tracked"), chosen[-1]["norm.num_batches_tracked"])
     for name, tensor in mean.items():
         assert torch.equal(tensor, (sum(weights[name].double() for weights in chosen) / 3).float())
-    with pytest.raises(rs.ResumableError, match="keeps 9 bundles"):
+    with raises("too_few_checkpoints", 9, 10):
         export(str(tmp_path / "run"), tmp_path / "more", average=10, **options)
 
 
@@ -189,5 +191,5 @@ def test_bundles_of_a_model_that_changed_shape_are_not_averaged(tmp_path):
     for steps in 1, 2:
         job = {"max_steps": steps, "keep_last": 2, "run": {"may_change": ["shapes"]}}
         toy.train(tmp_path, model=functools.partial(with_table, steps), **job)
-    with pytest.raises(rs.ResumableError, match=r"not all have a table of shape \(2,\)"):
+    with raises("averaging_mismatch", "table", "(2,)"):
         rs.read(tmp_path).weights([1, 2])

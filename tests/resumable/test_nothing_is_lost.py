@@ -17,6 +17,7 @@ from resumable.storage import retry
 from resumable.storage.bundle import tensor_file, writer
 from tests.study.support import invoke
 from tests.support import toy
+from tests.support.errors import raises
 
 FOREIGN = [
     "run.json",
@@ -53,7 +54,7 @@ def test_a_lone_bundle_replaces_only_a_bundle(tmp_path):
     for value in 1, 2:
         rs.bundle.save(tmp_path / "a", {"value": torch.tensor(value)})
     assert rs.bundle.load(tmp_path / "a")["value"] == 2
-    with pytest.raises(rs.ResumableError, match="is not a bundle's"):
+    with raises("foreign_file", "manifest.json"):
         rs.bundle.save(tmp_path / "b", {})
     assert are_intact()
 
@@ -85,10 +86,10 @@ def test_the_last_bundles_do_not_include_an_old_best_one(tmp_path):
     toy.train(tmp_path / "gap", loss=worsening, save_every=6, epochs=4)
     assert steps_kept(tmp_path / "gap") == [6, 18, 24]
     assert rs.read(tmp_path / "gap").choose(2, "last") == [18, 24]
-    with pytest.raises(rs.ResumableError, match="keep_last decides"):
+    with raises("too_few_checkpoints", "keep_last", 2, 3):
         rs.read(tmp_path / "gap").choose(3, "last")
     toy.train(tmp_path / "gap", loss=worsening, save_every=6, epochs=5, keep_last=4)
-    with pytest.raises(rs.ResumableError, match="keeps 3 bundles in a row"):
+    with raises("too_few_checkpoints", 3, 4):
         rs.read(tmp_path / "gap").choose(4, "last")
     toy.train(tmp_path / "no gap", loss=worsening, save_every=6, epochs=3)
     assert rs.read(tmp_path / "no gap").choose(3, "last") == [6, 12, 18]
@@ -134,7 +135,7 @@ def test_a_reader_never_gets_other_weights_than_it_asked_for(tmp_path, sound, wh
     (folder,) = run.glob(f"bundles/step-{view.info(which)['step']:08d}-*")
     shutil.rmtree(folder) if harm == "." else next(folder.glob(harm)).unlink()
     for read in view.weights, view.digest, lambda which: invoke("export", run, tmp_path / "out", "--which", which):
-        with pytest.raises(rs.DamagedBundle, match="by its step"):
+        with raises(rs.DamagedBundle, which):
             read(which)
     with pytest.raises(rs.DamagedBundle):
         rs.fork(run, tmp_path / "fork", which)
@@ -156,6 +157,7 @@ def test_the_weights_that_a_break_left_are_missed_too(tmp_path):
     assert invoke("verify", tmp_path).exit_code == 1
 
 
+@pytest.mark.slow
 def test_commands_that_read_tensors_give_a_result_or_an_error_on_any_damage(tmp_path, sound):
     for seed in range(25):
         draw = random.Random(seed)
@@ -185,14 +187,14 @@ def test_commands_that_read_tensors_give_a_result_or_an_error_on_any_damage(tmp_
 
 
 @pytest.mark.parametrize(
-    ("module", "limit", "words"),
-    [(ledger, "_LONGEST_LINE", "the run's settings"), (writer, "LARGEST_JSON", "plain Python values")],
+    ("module", "limit", "culprit"),
+    [(ledger, "_LONGEST_LINE", "settings"), (writer, "LARGEST_JSON", "Python")],
 )
 def test_what_readers_would_refuse_for_its_size_is_refused_before_the_first_step(
-    tmp_path, monkeypatch, module, limit, words
+    tmp_path, monkeypatch, module, limit, culprit
 ):
     monkeypatch.setattr(module, limit, 100_000)
-    with pytest.raises(rs.ResumableError, match=words), toy.open_run(tmp_path, config={"a": "x" * 100_000}) as run:
+    with raises("too_large", culprit), toy.open_run(tmp_path, config={"a": "x" * 100_000}) as run:
         run.track("vocabulary", ["y" * 100_000])
         run.steps(toy.loader())
     assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["lock"]
@@ -208,7 +210,7 @@ def test_a_long_error_or_header_never_makes_a_run_unreadable(tmp_path, monkeypat
         toy.train(tmp_path, before=fail)
     assert rs.read(tmp_path).status == "failed"
     monkeypatch.setattr(tensor_file, "_LARGEST_HEADER", 100)
-    with pytest.raises(rs.ResumableError, match="names of the tensors"):
+    with raises("too_large", "tensors"):
         rs.bundle.save(tmp_path / "bundle", {"x" * 100: torch.ones(1)})
 
 

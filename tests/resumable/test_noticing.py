@@ -1,6 +1,5 @@
 """A resume notices what changes the experiment, and is not refused for what does not."""
 
-import contextlib
 import dataclasses
 import functools
 import importlib
@@ -22,7 +21,9 @@ from torch.utils.data import Subset
 
 import resumable as rs
 from tests.support import toy
-from tests.support.ranks import all_fail, attempt, on_ranks
+from tests.support.cases import sample
+from tests.support.errors import all_fail, in_order, raises
+from tests.support.ranks import attempt, on_ranks
 
 
 def with_config(path, config, steps, run=None, **options):
@@ -34,7 +35,7 @@ def test_a_nested_key_that_only_shares_an_options_name_is_a_setting(tmp_path, na
     for path, value in ("a", 100), ("b", 200):
         with_config(tmp_path / path, {"env": {name: value}, name: value}, 1)
     assert rs.diff(tmp_path / "a", tmp_path / "b").settings.keys() - {"config.engine"} == {f"config.env.{name}"}
-    with pytest.raises(rs.SettingsChanged, match=f"config.env.{name} was 100 and is now 200"):
+    with raises(rs.SettingsChanged, in_order(f"config.env.{name}", 100, 200)):
         with_config(tmp_path / "a", {"env": {name: 200}, name: 100}, 2)
     with_config(tmp_path / "a", {"env": {name: 100}, name: 200}, 2)
 
@@ -97,7 +98,7 @@ def test_what_an_object_or_a_function_in_the_config_holds_is_a_setting(tmp_path,
     for steps in 1, 2:
         with_config(tmp_path, {"model": {"part": HOLDERS[holder](1)}}, steps)
     changed = {"model": {"part": HOLDERS[holder](2)}}
-    with pytest.raises(rs.SettingsChanged, match=r"config\.model\.part\(\)"):
+    with raises(rs.SettingsChanged, "config.model.part()"):
         with_config(tmp_path, changed, 3)
     with_config(tmp_path, changed, 3, {"may_change": ["model.part"]})
 
@@ -163,7 +164,7 @@ def test_other_training_data_is_refused_in_batches_of_any_make(tmp_path, form):
 
     for steps in 1, 2:
         with_batches(tmp_path, collate, 1, steps)
-    with pytest.raises(rs.SettingsChanged, match="first batch of step 3"):
+    with raises(rs.SettingsChanged, in_order("step", 3)):
         with_batches(tmp_path, collate, 2, 3)
 
 
@@ -195,7 +196,7 @@ def test_replaced_validation_data_is_refused_until_named_and_then_scored_afresh(
     toy.train(tmp_path, epochs=1, valid=toy.loader(toy.Sequences(11)))
     toy.train(tmp_path, epochs=2, valid=toy.loader(toy.Sequences(11), batch_size=5, num_workers=1))
     replaced = {"epochs": 3, "valid": toy.loader(Louder(11)), "loss": lambda *both: toy.loss(*both).loss + 9}
-    with pytest.raises(rs.SettingsChanged, match="validation set 'valid'"):
+    with raises(rs.SettingsChanged, "'valid'"):
         toy.train(tmp_path, **replaced)
     toy.train(tmp_path, run={"may_change": ["valid"]}, **replaced)
     assert rs.read(tmp_path).progress.best_step == rs.read(tmp_path).info("best")["step"] == 18
@@ -219,7 +220,7 @@ def validating_by_hand(path, steps, data, **options):
 @pytest.mark.slow
 def test_validation_data_in_an_own_loop_is_compared_on_every_rank(tmp_path):
     on_ranks(2, validating_by_hand, tmp_path, 2, toy.Sequences(11))
-    all_fail(2, "validation set 'valid'", validating_by_hand, tmp_path, 3, Louder(11), kind=rs.SettingsChanged)
+    all_fail(2, [rs.SettingsChanged, "'valid'"], validating_by_hand, tmp_path, 3, Louder(11))
     on_ranks(2, validating_by_hand, tmp_path, 3, Louder(11), may_change=["data"])
     assert rs.read(tmp_path).progress.best_step == 3
 
@@ -268,11 +269,11 @@ def split_from_one_set(path, signal_at=None, every=None, fail_in_closing=False):
         )
 
 
-@pytest.mark.parametrize("every", [None, 1, 3])
+@pytest.mark.parametrize("every", sample([None, 1, 3], quick=[1]))
 @pytest.mark.parametrize("signal_at", [3, 4, 6])
 def test_an_owed_validation_sees_the_epoch_that_it_would_have_seen(tmp_path, every, signal_at):
     split_from_one_set(tmp_path / "unbroken", every=every)
-    with contextlib.suppress(SystemExit):
+    with toy.until_preempted(by="SIGTERM"):
         split_from_one_set(tmp_path / "stopped", signal_at, every)
     split_from_one_set(tmp_path / "stopped", every=every)
     assert toy.outcome(tmp_path / "stopped") == toy.outcome(tmp_path / "unbroken")

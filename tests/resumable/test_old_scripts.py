@@ -15,6 +15,7 @@ from torch.optim import lr_scheduler
 import resumable as rs
 from resumable.distributed import slurm
 from tests.support import toy
+from tests.support.errors import in_order, raises
 from tests.support.launchers import ENVIRONMENT
 from tests.support.ranks import on_ranks, rank
 
@@ -44,7 +45,7 @@ def test_a_second_scheduler_step_is_refused_before_it_is_saved(tmp_path, kind):
         if step.number == 3:
             made[0].step(1.0) if kind == "plateau" else made[0].step()
 
-    with pytest.raises(rs.ResumableError, match="which the run steps already"):
+    with raises("extra_scheduler_step"):
         loop(
             tmp_path,
             extra,
@@ -60,7 +61,7 @@ def test_a_second_scheduler_step_is_refused_before_it_is_saved(tmp_path, kind):
 )
 def test_a_loss_that_a_gradscaler_has_scaled_is_refused(tmp_path, use):
     scale = torch.amp.GradScaler("cpu").scale
-    with pytest.raises(rs.ResumableError, match="GradScaler's 65536"):
+    with raises("scaled_loss", 65536):
         loop(tmp_path, wrap=lambda loss: use(scale, loss))
 
 
@@ -75,32 +76,27 @@ def test_zero_grad_in_a_loss_function_is_refused_where_it_would_drop_a_batch(tmp
         model.zero_grad()
         return toy.loss(model, batch)
 
-    with pytest.raises(rs.ResumableError, match="remove zero_grad"):
+    with raises("gradients_changed", "zero_grad"):
         toy.train(tmp_path / "two", loss=loss, micro_batches=2)
     toy.train(tmp_path / "one", loss=loss, micro_batches=1, max_steps=2)
 
 
 def clip_by_hand(path):
-    refused = []
     for engine in "ddp", "elastic", "fsdp", "deepspeed":
         for uniform in False, True:
-            try:
-                with toy.open_run(path / f"{engine}-{uniform}", engine=engine) as run:
-                    model, _ = run.prepare(toy.Net(), toy.adamw)
-                    for step in run.steps(toy.loader(), uniform=uniform, micro_batches=2, max_steps=1):
-                        for batch in step:
-                            step.backward(toy.loss(model, batch))
-                        nn.utils.clip_grad_norm_(model.parameters(), 0.01)
-                        step.update()
-            except rs.ResumableError as error:
-                refused += [(engine, uniform)] if "step.update(clip_norm=" in str(error) else [error]
-    return refused
+            folder = path / f"{engine}-{uniform}"
+            with raises("gradients_changed", "clip_norm="), toy.open_run(folder, engine=engine) as run:
+                model, _ = run.prepare(toy.Net(), toy.adamw)
+                for step in run.steps(toy.loader(), uniform=uniform, micro_batches=2, max_steps=1):
+                    for batch in step:
+                        step.backward(toy.loss(model, batch))
+                    nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+                    step.update()
 
 
 @pytest.mark.slow
 def test_clipping_by_hand_is_refused_on_every_engine(tmp_path):
-    (refused,) = on_ranks(1, clip_by_hand, tmp_path)
-    assert refused == [(engine, each) for engine in ("ddp", "elastic", "fsdp", "deepspeed") for each in (False, True)]
+    assert on_ranks(1, clip_by_hand, tmp_path) == [None]
 
 
 def late_requests(path):
@@ -159,7 +155,7 @@ def test_values_that_are_written_in_place_are_read_as_they_were(tmp_path):
 
 
 def seedless(path, **options):
-    with contextlib.suppress(SystemExit):
+    with toy.until_preempted():
         toy.train(path, **{"max_steps": 2, **options, "run": {"seed": None, **options.get("run", {})}})
     return rs.read(path).starts[-1]["settings"]["seed"]
 
@@ -173,7 +169,7 @@ def test_a_run_without_a_seed_takes_the_scripts(tmp_path):
     assert toy.outcome(tmp_path / "first") == toy.outcome(tmp_path / "given") != toy.outcome(tmp_path / "none")
     assert rs.read(tmp_path / "first").starts[0]["notes"] == ["The run's seed is 5, from torch.manual_seed."]
     torch.manual_seed(6)
-    with pytest.raises(rs.SettingsChanged, match="seed was 5 and is now 6"):
+    with raises(rs.SettingsChanged, in_order("seed", 5, 6)):
         seedless(tmp_path / "first", max_steps=3)
     assert seedless(tmp_path / "none", max_steps=3) == 0
 
@@ -198,7 +194,7 @@ def test_a_seed_that_has_the_rank_added_is_rank_0s(tmp_path):
 
 
 def thawing(path, stop_at=None, lr=0.05, kind=torch.optim.AdamW, scheduler=None, **options):
-    with contextlib.suppress(SystemExit), toy.open_run(path, **options) as run:
+    with toy.until_preempted(), toy.open_run(path, **options) as run:
         model, optimizer = run.prepare(toy.Net(), lambda model: kind(model.head.parameters(), lr), scheduler)
         for step in run.steps(toy.loader(), max_steps=8):
             if step.number == 3:
@@ -240,7 +236,7 @@ def poisoned_from(first):
 @pytest.mark.parametrize(("steps", "first"), [(12, 8), (2, 1)])
 def test_a_run_that_ends_while_skipping_has_diverged_at_every_launch(tmp_path, steps, first):
     for _ in range(2):
-        with pytest.raises(rs.Diverged, match=f"{steps - first + 1} steps in a row"):
+        with raises(rs.Diverged, steps - first + 1):
             toy.train(tmp_path, max_steps=steps, **poisoned_from(first))
         assert (rs.read(tmp_path).status, rs.read(tmp_path).info()["step"]) == ("failed", steps)
 
@@ -251,6 +247,7 @@ def test_a_few_skips_at_the_end_are_said(tmp_path, capsys):
     assert "last 2 steps were skipped" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_pruned_optuna_trial_is_not_a_failure(tmp_path):
     import optuna
 
@@ -290,7 +287,7 @@ def test_ranks_under_srun_with_variables_that_the_batch_script_exported(monkeypa
 
 def test_a_world_size_without_ranks_is_explained(tmp_path, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.raises(rs.ResumableError, match="RANK is not set"):
+    with raises("ranks_cannot_meet", "RANK"):
         rs.Run(tmp_path)
 
 

@@ -14,6 +14,7 @@ from resumable.storage import folder_lock, request_files
 from resumable.tools.cli.control import stop
 from tests.study.support import invoke
 from tests.support import toy
+from tests.support.errors import assert_error, raises
 from tests.support.ranks import KILLED, attempt, die, on_ranks, rank
 
 OTHER = {"seed": 2}
@@ -54,7 +55,7 @@ def test_an_old_job_writes_nothing_into_a_folder_that_was_deleted_and_used_again
 
 def test_an_old_job_that_has_not_begun_its_steps_is_fenced_too(tmp_path):
     path = tmp_path / "run"
-    with pytest.raises(rs.Fenced, match="deleted, moved or replaced"), toy.open_run(path) as run:
+    with raises(rs.Fenced, path), toy.open_run(path) as run:
         shutil.rmtree(path)
         toy.train(path, run=OTHER, max_steps=2)
         new = contents(path)
@@ -101,7 +102,7 @@ def test_where_the_lock_cannot_be_seen_the_newest_start_wins(tmp_path, hide_lock
         assert rs.read(path).status == "running"
         toy.train(path)
 
-    with pytest.raises(rs.Fenced, match="taken over"):
+    with raises(rs.Fenced):
         toy.train(path, before=once_at(3, take_over), save_every=2)
     toy.train(tmp_path / "unbroken")
     assert toy.outcome(path) == toy.outcome(tmp_path / "unbroken")
@@ -114,11 +115,15 @@ def test_where_the_lock_cannot_be_seen_a_refused_launch_harms_nothing_and_stop_w
         hide_lock()
         stop(str(path), wait=False)
         time.sleep(0.6)
-        for mistake in {"run": {"resume": False}}, {"run": OTHER}, {"clip_norm": 9}:
-            with pytest.raises(rs.ResumableError):
+        for mistake, kind in [
+            ({"run": {"resume": False}}, "run_exists"),
+            ({"run": OTHER}, rs.SettingsChanged),
+            ({"clip_norm": 9}, rs.SettingsChanged),
+        ]:
+            with raises(kind):
                 toy.train(path, **mistake)
 
-    with pytest.raises(SystemExit):
+    with toy.preempted(by="`resumable stop`"):
         toy.train(path, before=once_at(3, meddle))
     assert (rs.read(path).status, rs.read(path).bundles) == ("preempted", ["step-00000004-start-1"])
 
@@ -157,7 +162,7 @@ def test_a_study_that_another_node_is_running_is_not_taken_over(tmp_path, monkey
     monkeypatch.setattr(fcntl, "flock", lambda *_: None)
     with (
         contextlib.closing(folder_lock.acquire(tmp_path, lambda: 1)),
-        pytest.raises(rs.ResumableError, match="Another machine"),
+        raises("busy", tmp_path),
     ):
         invoke("ablate", tmp_path, "--seeds=1", "--", "true", "{out}", "{seed}")
 
@@ -169,7 +174,7 @@ def test_a_run_in_a_second_thread_is_refused_and_leaves_the_first_alone(tmp_path
         try:
             toy.train(tmp_path / "second")
         except rs.ResumableError as error:
-            refusals.append(str(error))
+            refusals.append(error)
 
     def in_a_thread():
         thread = threading.Thread(target=second)
@@ -177,6 +182,7 @@ def test_a_run_in_a_second_thread_is_refused_and_leaves_the_first_alone(tmp_path
         thread.join()
 
     toy.train(tmp_path / "first", before=once_at(2, in_a_thread))
-    assert len(refusals) == 1 and "n_jobs=1" in refusals[0]
+    (refusal,) = refusals
+    assert_error(refusal, "run_in_other_thread", "n_jobs=1")
     in_a_thread()  # One after the other is fine.
     assert toy.outcome(tmp_path / "first") == toy.outcome(tmp_path / "second")

@@ -8,7 +8,8 @@ from torch import nn
 import resumable as rs
 from resumable.training import optim
 from tests.support import toy
-from tests.support.ranks import all_fail, on_ranks
+from tests.support.errors import all_fail, in_order, raises
+from tests.support.ranks import on_ranks
 from tests.support.reference import values
 
 
@@ -98,9 +99,9 @@ def test_a_schedule_learns_the_runs_length_under_dynamic_batching(tmp_path):
     toy.train(tmp_path, **job)
     steps = rs.read(tmp_path).progress.step
     assert values(tmp_path, "train/lr") == pytest.approx([0.02 * (1 - step / steps) for step in range(steps)])
-    with pytest.raises(rs.SettingsChanged, match=f"scheduler.total_steps was {steps}"):
+    with raises(rs.SettingsChanged, in_order("scheduler.total_steps", steps)):
         toy.train(tmp_path, epochs=4, **job)
-    with pytest.raises(rs.ResumableError, match="length is unknown"):
+    with raises("unknown_length"):
         toy.train(tmp_path / "endless", epochs=None, early_stop=rs.EarlyStop(), **job)
 
 
@@ -115,7 +116,7 @@ def test_groups():
         (["head.weight"], 0.1, 0.5),
         (["head.bias"], 0, 0.5),
     ]
-    with pytest.raises(rs.ResumableError, match="'hea' matches nothing"):
+    with raises("pattern_matches_nothing", "hea"):
         optim.groups(model, 0.1, lr={"hea": 0.5})
 
 
@@ -130,12 +131,21 @@ def clipped_step(path, engine, order):
     toy.train(path, run={"engine": engine}, model=model, loss=lambda model, x: model(x).mean(), norm_type=order, **job)
 
 
+NORMS = {1: 8, math.inf: 5}
+
+
+def clipped_steps(folder, engine):
+    for order in NORMS:
+        clipped_step(folder / str(order), engine, order)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("engine", ["ddp", "fsdp", "deepspeed"])
-@pytest.mark.parametrize(("order", "norm"), [(1, 8), (math.inf, 5)])
-def test_clipping_by_any_norm(tmp_path, engine, order, norm):
-    on_ranks(2, clipped_step, tmp_path, engine, order)
-    torch.testing.assert_close(rs.read(tmp_path).weights()["weight"], -torch.tensor([[1.0, -2, 5]]) / norm)
+def test_clipping_by_any_norm(tmp_path, engine):
+    on_ranks(2, clipped_steps, tmp_path, engine)
+    for order, norm in NORMS.items():
+        weight = rs.read(tmp_path / str(order)).weights()["weight"]
+        torch.testing.assert_close(weight, -torch.tensor([[1.0, -2, 5]]) / norm)
 
 
 def scaled_adam(model):
@@ -144,4 +154,6 @@ def scaled_adam(model):
 
 @pytest.mark.slow
 def test_scaled_adam_is_refused_on_shards(tmp_path):
-    all_fail(1, "ScaledAdam needs whole", toy.train, tmp_path, run={"engine": "fsdp"}, optimizer=scaled_adam)
+    all_fail(
+        1, ["needs_whole_parameters", "ScaledAdam"], toy.train, tmp_path, run={"engine": "fsdp"}, optimizer=scaled_adam
+    )

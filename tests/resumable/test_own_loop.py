@@ -14,7 +14,8 @@ from torch.nn.utils import prune
 
 import resumable as rs
 from tests.support import toy
-from tests.support.ranks import all_fail, attempt, on_ranks
+from tests.support.errors import all_fail, in_order, raises
+from tests.support.ranks import attempt, on_ranks
 
 RANKS = pytest.mark.parametrize("ranks", [1, pytest.param(3, marks=pytest.mark.slow)])
 
@@ -155,7 +156,7 @@ def pruning(path, stops, rebuilds=True):
 
 
 def test_a_model_whose_tensors_change_must_be_rebuilt(tmp_path):
-    with pytest.raises(rs.SettingsChanged, match=r"head\.weight_orig was 'a tensor' and is now \(not set\)"):
+    with raises(rs.SettingsChanged, in_order("head.weight_orig", "tensor", "not set")):
         toy.with_stops(pruning, tmp_path / "forgetful", stops=True, rebuilds=False)
     assert_exact(pruning, tmp_path)
 
@@ -298,7 +299,7 @@ def contrastive(path, stops):
 def test_collectives_inside_the_loss(tmp_path):
     view = assert_exact(contrastive, tmp_path, ranks=3)
     assert view.starts[0]["notes"] == ["Equal shares leave 1 samples out of each epoch."]
-    all_fail(2, "ranks was 3 and is now 2", contrastive, tmp_path / "stopped", False)
+    all_fail(2, [rs.SettingsChanged, in_order("ranks", 3, 2)], contrastive, tmp_path / "stopped", False)
 
 
 def parting(path, how):
@@ -321,7 +322,7 @@ def parting(path, how):
 @pytest.mark.slow
 @pytest.mark.parametrize("how", ["continue", "break", "validate"])
 def test_ranks_that_part_ways_get_an_error_and_no_hang(tmp_path, how):
-    all_fail(2, "The ranks have parted ways", parting, tmp_path, how, timeout=60)
+    all_fail(2, ["ranks_out_of_sync"], parting, tmp_path, how, timeout=60)
 
 
 @pytest.mark.slow
@@ -336,30 +337,33 @@ def clip_by_hand(step, model):
 
 
 @pytest.mark.parametrize(
-    ("body", "words"),
+    ("body", "expected"),
     [
-        (lambda step, model, optimizer: optimizer.step(), r"Call step\.update\(\)"),
-        (lambda step, model, _: (model.head.bias.sum().backward(), step.update()), r"Call step\.backward"),
-        (lambda step, *_: [step.update() for _ in step], "not inside it"),
-        (lambda step, model, _: (plain_step(step, model), step.update()), "has had its update"),
-        (lambda step, model, _: step.backward(model.head.bias), r"has shape \(3,\)"),
-        (lambda step, *_: step.backward(torch.ones(())), "does not depend on any trainable"),
-        (lambda step, *_: step.backward(1.0), "returned a float"),
-        (lambda step, model, _: step.backward(rs.Output(model.head.bias.sum(), -1)), "The weight is -1"),
-        (lambda step, model, _: clip_by_hand(step, model), r"Clip with step\.update"),
-        (lambda step, *_: step.log("loss", 1), "is taken"),
-        (lambda step, *_: step.log("many", torch.ones(2)), "train/many must be one number"),
+        (lambda step, model, optimizer: optimizer.step(), ["direct_optimizer_step", "step.update"]),
+        (
+            lambda step, model, _: (model.head.bias.sum().backward(), step.update()),
+            ["direct_backward", "step.backward"],
+        ),
+        (lambda step, *_: [step.update() for _ in step], ["update_inside_batches"]),
+        (lambda step, model, _: (plain_step(step, model), step.update()), ["second_update"]),
+        (lambda step, model, _: step.backward(model.head.bias), ["loss_not_scalar", "(3,)"]),
+        (lambda step, *_: step.backward(torch.ones(())), ["loss_without_gradient"]),
+        (lambda step, *_: step.backward(1.0), ["bad_loss_result", "float"]),
+        (lambda step, model, _: step.backward(rs.Output(model.head.bias.sum(), -1)), ["bad_weight", "-1"]),
+        (lambda step, model, _: clip_by_hand(step, model), ["gradients_changed", "step.update"]),
+        (lambda step, *_: step.log("loss", 1), ["reserved_metric", "loss"]),
+        (lambda step, *_: step.log("many", torch.ones(2)), ["not_one_number", "train/many"]),
     ],
 )
-def test_mistakes_in_a_step_are_named(tmp_path, body, words):
-    with pytest.raises(rs.ResumableError, match=words), toy.open_run(tmp_path) as run:
+def test_mistakes_in_a_step_are_named(tmp_path, body, expected):
+    with raises(*expected), toy.open_run(tmp_path) as run:
         model, optimizer = run.prepare(toy.Net(), toy.adamw)
         for step in run.steps(toy.loader()):
             body(step, model, optimizer)
 
 
 def test_state_that_cannot_be_stored_fails_before_the_first_step(tmp_path):
-    with pytest.raises(rs.UnstorableState, match=r"\['tracked.extras'\]\['hook'\]"), toy.open_run(tmp_path) as run:
+    with raises(rs.UnstorableState, "['tracked.extras']['hook']"), toy.open_run(tmp_path) as run:
         run.track("extras", {"hook": print})
         run.steps(toy.loader())
 
@@ -367,7 +371,8 @@ def test_state_that_cannot_be_stored_fails_before_the_first_step(tmp_path):
 def test_state_that_is_made_empty_holds_no_stray_bytes(tmp_path):
     with toy.open_run(tmp_path) as run:
         state = run.track("state", {"early": torch.empty(1000)})
-        for _ in run.steps(toy.loader(), max_steps=3):
-            state.setdefault("on first use", torch.empty(1000))
-    assert all(tensor.isnan().all() for tensor in rs.read(tmp_path).state()["tracked.state"].values())
+        for step in run.steps(toy.loader(), max_steps=3):
+            state[f"in step {step.number}"] = torch.empty(1000)
+    stored = rs.read(tmp_path).state()["tracked.state"]
+    assert [tensor.isnan().all() for tensor in stored.values()] == [True] * 4
     assert torch.utils.deterministic.fill_uninitialized_memory

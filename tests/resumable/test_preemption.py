@@ -15,10 +15,11 @@ import pytest
 import resumable as rs
 from resumable.storage.bundle import tensor_file
 from tests.support import toy
+from tests.support.cases import cross, exhaustive
+from tests.support.errors import all_fail, shows
 from tests.support.ranks import KILLED, attempt, die, is_alive, on_ranks, rank, wait_until
 
 pytestmark = pytest.mark.slow
-RANKS = pytest.mark.parametrize("ranks", [1, 2])
 FOREVER = 1000
 
 
@@ -86,8 +87,10 @@ def slow_start(path, when):
     toy.train(path, **{"model": stall} if when == "building" else {"before": lambda run: stall()})
 
 
-@RANKS
-@pytest.mark.parametrize("when", ["building", "first step"])
+@pytest.mark.parametrize(
+    ("ranks", "when"),
+    cross([1, 2], ["building", "first step"], always=[(2, "building"), (1, "first step"), (2, "first step")]),
+)
 def test_a_signal_during_start_up(tmp_path, unbroken, ranks, when):
     assert_preempted(attempt(ranks, slow_start, tmp_path, when, timeout=40), tmp_path, "SIGTERM", step=0)
     attempt(ranks, toy.train, tmp_path, stop_at=4)
@@ -115,9 +118,14 @@ def quick_validation(path, **options):
     toy.train(path, valid=toy.loader(toy.Sequences(2000)), **options)
 
 
-@RANKS
-@pytest.mark.parametrize(("step", "every"), [(6, 6), (9, 3), (9, 6)], ids=["midway", "last step", "closing"])
-def test_a_signal_during_a_long_validation(tmp_path, ranks, step, every):
+VALIDATIONS = {"midway": (6, 6), "last step": (9, 3), "closing": (9, 6)}
+
+
+@pytest.mark.parametrize(
+    ("ranks", "which"), cross([1, 2], VALIDATIONS, always=[(2, "midway"), (1, "last step"), (2, "closing")])
+)
+def test_a_signal_during_a_long_validation(tmp_path, ranks, which):
+    step, every = VALIDATIONS[which]
     options = {"max_steps": 9, "validate_every": every, "early_stop": rs.EarlyStop(9)}
     for _ in range(2):  # The second start has only the validation to do.
         results = attempt(ranks, long_validation, tmp_path / "run", step, timeout=40, **options)
@@ -158,7 +166,7 @@ def signalled_while_saving(path):
     toy.train(path, train=toy.loader(num_workers=1), save_every=2)
 
 
-@RANKS
+@pytest.mark.parametrize("ranks", [1, 2])
 def test_repeated_signals_during_saves(tmp_path, unbroken, ranks):
     assert_preempted(attempt(ranks, signalled_while_saving, tmp_path), tmp_path, "SIGTERM")
     assert_finishes(tmp_path, ranks, unbroken)
@@ -265,7 +273,7 @@ def slowly(path, **run):
     toy.train(path, run=run, before=lambda run: time.sleep(0.05), epochs=FOREVER, save_every=None, keep_best=0)
 
 
-@RANKS
+@pytest.mark.parametrize("ranks", [exhaustive(1), 2])
 def test_a_time_limit(tmp_path, ranks):
     assert_preempted(attempt(ranks, slowly, tmp_path, time_limit="8s"), tmp_path, "the time limit is near")
     (start,) = rs.read(tmp_path).starts
@@ -283,7 +291,7 @@ def endless_validation(path):
 
 def test_a_validation_that_never_fits_in_the_time_limit_is_not_tried_for_ever(tmp_path):
     assert_preempted(attempt(1, endless_validation, tmp_path), tmp_path, "the time limit is near")
-    assert "longer than the time limit" in str(attempt(1, endless_validation, tmp_path)[0])
+    all_fail(1, ["validation_too_long"], endless_validation, tmp_path)
 
 
 def test_the_save_and_stop_commands(tmp_path):
@@ -293,11 +301,13 @@ def test_the_save_and_stop_commands(tmp_path):
     def control(pids):
         wait_until(lambda: rs.read(tmp_path).progress.step)
         assert not rs.read(tmp_path).bundles
-        assert "is running. Its newest bundle: step-" in command("save").stdout
-        assert "is preempted" in command("stop").stdout
+        for name, values in ("save", ["running", "step-"]), ("stop", ["preempted"]):
+            result = command(name)
+            assert result.returncode == 0 and shows(result.stdout, *values), result
 
     Path(tmp_path, "requests").mkdir()
     Path(tmp_path, "requests", "stop").touch()  # Left over, and not meant for this start.
     assert_preempted(attempt(2, slowly, tmp_path, meanwhile=control), tmp_path, "`resumable stop`")
     assert len(rs.read(tmp_path).bundles) == 2
-    assert "is not running" in command("stop").stderr
+    refusal = command("stop")
+    assert refusal.returncode == 1 and shows(refusal.stderr, tmp_path, "preempted"), refusal

@@ -22,6 +22,9 @@ from resumable.storage import append_only_file, folder_lock, request_files, retr
 from resumable.storage.bundle import writer
 from resumable.storage.files import locate
 from tests.support import servers, toy
+from tests.support.cases import exhaustive
+from tests.support.constants import set_constant
+from tests.support.errors import all_fail, raises
 from tests.support.launchers import running
 from tests.support.ranks import EXITED_75, KILLED, attempt, die, on_ranks
 
@@ -52,11 +55,11 @@ def train(url, options, run=None, **more):
 def on_an_empty_machine(home, url, options, stop_at):
     os.chdir(home)
     os.environ.update(HOME=str(home), TMPDIR=str(home))
-    append_only_file._PIECE_BYTES = 2000
+    set_constant(append_only_file, "_PIECE_BYTES", 2000)
     train(url, options, stop_at=stop_at, save_every=2)
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [exhaustive(1), 2])
 def test_a_new_machine_resumes_from_the_bucket_with_history_and_curves(tmp_path, url, options, ranks):
     for stop_at in 5, 13:
         assert [e.code for e in attempt(ranks, on_an_empty_machine, tmp_path, url, options, stop_at)] == [75] * ranks
@@ -89,11 +92,12 @@ def die_at_request(url, options, number, kinds=("PutObject", "DeleteObject"), **
 def test_a_kill_at_every_write(tmp_path, url, options):
     short = {"max_steps": 4, "save_every": 2, "keep_last": 1, "valid": None}
     toy.train(tmp_path, **short)
+    expected = toy.outcome(tmp_path)
     for number in itertools.count():
         if attempt(1, die_at_request, f"{url}{number}", options, number, **short) != [KILLED]:
             break
         train(f"{url}{number}", options, **short)
-        assert toy.outcome(locate(f"{url}{number}", options)) == toy.outcome(tmp_path), number
+        assert toy.outcome(locate(f"{url}{number}", options)) == expected, number
     assert number > 15
 
 
@@ -114,7 +118,7 @@ def test_a_kill_in_the_middle_of_an_upload(tmp_path, url, options):
 
 
 def test_a_damaged_object_falls_back(url, options, unbroken):
-    with pytest.raises(SystemExit):
+    with toy.preempted():
         train(url, options, stop_at=8)
     (path,) = locate(url, options).glob("bundles/step-00000008-*/model.*")
     path.write_bytes(path.read_bytes()[:-1] + b"?")
@@ -164,8 +168,8 @@ def test_a_launch_that_is_refused_does_not_take_over(url, options, unbroken):
     def before(run):
         if run.progress.step == 7:
             assert rs.read(url, options).status == "running"
-            for mistake in {"resume": False}, {"seed": 2}:
-                assert isinstance(attempt(1, train, url, options, mistake)[0], rs.ResumableError)
+            for mistake, kind in ({"resume": False}, "run_exists"), ({"seed": 2}, rs.SettingsChanged):
+                all_fail(1, [kind], train, url, options, mistake)
 
     train(url, options, before=before)
     assert toy.outcome(locate(url, options)) == unbroken
@@ -181,9 +185,9 @@ def test_credentials_reach_no_file_and_no_log(url, options, capfd, monkeypatch):
     with pytest.raises(ValueError):
         train(url, options, {"config": config, "verbose": True}, before=leak, save_every=1)
     train(url, options, {"config": {**config, "hf_token": "hf_rotated"}, "verbose": True}, max_steps=4)
-    with pytest.raises(rs.ResumableError, match="cannot be a run's folder") as wrong_key:
+    with raises("unusable_folder") as wrong_key:
         train(url, {**options, "secret": "wrong-secret-key"})
-    with pytest.raises(rs.ResumableError, match="no password") as in_url:
+    with raises("url_with_secret") as in_url:
         train(url.replace("//", f"//{options['key']}:{options['secret']}@"), options)
     stored = b"".join(path.read_bytes() for path in locate(url, options).rglob("*") if path.is_file())
     everything = stored + f"{capfd.readouterr()}{wrong_key.value}{in_url.value}".encode()
@@ -226,7 +230,7 @@ def test_the_command_and_lone_bundles(tmp_path, url, options):
 def test_forks_into_a_bucket_and_out_of_it(tmp_path, url, options, unbroken):
     toy.train_until(tmp_path / "parent", 4)
     rs.fork(tmp_path / "parent", url, storage_options=options)
-    with pytest.raises(SystemExit):
+    with toy.preempted():
         train(url, options, stop_at=9)
     rs.fork(url, tmp_path / "child", storage_options=options)
     toy.train(tmp_path / "child")
@@ -258,7 +262,8 @@ def silence_at(step, is_silent):
         return await call(self, *args, **kwargs)
 
     AioBaseClient._make_api_call = hanging
-    request_files._REMOTE_SECONDS, request_files._SILENT_AFTER = 0.05, 0.2
+    set_constant(request_files, "_REMOTE_SECONDS", 0.05)
+    set_constant(request_files, "_SILENT_AFTER", 0.2)
     return lambda run: run.progress.step == step and is_silent.set()
 
 
@@ -270,7 +275,7 @@ def through_a_silence(url, options):
     train(url, options, before=before, save_every=1, valid=None)
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [exhaustive(1), 2])
 def test_a_silent_store_holds_up_no_step(tmp_path, url, options, ranks):
     on_ranks(ranks, through_a_silence, url, options, timeout=60)
     on_ranks(ranks, toy.train, tmp_path, valid=None)
@@ -278,7 +283,8 @@ def test_a_silent_store_holds_up_no_step(tmp_path, url, options, ranks):
 
 
 def signalled_in_a_silence(url, options):
-    begin, stop_requests._PATIENCE_WITH_STORE = silence_at(8, threading.Event()), 2.0
+    set_constant(stop_requests, "_PATIENCE_WITH_STORE", 2.0)
+    begin = silence_at(8, threading.Event())
 
     def before(run):
         begin(run)

@@ -12,6 +12,7 @@ import resumable as rs
 from resumable.storage.plain_values import flatten
 from resumable.storage.secrets import HIDDEN, Redactor
 from tests.support import toy
+from tests.support.errors import in_order, raises
 
 SECRET = "dummy-5ecret-4711"
 SECRET_NAMES = """
@@ -193,7 +194,7 @@ def test_a_run_stores_no_credential_and_resumes_with_new_ones(tmp_path, capsys):
     options = {"config": config(SECRET), "trackers": [tracker], "verbose": True}
     with pytest.raises(ValueError):
         toy.train(tmp_path, run=options, before=fail, save_every=1)
-    with pytest.raises(rs.SettingsChanged, match="pad_token was '<pad>'") as refusal:
+    with raises(rs.SettingsChanged, in_order("pad_token", "<pad>", "<p>")) as refusal:
         toy.train(tmp_path, run={"config": config(SECRET, pad_token="<p>", line=f"x --token {SECRET}")})
     toy.train(tmp_path, run={"config": config("dummy-r0tated-4712")}, max_steps=3)
 

@@ -9,6 +9,7 @@ from torch import nn
 import resumable as rs
 from resumable.storage.bundle.manifest import Manifest
 from tests.support import toy
+from tests.support.errors import raises
 from tests.support.reference import values
 
 pytestmark = pytest.mark.slow
@@ -99,7 +100,7 @@ def test_models_that_reduce_differently_need_the_loss_spelled_out(tmp_path):
     def pair():
         return nn.ModuleList([speech_model(ctc_loss_reduction=reduction) for reduction in ("sum", "mean")])
 
-    with pytest.raises(rs.ResumableError, match=r"may be either.*rs\.Sum"):
+    with raises("ambiguous_reduction", "rs.Sum"):
         train(tmp_path, pair, utterances(), 4, loss=lambda models, batch: models[0](**batch))
 
 
@@ -109,7 +110,7 @@ def test_a_run_that_began_with_a_sum_taken_for_a_mean_keeps_that_weighting(tmp_p
 
     job = {"model": speech_model, "whole": utterances(), "batch_size": 2, "epochs": 3}
     train(tmp_path / "unbroken", loss=as_a_mean, **job)
-    with pytest.raises(SystemExit):
+    with toy.preempted():
         train(tmp_path / "run", loss=as_a_mean, stop_at=1, **job)
     for folder in tmp_path.glob("run/bundles/step-*"):
         manifest = Manifest.read(folder)

@@ -20,7 +20,10 @@ from resumable.storage import retry
 from resumable.storage.bundle import tensor_file
 from resumable.storage.checked_json import FORMAT, seal, unseal
 from tests.support import toy
-from tests.support.ranks import KILLED, all_fail, attempt, die, on_ranks, rank
+from tests.support.cases import cross
+from tests.support.constants import set_constant
+from tests.support.errors import all_fail, in_order, raises, shows
+from tests.support.ranks import KILLED, attempt, die, on_ranks, rank
 
 SHORT = {"max_steps": 6, "save_every": 2, "validate_every": 4, "keep_last": 1}
 
@@ -43,12 +46,13 @@ def die_at_write(path, number):
 @pytest.mark.slow
 def test_a_kill_at_every_write(tmp_path):
     toy.train(tmp_path / "unbroken", **SHORT)
+    expected = toy.outcome(tmp_path / "unbroken")
     for number in itertools.count():
         path = tmp_path / str(number)
         if attempt(1, die_at_write, path, number) != [KILLED]:
             break
         toy.train(path, **SHORT)
-        assert toy.outcome(path) == toy.outcome(tmp_path / "unbroken"), number
+        assert toy.outcome(path) == expected, number
         assert len(rs.read(path).bundles) <= 2
     assert number > 30
 
@@ -78,7 +82,7 @@ def test_a_damaged_bundle_falls_back_loudly(tmp_path, saved, capsys, name, harm)
     shutil.copytree(saved[0], tmp_path, dirs_exist_ok=True)
     harm(path := next(tmp_path.glob(f"bundles/step-00000008-*/{name}")))
     toy.train(tmp_path)
-    assert f"DAMAGED BUNDLE: {path}" in capsys.readouterr().err
+    assert shows(capsys.readouterr().err, in_order("DAMAGED", path))
     assert rs.read(tmp_path).starts[-1]["progress"]["step"] == 6
     assert toy.outcome(tmp_path) == saved[1]
 
@@ -94,7 +98,7 @@ def test_with_no_sound_bundle_it_never_starts_again(tmp_path, saved, harm):
     if "ledger" in harm:
         shutil.rmtree(tmp_path / "ledger")
     before = contents(tmp_path)
-    with pytest.raises(rs.DamagedBundle, match="no sound bundle"):
+    with raises(rs.DamagedBundle, tmp_path):
         toy.train(tmp_path)
     assert contents(tmp_path) == before
 
@@ -113,7 +117,7 @@ def test_a_damaged_line_of_the_ledger_costs_only_that_line(tmp_path, saved):
     (ledger,) = tmp_path.glob("ledger/*")
     ledger.write_bytes(ledger.read_bytes().replace(b'"step":3,', b'"step":4,'))
     toy.train(tmp_path)
-    with pytest.warns(UserWarning, match="Line 4 of .* is damaged"):
+    with pytest.warns(UserWarning, match=r"(?i)line 4\b"):
         assert [step for step, _ in rs.read(tmp_path).history("train/loss")] == [1, 2, *range(4, 19)]
 
 
@@ -130,14 +134,14 @@ def test_a_newer_format_is_refused(tmp_path, saved, pattern):
     (path,) = tmp_path.glob(pattern)
     data = path.read_bytes()
     path.write_bytes(seal((unseal(data) or unseal(data.splitlines(keepends=True)[0])) | {"format": FORMAT + 1}))
-    with pytest.raises(rs.NewerFormat, match="Upgrade resumable"):
+    with raises(rs.NewerFormat, FORMAT + 1):
         toy.train(tmp_path)
 
 
 def test_a_run_is_never_overwritten(tmp_path, monkeypatch):
     toy.train_until(tmp_path, 2, run={"resume": False})
     before = contents(tmp_path)
-    with pytest.raises(rs.ResumableError, match=r"holds a run already\. Pass resume=True"):
+    with raises("run_exists", "resume=True"):
         toy.train(tmp_path, run={"resume": False})
     assert contents(tmp_path) == before
     monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
@@ -146,7 +150,7 @@ def test_a_run_is_never_overwritten(tmp_path, monkeypatch):
 
 
 def test_a_url_that_went_through_pathlib_does_not_become_a_local_folder():
-    with pytest.raises(rs.ResumableError, match="Pass it as a string"):
+    with raises("url_through_pathlib"):
         rs.Run(Path("s3://bucket/run"))
 
 
@@ -176,7 +180,8 @@ def test_saving_goes_on_in_the_background_and_sees_none_of_the_later_steps(tmp_p
 
 def with_failing_storage(path, victim, code, failures, pattern=""):
     """From step 7 on, the victim's next `failures` attempts to open a file for writing fail."""
-    retry.RETRY_PAUSES, left = (0.01, 0.01, 0.01), []
+    set_constant(retry, "RETRY_PAUSES", (0.01, 0.01, 0.01))
+    left = []
 
     def fail(event, args):
         if event == "open" and args[2] & os.O_WRONLY and left and left[0] and re.search(pattern, str(args[0])):
@@ -196,13 +201,39 @@ def with_failing_storage(path, victim, code, failures, pattern=""):
     return left
 
 
+FAULTS = {"one rank": (1, 0, errno.ENOSPC), "first of two": (2, 0, errno.EIO), "second of two": (2, 1, errno.ENOSPC)}
+FILES = {"tensors": r"\.safetensors", "state": r"state\.g0|receipt", "manifest": "manifest|receipt"}
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("pattern", [r"\.safetensors", r"state\.g0|receipt", "manifest|receipt"])
-@pytest.mark.parametrize(("ranks", "victim", "code"), [(1, 0, errno.ENOSPC), (2, 0, errno.EIO), (2, 1, errno.ENOSPC)])
-def test_a_passing_fault_is_retried_and_a_lasting_one_ends_all_ranks(tmp_path, ranks, victim, code, pattern):
+@pytest.mark.parametrize(
+    ("fault", "files"),
+    cross(
+        FAULTS,
+        FILES,
+        always=[
+            ("one rank", "state"),
+            ("first of two", "manifest"),
+            ("second of two", "tensors"),
+            ("second of two", "manifest"),
+        ],
+    ),
+)
+def test_a_passing_fault_is_retried_and_a_lasting_one_ends_all_ranks(tmp_path, fault, files):
+    ranks, victim, code = FAULTS[fault]
+    pattern = FILES[files]
     on_ranks(ranks, with_failing_storage, tmp_path / "unbroken", victim, code, 0)
     assert on_ranks(ranks, with_failing_storage, tmp_path / "passing", victim, code, 3, pattern)[victim] == [0]
-    all_fail(ranks, os.strerror(code), with_failing_storage, tmp_path / "lasting", victim, code, 1000, pattern)
+    all_fail(
+        ranks,
+        ["save_failed", os.strerror(code)],
+        with_failing_storage,
+        tmp_path / "lasting",
+        victim,
+        code,
+        1000,
+        pattern,
+    )
     assert rs.read(tmp_path / "lasting").status == "failed"
     on_ranks(ranks, with_failing_storage, tmp_path / "lasting", victim, code, 0)
     assert rs.read(tmp_path / "lasting").starts[-1]["progress"]["step"] >= 4
@@ -294,7 +325,7 @@ def test_a_file_system_without_locks_fences_instead(tmp_path, saved, monkeypatch
 def test_a_second_process_is_refused(tmp_path):
     def intrude(run):
         assert rs.read(tmp_path).status == "running"
-        all_fail(2, "Another process is running", toy.train, tmp_path)
+        all_fail(2, ["busy", tmp_path], toy.train, tmp_path)
 
     toy.train(tmp_path, before=intrude, max_steps=1, micro_batches=1)
     assert len(rs.read(tmp_path).starts) == 1
@@ -310,6 +341,7 @@ def test_a_killed_process_leaves_no_lock_although_its_workers_linger(tmp_path):
     assert rs.read(tmp_path).status == "interrupted"
 
 
+@pytest.mark.slow
 def test_a_live_run_can_be_read_while_it_prunes(tmp_path):
     toy.train_until(tmp_path, 1)
     options = {"save_every": 1, "keep_last": 1, "keep_best": 0, "epochs": 8}

@@ -16,6 +16,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import resumable as rs
 from resumable.history.trackers import wandb, wandb_log
 from tests.support import toy
+from tests.support.constants import set_constant
 from tests.support.launchers import running
 from tests.support.ranks import KILLED, attempt, die, is_alive, on_ranks, rank, wait_until
 
@@ -64,7 +65,7 @@ def test_media_reach_tensorboard_and_no_tracker_changes_the_run(tmp_path, capsys
 
 def thrice_with_wandb(path):
     for options in {"stop_at": 4}, {"save_every": 8, "before": lambda run: 1 / (11 - run.progress.step)}, {}:
-        with contextlib.suppress(SystemExit, ZeroDivisionError):
+        with contextlib.suppress(ZeroDivisionError), toy.until_preempted():
             with_media(path, [rs.WandB(project="test", mode="offline")], **options)
 
 
@@ -174,7 +175,7 @@ def test_wandb_keeps_a_validation_that_is_owed(tmp_path, mishap):
 
 
 def with_a_service_that_dies(path, pause):
-    wandb._RECONNECT_SECONDS = pause
+    set_constant(wandb, "_RECONNECT_SECONDS", pause)
     killed = []
 
     def kill_once(is_training):

@@ -9,7 +9,9 @@ from torch import nn
 import resumable as rs
 from samplers import StatefulDistributedSampler
 from tests.support import toy
-from tests.support.ranks import all_fail, on_ranks
+from tests.support.cases import cross
+from tests.support.errors import all_fail, raises
+from tests.support.ranks import on_ranks
 
 
 def indices_as_scores(path, equal_shares=False):
@@ -41,8 +43,9 @@ def test_each_sample_counts_once(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("equal_shares", [False, True])
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize(
+    ("ranks", "equal_shares"), cross([2, 3], [False, True], always=[(3, False), (2, True), (3, True)])
+)
 def test_each_sample_counts_once_on_any_number_of_ranks(tmp_path, ranks, equal_shares):
     assert on_ranks(ranks, indices_as_scores, tmp_path, equal_shares) == [BY_HAND] * ranks
 
@@ -133,7 +136,7 @@ def test_a_finished_run_is_scored_and_can_be_extended_as_if_it_had_never_ended(t
 
 
 def test_a_misspelt_monitor_is_named_and_loses_nothing(tmp_path):
-    with pytest.raises(rs.ResumableError, match="'valid/accuracy', but validation gave only valid/loss, valid/acc"):
+    with raises("unknown_score", "valid/accuracy", "valid/loss", "valid/acc"):
         toy.train(tmp_path, monitor="valid/accuracy", mode="max")
     toy.train(tmp_path, monitor="valid/acc", mode="max")
     view = rs.read(tmp_path)
@@ -170,7 +173,7 @@ def with_a_mistake(path, where=None):
 @pytest.mark.parametrize("where", ["loss", "evaluate"])
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_an_error_in_a_validation_loses_no_step(tmp_path, ranks, where):
-    all_fail(ranks, "a mistake", with_a_mistake, tmp_path / "mended", where, kind=Exception)
+    all_fail(ranks, [Exception, "a mistake"], with_a_mistake, tmp_path / "mended", where)
     for name in "mended", "unbroken":
         on_ranks(ranks, with_a_mistake, tmp_path / name)
     assert rs.read(tmp_path / "mended").starts[-1]["progress"]["step"] == 6
@@ -207,7 +210,7 @@ def test_a_plateau_scheduler_agrees_with_the_run_and_keeps_its_cuts(tmp_path):
     plateau = {
         "scheduler": lambda optimizer: torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0)
     }
-    with pytest.raises(rs.ResumableError, match="Give both the same"):
+    with raises("plateau_mode", "min", "max"):
         scripted(tmp_path, [1], mode="max", **plateau)
     scripted(tmp_path, [1, 2], **plateau)
     for scores in [1, 2, 2], [1, 2, 2, 2]:

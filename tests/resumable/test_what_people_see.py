@@ -17,7 +17,9 @@ import safetensors.torch
 
 import resumable as rs
 from resumable.tools.cli import main
+from tests.study.support import invoke
 from tests.support import toy
+from tests.support.errors import raises
 from tests.support.ranks import free_port
 
 
@@ -55,6 +57,7 @@ def test_status(command, replayed):
     assert {"torch", "cpu", "threads", "commit"} <= summary["environment"].keys()
 
 
+@pytest.mark.slow
 def test_status_and_verify_do_not_wait_for_torch(replayed):
     for name in "status", "verify":
         arguments = [sys.executable, "-X", "importtime", "-m", "resumable", name, replayed]
@@ -83,7 +86,9 @@ def test_export(command, replayed, tmp_path):
 
 @pytest.mark.parametrize("name", ["status", "verify"])
 def test_a_folder_without_a_run(command, tmp_path, name):
-    assert command(name, tmp_path)[0] == f"error: There is no run in {tmp_path}."
+    with raises("no_run", tmp_path) as refusal:
+        invoke(name, tmp_path)
+    assert command(name, tmp_path)[0] == f"error: {refusal.value}"
 
 
 def test_a_log_file_gets_plain_lines(tmp_path, capsys):

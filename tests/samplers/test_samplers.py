@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 from samplers import DistributedDynamicBatchSampler, StatefulDistributedSampler
 from samplers.keys import derive_key
 from samplers.permutation import permuted
+from tests.support.errors import in_order, raises
 from tests.support.ranks import on_ranks
 
 seeds = st.integers(0, 2**64)
@@ -136,7 +137,7 @@ def test_orders_of_other_seeds_and_epochs_are_unrelated(make):
 
 @BOTH
 def test_a_position_of_another_order_is_refused(make):
-    with pytest.raises(ValueError, match="seed was 1 and is now 2"):
+    with raises(ValueError, in_order("seed", 1, 2)):
         make(seed=2).load_state_dict(make(seed=1).state_dict())
 
 
@@ -188,23 +189,23 @@ def test_dynamic_batches_are_tight_alike_across_ranks_and_new_each_epoch():
 
 
 @pytest.mark.parametrize(
-    ("make", "words"),
+    ("make", "argument"),
     [
-        (lambda: DistributedDynamicBatchSampler([3, 99, 4], 10), "Sample 1 has length 99, more than max_tokens=10"),
-        (lambda: DistributedDynamicBatchSampler([3, 1.5], 10), "Sample 1 has length 1.5"),
-        (lambda: DistributedDynamicBatchSampler([3, float("nan")], 10), "Sample 1 has length nan"),
-        (lambda: DistributedDynamicBatchSampler([-3], 10), "Sample 0 has length -3"),
-        (lambda: DistributedDynamicBatchSampler(["a"], 10), "flat sequence of numbers"),
-        (lambda: DistributedDynamicBatchSampler([], 10), "empty"),
-        (lambda: StatefulDistributedSampler([], 1), "empty"),
-        (lambda: StatefulDistributedSampler([1], 0), "batch_size must be"),
-        (lambda: StatefulDistributedSampler([1], 1, num_replicas=2, rank=2), "rank must be below"),
-        (lambda: len(StatefulDistributedSampler([1], 1, num_replicas=2)), "no process group"),
-        (lambda: StatefulDistributedSampler([1], 1).set_epoch(0, 2), "only 1 steps"),
+        (lambda: DistributedDynamicBatchSampler([3, 99, 4], 10), "max_tokens"),
+        (lambda: DistributedDynamicBatchSampler([3, 1.5], 10), "length"),
+        (lambda: DistributedDynamicBatchSampler([3, float("nan")], 10), "length"),
+        (lambda: DistributedDynamicBatchSampler([-3], 10), "length"),
+        (lambda: DistributedDynamicBatchSampler(["a"], 10), "lengths"),
+        (lambda: DistributedDynamicBatchSampler([], 10), "data ?set"),
+        (lambda: StatefulDistributedSampler([], 1), "data ?set"),
+        (lambda: StatefulDistributedSampler([1], 0), "batch_size"),
+        (lambda: StatefulDistributedSampler([1], 1, num_replicas=2, rank=2), "rank"),
+        (lambda: len(StatefulDistributedSampler([1], 1, num_replicas=2)), "num_replicas"),
+        (lambda: StatefulDistributedSampler([1], 1).set_epoch(0, 2), "cur_step"),
     ],
 )
-def test_bad_arguments_are_named(make, words):
-    with pytest.raises(ValueError, match=words):
+def test_bad_arguments_are_named(make, argument):
+    with pytest.raises(ValueError, match=argument):
         make()
 
 

@@ -20,6 +20,7 @@ from resumable.distributed import environment
 from resumable.lifecycle.state import model_state
 from resumable.tools.study.folder import Study
 from samplers import DistributedDynamicBatchSampler
+from tests.support import toy
 from tests.support.ranks import on_ranks
 
 LENGTHS = [1 + index * 5 % 7 for index in range(20)]
@@ -50,7 +51,7 @@ def train(path, stop_at=None, engine="ddp", anonymous=False):
             stack.enter_context(mock.patch.multiple("platform", node=lambda: "host", platform=lambda: "Linux"))
             stack.enter_context(mock.patch.object(environment, "_git_commit", lambda: None))
             stack.enter_context(mock.patch.object(model_state, "FROZEN_BYTES", 1))
-        stack.enter_context(contextlib.suppress(SystemExit))
+        stack.enter_context(toy.until_preempted())
         options = {"seed": 1, "seeds": {"order": 2}, "config": {"name": "stored"}, "engine": engine, "device": "cpu"}
         run = stack.enter_context(rs.Run(path, resume=True, verbose=False, **options))
         run.track("words", {"a": (1, 2.5), "b": {3}, "c": torch.arange(3)})

@@ -1,6 +1,5 @@
 """Jobs that run on released code and on today's. They use only what the released docs show."""
 
-import contextlib
 import functools
 import types
 
@@ -66,7 +65,7 @@ def jobs(precision):
 def whole_and_begun(folder, precision):
     for name, job in jobs(precision).items():
         job(folder / "released" / name, None)
-        with contextlib.suppress(SystemExit):
+        with toy.until_preempted():
             job(folder / "upgraded" / name, STOP)
     return list(jobs(precision))
 
@@ -87,7 +86,7 @@ def with_unrecorded_settings(path, stop_at):
     """All that the first release did not record, or did otherwise: none of it may stop or change such a run."""
     torch.manual_seed(3)
     config = {"seed": 7, "token": "dummy-secret-0001", "repo": "https://dummy-0002@localhost/a", "noise": Noise(0.1)}
-    with contextlib.suppress(SystemExit), rs.Run(path, resume=True, verbose=False, config=config) as run:
+    with toy.until_preempted(), rs.Run(path, resume=True, verbose=False, config=config) as run:
 
         def loss(model, batch):
             if model.training and run.progress.step + 1 == stop_at:

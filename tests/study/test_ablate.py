@@ -14,6 +14,7 @@ from resumable.tools.study.folder import Study
 from tests.study import toy_cell
 from tests.study.support import TINY, TOY, finished, invoke, started
 from tests.support import toy
+from tests.support.errors import raises, shows
 from tests.support.ranks import is_alive, wait_until
 
 pytestmark = pytest.mark.slow
@@ -79,15 +80,15 @@ def test_a_changed_design_is_never_mixed_with_old_results():
 
     # With no results yet, a mistake can be mended.
     code, text = launch("z", "true", "{out}", "{seed}", "{x}")
-    assert code == 1 and "left nothing in {out}" in text
+    assert code == 1 and shows(text, "{out}")
     assert launch("a", *TINY, "{x}")[0] == 0
     before = Path("study/study.json").read_bytes()
-    for (code, text), words in [
-        (launch("b", *TINY, "{x}"), "the variant 'base' was {'x': 'a'}"),
-        (launch("a", *TINY, "{x}", "--more"), "the command was"),
-        (launch("a", *TINY, "{x}", options=["--threads=2"]), "--threads was 1"),
+    for (code, text), values in [
+        (launch("b", *TINY, "{x}"), ["base", "{'x': 'a'}", "{'x': 'b'}"]),
+        (launch("a", *TINY, "{x}", "--more"), ["--more"]),
+        (launch("a", *TINY, "{x}", options=["--threads=2"]), ["--threads", 1, 2]),
     ]:
-        assert code == 1 and words in text
+        assert code == 1 and shows(text, *values)
     assert (launches(), Path("study/study.json").read_bytes()) == (["a-1"], before)
 
 
@@ -118,8 +119,8 @@ def test_after_sigkill_an_orphan_keeps_its_gpu_and_is_not_run_twice():
     touch("hold-a-1", "hold-b-1")
     with started(*ablate("--jobs=2"), **gpus) as first:
         wait_until(lambda: len(launches()) == 2)
-        code, text = finished(*ablate())
-        assert code == 1 and "Another process is running in study" in text
+        with raises("busy", "study"):
+            invoke(*ablate())
         first.kill()
     Path("hold-b-1").unlink()
     with started(*ablate("--jobs=2"), **gpus) as second:

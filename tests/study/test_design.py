@@ -12,6 +12,7 @@ from resumable.storage.checked_json import seal, unseal
 from resumable.tools.study import design
 from resumable.tools.study.folder import Study, folder_name
 from tests.study.support import invoke
+from tests.support.errors import raises
 
 
 def study(command, variants, path=Path("/study")):
@@ -43,22 +44,22 @@ def test_yaml_values_stay_as_they_were_typed(tmp_path, encoding, newline):
 
 
 @pytest.mark.parametrize(
-    ("content", "words"),
+    ("content", "expected"),
     [
-        (b"a: {lr: 1}\na: {lr: 2}", "'a' more than once"),
-        (b"a: {lr: 1, lr: 2}", "'lr' more than once"),
-        (b"a:\n  lr: [1, 2]", "line 2: a value is one word"),
-        (b"- a", "must be a mapping"),
-        (b"a: 3", "'a' must be a mapping"),
-        (b"# nothing", "names no variant"),
-        (b"a: {", "is not YAML"),
-        (b"a: &a {<<: *a}", "is not YAML"),
-        ("é: {lr: 1}".encode("cp1252"), "UTF-8"),
+        (b"a: {lr: 1}\na: {lr: 2}", ["repeated", "'a'"]),
+        (b"a: {lr: 1, lr: 2}", ["repeated", "'lr'"]),
+        (b"a:\n  lr: [1, 2]", ["variant_not_word", 2]),
+        (b"- a", ["variants_not_mapping"]),
+        (b"a: 3", ["variants_not_mapping", "'a'"]),
+        (b"# nothing", ["no_variants"]),
+        (b"a: {", ["variants_not_yaml"]),
+        (b"a: &a {<<: *a}", ["variants_not_yaml"]),
+        ("é: {lr: 1}".encode("cp1252"), ["variants_not_yaml", "UTF-8"]),
     ],
 )
-def test_a_bad_file_of_variants_is_refused(tmp_path, content, words):
+def test_a_bad_file_of_variants_is_refused(tmp_path, content, expected):
     (tmp_path / "v.yaml").write_bytes(content)
-    with pytest.raises(rs.ResumableError, match=words):
+    with raises(*expected):
         design.read_variants(tmp_path / "v.yaml")
 
 
@@ -72,31 +73,34 @@ def test_a_command_is_filled_once_and_keeps_its_other_braces():
 
 
 @pytest.mark.parametrize(
-    ("words", "message"),
+    ("words", "expected"),
     [
-        ("--seeds 1 -- true {seed}", "needs {out}"),
-        ("--seeds 1 -- true {out}", "needs {seed}"),
-        ("--seeds 1 -- true {out} {seed} {lr}", "uses {lr}, which the variant 'baseline' does not set"),
-        ("--seeds 1 --vary lr=1,2 -- true {out} {seed}", "never uses {lr}"),
-        ("--seeds 1 --vary seed=1,2 -- true {out} {seed}", "'seed' cannot be varied"),
-        ("--seeds 1 --vary lr -- true {out} {seed}", "a name and its values"),
-        ("--seeds 1 --vary lr=1,1 -- true {out} {seed} {lr}", "'1' more than once"),
-        ("--seeds 1 --vary lr=1 --vary lr=2 -- true {out} {seed} {lr}", "'lr' more than once"),
-        ("--seeds 1 --vary lr=1 --variants v.yaml -- true {out} {seed} {lr}", "either"),
-        ("--seeds 1-3,2 -- true {out} {seed}", "2 more than once"),
-        ("--seeds 3-1 -- true {out} {seed}", "not '3-1'"),
-        ("--seeds one -- true {out} {seed}", "not 'one'"),
-        ("--seeds 1 -- no-such-program {out} {seed}", "'no-such-program' is not a program"),
-        ("--seeds 1 --gpus 1 -- true {out} {seed}", "0 are visible"),
-        ("--seeds 1 --fork absent-{seed} -- true {out} {seed}", "no folder absent-1"),
-        ("--seeds 1 --fork-at 3 -- true {out} {seed}", "goes with --fork"),
-        ("--seeds 1 --sbatch time=5 -- true {out} {seed}", "go with --slurm"),
-        ("--seeds 1 --slurm --sbatch ntasks=2 -- true {out} {seed}", "A cell is one task"),
+        ("--seeds 1 -- true {seed}", ["needs_placeholder", "{out}"]),
+        ("--seeds 1 -- true {out}", ["needs_placeholder", "{seed}"]),
+        ("--seeds 1 -- true {out} {seed} {lr}", ["unset_placeholder", "{lr}", "baseline"]),
+        ("--seeds 1 --vary lr=1,2 -- true {out} {seed}", ["unused_name", "{lr}"]),
+        ("--seeds 1 --vary seed=1,2 -- true {out} {seed}", ["bad_varied_name", "seed"]),
+        ("--seeds 1 --vary lr -- true {out} {seed}", ["bad_vary", "--vary"]),
+        ("--seeds 1 --vary lr=1,1 -- true {out} {seed} {lr}", ["repeated", "'1'"]),
+        ("--seeds 1 --vary lr=1 --vary lr=2 -- true {out} {seed} {lr}", ["repeated", "'lr'"]),
+        (
+            "--seeds 1 --vary lr=1 --variants v.yaml -- true {out} {seed} {lr}",
+            ["conflicting_options", "--vary", "--variants"],
+        ),
+        ("--seeds 1-3,2 -- true {out} {seed}", ["repeated", 2]),
+        ("--seeds 3-1 -- true {out} {seed}", ["bad_seed_list", "3-1"]),
+        ("--seeds one -- true {out} {seed}", ["bad_seed_list", "'one'"]),
+        ("--seeds 1 -- no-such-program {out} {seed}", ["not_a_program", "no-such-program"]),
+        ("--seeds 1 --gpus 1 -- true {out} {seed}", ["too_few_devices", "--gpus", 0]),
+        ("--seeds 1 --fork absent-{seed} -- true {out} {seed}", ["no_run", "absent-1"]),
+        ("--seeds 1 --fork-at 3 -- true {out} {seed}", ["conflicting_options", "--fork-at", "--fork"]),
+        ("--seeds 1 --sbatch time=5 -- true {out} {seed}", ["conflicting_options", "--sbatch", "--slurm"]),
+        ("--seeds 1 --slurm --sbatch ntasks=2 -- true {out} {seed}", ["reserved_sbatch_option", "ntasks"]),
     ],
 )
-def test_a_mistake_is_refused_before_anything_is_written(tmp_path, monkeypatch, words, message):
+def test_a_mistake_is_refused_before_anything_is_written(tmp_path, monkeypatch, words, expected):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    with pytest.raises(rs.ResumableError, match=re.escape(message)):
+    with raises(*expected):
         invoke("ablate", tmp_path / "study", *words.split())
     assert not (tmp_path / "study").exists()
 
@@ -116,9 +120,9 @@ def test_the_file_is_versioned_and_checked(tmp_path):
     content = (tmp_path / "study.json").read_bytes()
 
     (tmp_path / "study.json").write_bytes(content.replace(b'"2"', b'"3"'))
-    with pytest.raises(rs.ResumableError, match="damaged, or was edited"):
+    with raises("damaged_study", "study.json"):
         invoke("report", tmp_path)
     (tmp_path / "study.json").write_bytes(seal(unseal(content) | {"format": 2}))
     for words in ["report", tmp_path], ["ablate", tmp_path, "--seeds=1", "--", "true", "{out}", "{seed}"]:
-        with pytest.raises(rs.NewerFormat, match="Upgrade"):
+        with raises(rs.NewerFormat, 2):
             invoke(*words)

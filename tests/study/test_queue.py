@@ -12,6 +12,7 @@ from resumable.tools.study.folder import Study
 from tests.study import toy_cell
 from tests.study.support import TINY, TOY, finished, stored_bytes
 from tests.support import servers, toy
+from tests.support.errors import shows
 from tests.support.ranks import wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("slurm")]
@@ -65,13 +66,13 @@ def test_a_queued_cell_is_not_submitted_twice_and_a_failed_one_is_shown(slurm, c
         return finished("ablate", "study", "--seeds", seeds, *options, "--", *TINY, env=cluster)
 
     code, text = ablate("1", "--slurm", "--sbatch=partition=absent")
-    assert code == 1 and "Slurm refused the study" in text and "Traceback" not in text
+    assert code == 1 and shows(text, "partition", "absent") and "Traceback" not in text
     for seeds in "1", "1-3", "1-3":
         assert ablate(seeds, "--slurm", "--sbatch=hold", "--no-wait")[0] == 0
     tasks = slurm("squeue", "--noheader", "--array", "--format=%i")
     assert len(tasks) == 3
     code, text = ablate("1-3")
-    assert code == 1 and "Slurm still has 3" in text
+    assert code == 1 and shows(text, 3, "--slurm")
 
     Path("fail-2").touch()
     slurm("scontrol", "release", ",".join(tasks))

@@ -17,6 +17,7 @@ from resumable.tools.study import plots, results
 from resumable.tools.study.folder import Cell, Study
 from tests.study.support import invoke, write_run
 from tests.support import toy
+from tests.support.errors import raises
 from tests.support.launchers import ROOT
 
 
@@ -101,16 +102,16 @@ def test_the_metric_and_its_step_can_be_chosen(tmp_path):
     for words, mean in [("--at=last", 2), ("--at=best", 1), ("--metric=test/acc", 0.5)]:
         assert report(tmp_path, words)[0][0]["mean"] == mean
     assert report(tmp_path, "--metric=train/loss", "--at=best")[0][0]["mean"] == 2
-    for words, message in [
-        (["--metric=test/ac"], "has: test/acc, train/loss, valid/loss"),
-        (["--metric=test/acc", "--at=best"], "at its best step"),
-        (["--confidence=95"], "between 0 and 1"),
-        (["--output", tmp_path / "report.doc"], "Give --format"),
-        (["--plot", tmp_path / "plot.doc"], "writes .svg"),
-        ([write_run(tmp_path / "other", [1.0], settings={"monitor": "valid/acc"})], "Choose one with --metric"),
-        ([make_study(tmp_path / "study", ["a"], [1]).path], "is a study"),
+    for words, expected in [
+        (["--metric=test/ac"], ["unknown_metric", "test/ac", "test/acc", "train/loss", "valid/loss"]),
+        (["--metric=test/acc", "--at=best"], ["unknown_metric", "test/acc", "best"]),
+        (["--confidence=95"], ["bad_confidence", 95]),
+        (["--output", tmp_path / "report.doc"], ["unknown_format", "--format"]),
+        (["--plot", tmp_path / "plot.doc"], ["unknown_format", "--plot", ".svg"]),
+        ([write_run(tmp_path / "other", [1.0], settings={"monitor": "valid/acc"})], ["several_monitors", "--metric"]),
+        ([make_study(tmp_path / "study", ["a"], [1]).path], ["study_among_runs"]),
     ]:
-        with pytest.raises(rs.ResumableError, match=message):
+        with raises(*expected):
             invoke("report", tmp_path, *words)
 
 
@@ -225,7 +226,7 @@ def test_a_report_for_the_terminal_imports_nothing_slow(tmp_path):
     command = [sys.executable, "-X", "importtime", "-m", "resumable", "report", tmp_path]
     lines = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stderr.splitlines()
     imported = {line.rpartition("|")[2].strip() for line in lines}
-    assert "resumable.study.stats" in imported
+    assert "resumable.tools.study.stats" in imported
     assert not imported & {"torch", "scipy.stats", "matplotlib", "jinja2"}
 
 

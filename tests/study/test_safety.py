@@ -10,12 +10,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-import resumable as rs
 from resumable.storage.secrets import HIDDEN
 from resumable.tools.study import design, plots, results, secrets
 from resumable.tools.study.folder import Cell, Study
 from tests.study.support import TINY, finished, invoke, stored_bytes, write_run
 from tests.study.test_report import fill, report
+from tests.support.errors import raises, shows
 
 SECRET = "dummy-5ecret-4711"
 ROTATED = "dummy-r0tated-4712"
@@ -67,21 +67,21 @@ def test_a_design_without_credentials_is_stored_as_typed():
 
 
 def test_a_cell_is_never_run_with_a_placeholder_for_its_credential():
-    with pytest.raises(rs.ResumableError, match="credentials have not reached it"):
+    with raises("missing_credentials"):
         secrets.revealed(secrets.hidden(DESIGNS[0](SECRET)), "x=1")
 
 
 @pytest.mark.parametrize(
-    ("option", "words"),
+    ("option", "kind"),
     [
-        (f"--vary=token={SECRET},{ROTATED}", "differ only in a credential"),
-        (f"--vary=token={SECRET},{SECRET}", "more than once"),
-        ("--variants=broken.yaml", "is not YAML"),
+        (f"--vary=token={SECRET},{ROTATED}", "variants_differ_in_secret"),
+        (f"--vary=token={SECRET},{SECRET}", "repeated"),
+        ("--variants=broken.yaml", "variants_not_yaml"),
     ],
 )
-def test_a_refusal_quotes_no_credential(option, words):
+def test_a_refusal_quotes_no_credential(option, kind):
     Path("broken.yaml").write_text(f"a: {{token: {SECRET} ]")
-    with pytest.raises(rs.ResumableError, match=words) as refusal:
+    with raises(kind) as refusal:
         invoke("ablate", "study", "--seeds=1", option, "--", "true", "{out}", "{seed}", "{token}")
     assert "dummy" not in str(refusal.value) and not Path("study").exists()
 
@@ -95,7 +95,7 @@ def test_a_study_goes_on_with_a_rotated_credential_and_stores_neither():
         return finished("ablate", "study", "--seeds", seeds, "--", *command)
 
     outcomes = [ablate("1", SECRET), ablate("1,2", ROTATED), ablate("1,2", ROTATED, "--more")]
-    assert [code for code, _ in outcomes] == [0, 0, 1] and "the command was" in outcomes[2][1]
+    assert [code for code, _ in outcomes] == [0, 0, 1] and shows(outcomes[2][1], "--more")
     assert launched_words() == [["--token", SECRET], ["--token", ROTATED]]
     assert Path("study/runs/baseline/seed-1.log").read_text() == "got (hidden) --token\n"
     assert b"dummy" not in stored_bytes("study") + f"{outcomes}{invoke('report', 'study').output}".encode()
@@ -145,7 +145,7 @@ def test_a_study_refuses_to_write_to_a_foreign_file(name):
     foreign = Path("study", name)
     foreign.parent.mkdir(parents=True)
     foreign.write_text('{"mine": 1}')
-    with pytest.raises(rs.ResumableError, match="Move it away"):
+    with raises("damaged_study" if name == "study.json" else "foreign_file"):
         invoke("ablate", "study", "--seeds=1", "--", "true", "{out}", "{seed}")
     assert foreign.read_text() == '{"mine": 1}'
 
@@ -175,7 +175,7 @@ def test_a_report_replaces_only_its_own_unedited_file(option, name):
 
     for foreign in file.read_bytes() + b"My conclusion", b"mine":
         file.write_bytes(foreign)
-        with pytest.raises(rs.ResumableError, match="pass --force"):
+        with raises("file_exists", "--force"):
             invoke("report", "a", option, file)
         assert file.read_bytes() == foreign
     invoke("report", "a", option, file, "--force")

@@ -14,17 +14,16 @@ import time
 import traceback
 from pathlib import Path
 
-import torch
-
 import resumable as rs
 
 KILLED = "killed"
 EXITED_75 = "exited with 75 at once"
-_PORTS = itertools.count(2500 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]))
+# Each of pytest's workers has a block of ports to itself.
+_PORTS_EACH = 1000
+_FIRST_PORT = 10_000 + _PORTS_EACH * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 20)
+_PORTS = itertools.cycle(range(_FIRST_PORT, _FIRST_PORT + _PORTS_EACH))
 _CONTEXT = multiprocessing.get_context("forkserver")
-_PRELOADED = ["torch._dynamo", "torch._inductor.config", "torch.distributed.fsdp", "pytest", "resumable.training.run"]
-# Importing DeepSpeed starts CUDA, after which a process cannot be forked.
-_CONTEXT.set_forkserver_preload(_PRELOADED + ["deepspeed"] * (not torch.cuda.is_available()))
+_CONTEXT.set_forkserver_preload(["tests.support.preloaded"])
 
 
 def rank():
@@ -78,11 +77,6 @@ def on_ranks(ranks, function, *args, **kwargs):
     return results
 
 
-def all_fail(ranks, words, function, *args, kind=rs.ResumableError, **kwargs):
-    for result in attempt(ranks, function, *args, **kwargs):
-        assert isinstance(result, kind) and words in str(result), result
-
-
 def wait_until(condition, timeout=90):
     deadline = time.monotonic() + timeout
     while True:
@@ -100,9 +94,9 @@ def is_alive(pid):
 
 def free_port():
     """From below the range that the kernel hands out, so that no other connection takes it before it is used."""
-    for number in _PORTS:
+    for port in _PORTS:
         with contextlib.suppress(OSError), socket.socket() as probe:
-            probe.bind(("127.0.0.1", 10_000 + number % 10_000))
+            probe.bind(("127.0.0.1", port))
             return probe.getsockname()[1]
 
 

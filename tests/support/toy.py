@@ -1,4 +1,7 @@
-"""A small job with everything that makes a resume hard, and the comparison of two runs."""
+"""A small job with everything that makes a resume hard, and the comparison of two runs.
+
+It also runs on released code, so it keeps to what the first release offers.
+"""
 
 import contextlib
 import math
@@ -12,6 +15,8 @@ from torch import nn
 import resumable as rs
 from samplers import DistributedDynamicBatchSampler, StatefulDistributedSampler
 from tests.support.ranks import rank
+
+OWN_PREEMPTION = "run.preempt() was called"  # The cause, as the ledger stores it.
 
 
 class Sequences(torch.utils.data.Dataset):
@@ -103,17 +108,35 @@ def train(path, *, run=None, model=Net, loss=loss, stop_at=None, before=None, **
         return opened.fit(model(), watched, **defaults | options).state_dict()
 
 
+@contextlib.contextmanager
+def until_preempted(by=OWN_PREEMPTION):
+    """The block may end in a preemption with this cause. Any other exit, such as a real SIGTERM's, goes on its way."""
+    try:
+        yield
+    except SystemExit as ending:
+        if getattr(ending, "cause", None) != by:
+            raise
+
+
+@contextlib.contextmanager
+def preempted(by=OWN_PREEMPTION):
+    """The block must end in a preemption with this cause."""
+    with until_preempted(by):
+        yield
+        raise AssertionError("the run was not preempted")
+
+
 def with_stops(script, path, *args, **options):
-    """Launch a script again until it is no longer preempted. Returns the number of launches."""
+    """Launch a script again until it no longer calls run.preempt(). Returns the number of launches."""
     for launches in range(1, 500):
-        with contextlib.suppress(SystemExit):
+        with until_preempted():
             script(path, *args, **options)
             return launches
     raise AssertionError("the run never ends")
 
 
 def train_until(path, step, **options):
-    with contextlib.suppress(SystemExit):
+    with until_preempted():
         train(path, stop_at=step, **options)
     assert rs.read(path).progress.step == step
 

@@ -22,6 +22,7 @@ from resumable.storage.bundle import tensor_file, writer
 from resumable.storage.bundle.pieces import Shard
 from resumable.storage.bundle.reader import Bundle
 from resumable.storage.checked_json import seal, unseal
+from tests.support.errors import raises
 
 
 @st.composite
@@ -111,7 +112,7 @@ def test_into_is_filled_in_place(tmp_path):
 def test_into_that_does_not_fit_is_left_alone(tmp_path):
     rs.bundle.save(tmp_path, {"a": torch.ones(2), "b": torch.ones(2)})
     into = {"a": torch.zeros(2), "b": torch.zeros(3)}
-    with pytest.raises(rs.ResumableError, match=r"shape \(3,\) at state\['b'\]"):
+    with raises("into_mismatch", "(3,)", "state['b']"):
         rs.bundle.load(tmp_path, into)
     assert not into["a"].any()
 
@@ -159,7 +160,7 @@ def test_every_flipped_byte_and_every_truncation_is_noticed(tmp_path):
         flips = [sound[:at] + bytes([sound[at] ^ 1]) + sound[at + 1 :] for at in range(len(sound))]
         for damaged in [*flips, *(sound[:at] for at in range(len(sound))), sound + b" "]:
             path.write_bytes(damaged)
-            with pytest.raises(rs.DamagedBundle, match=path.name):
+            with raises(rs.DamagedBundle, path.name):
                 rs.bundle.load(tmp_path, into)
         path.write_bytes(sound)
     assert not into["w"].any()
@@ -193,7 +194,7 @@ def test_every_file_is_on_the_disk_before_the_manifest_appears(tmp_path, monkeyp
 
 @pytest.mark.parametrize("value", [object(), len, torch.empty(2, device="meta"), np.array([None])])
 def test_what_cannot_be_stored_is_named(tmp_path, value):
-    with pytest.raises(rs.UnstorableState, match=r"state\['extra'\]\[0\]"):
+    with raises(rs.UnstorableState, "state['extra'][0]"):
         rs.bundle.save(tmp_path / "bundle", {"extra": [value]})
     assert not (tmp_path / "bundle").exists()
 
@@ -201,7 +202,7 @@ def test_what_cannot_be_stored_is_named(tmp_path, value):
 def test_state_that_contains_itself_is_refused(tmp_path):
     loop = []
     loop.append(loop)
-    with pytest.raises(rs.UnstorableState, match="contains itself"):
+    with raises(rs.UnstorableState, "state[0][0]"):
         rs.bundle.save(tmp_path, loop)
 
 
@@ -210,7 +211,7 @@ def test_a_manifest_cannot_name_a_file_outside_its_folder(tmp_path):
     shutil.copy(folder / "state.g0.json", tmp_path)
     record = json.loads(json.dumps(unseal((folder / "manifest.json").read_bytes())).replace("state.g0", "../state.g0"))
     (folder / "manifest.json").write_bytes(seal(record))
-    with pytest.raises(rs.DamagedBundle, match="not one of its files"):
+    with raises(rs.DamagedBundle, "../state.g0.json"):
         rs.bundle.load(folder)
 
 

@@ -1,0 +1,21 @@
+"""What the server that forks the ranks imports once, so that no rank has to."""
+
+import gc
+import importlib
+
+import torch
+
+import resumable as rs
+
+_LIBRARIES = ["torch._dynamo", "torch._inductor.config", "torch.distributed.fsdp", "hypothesis.strategies", "pytest"]
+_SUPPORT = ["tests.support.errors", "tests.support.launchers", "tests.support.reference", "tests.support.toy"]
+
+for name in _LIBRARIES + _SUPPORT:
+    importlib.import_module(name)
+for name in rs.__all__:
+    getattr(rs, name)
+if not torch.cuda.is_available():  # Importing DeepSpeed starts CUDA, after which a process cannot be forked.
+    importlib.import_module("deepspeed")
+
+# A rank's first full collection would otherwise walk, and so copy, every page that it shares with the server.
+gc.freeze()
