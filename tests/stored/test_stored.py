@@ -9,7 +9,7 @@ import pytest
 import resumable as rs
 from resumable.storage.checked_json import FORMAT
 from tests.stored import job
-from tests.study.support import invoke
+from tests.support.command import invoke
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT + 1))
