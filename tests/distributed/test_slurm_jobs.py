@@ -8,8 +8,7 @@ import time
 import pytest
 
 import resumable as rs
-from resumable.distributed import slurm
-from resumable.distributed.slurm import first_host
+from resumable.distributed.slurm import adopt_ranks, first_host
 from tests.support import servers, toy
 from tests.support.errors import raises
 from tests.support.launchers import ENVIRONMENT, ROOT, SCRIPT, TORCHRUN, assert_ends_as_unbroken
@@ -125,7 +124,7 @@ SRUN = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "3", "SLURM_LOCALID": "1", 
 )
 def test_ranks_under_srun_with_variables_that_the_batch_script_exported(monkeypatch, exported, expected):
     monkeypatch.setattr(os, "environ", SRUN | exported)
-    slurm.adopt_ranks()
+    adopt_ranks()
     assert (os.environ.get("RANK"), os.environ["WORLD_SIZE"]) == expected
 
 

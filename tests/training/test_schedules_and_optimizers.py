@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import resumable as rs
-from resumable.training import optim
+from resumable import optim
 from tests.support import toy
 from tests.support.errors import all_fail, in_order, raises
 from tests.support.ranks import on_ranks
