@@ -15,7 +15,9 @@ for name in _LIBRARIES + _SUPPORT:
 for name in rs.__all__:
     getattr(rs, name)
 if not torch.cuda.is_available():  # Importing DeepSpeed starts CUDA, after which a process cannot be forked.
-    importlib.import_module("deepspeed")
+    # It imports the other two at its first use, which would take seconds on every rank.
+    for name in "deepspeed", "torch._inductor.compile_fx", "torch.utils.cpp_extension":
+        importlib.import_module(name)
 
 # A rank's first full collection would otherwise walk, and so copy, every page that it shares with the server.
 gc.freeze()
