@@ -168,19 +168,24 @@ def test_every_public_class_and_function_has_a_docstring(trees):
     assert_none(faults, "These have no docstring:")
 
 
-def documentation(thing):
-    """A class's arguments may be described by itself, by its __init__, or by the class that it has that from."""
-    if not inspect.isclass(thing):
-        return inspect.getdoc(thing) or ""
-    maker = next(base for base in thing.__mro__ if "__init__" in vars(base) or "__new__" in vars(base))
-    return " ".join(each.__doc__ or "" for each in (thing, maker, maker.__init__))
+def documentation(name):
+    """With that of the constructor that a class has, and of the methods that a method overrides."""
+    things = interface.public_things()
+    owner, _, member = name.rpartition(".")
+    parts = [things[name]]
+    if inspect.isclass(things[name]):
+        maker = next(base for base in things[name].__mro__ if "__init__" in vars(base) or "__new__" in vars(base))
+        parts += [maker, maker.__init__]
+    elif inspect.isclass(things[owner]):
+        parts += [getattr(base, member) for base in things[owner].__mro__ if hasattr(base, member)]
+    return " ".join(part.__doc__ or "" for part in parts)
 
 
 def test_what_users_call_names_each_of_its_arguments():
     faults = []
     for name, thing in interface.public_things().items():
         if passed := interface.parameters(name, thing):
-            words = re.findall(r"\w+", documentation(thing))
+            words = re.findall(r"\w+", documentation(name))
             unnamed = [parameter.name for parameter in passed if parameter.name not in words]
             if unnamed:
                 faults.append(f"{name}: {', '.join(unnamed)}")
@@ -189,7 +194,7 @@ def test_what_users_call_names_each_of_its_arguments():
 
 def test_the_main_entry_points_have_an_example():
     names = ["rs.Run", "rs.Run.fit", "rs.Run.steps", "rs.Loader", "rs.read"]
-    bare = [name for name in names if ">>>" not in documentation(interface.public_things()[name])]
+    bare = [name for name in names if ">>>" not in documentation(name)]
     assert_none(bare, "These docstrings have no example:")
 
 
@@ -198,9 +203,10 @@ def test_the_examples_in_docstrings(source, tmp_path, monkeypatch):
     module = importlib.import_module(".".join(source.with_suffix("").parts).removesuffix(".__init__"))
     runner = doctest.DocTestRunner(verbose=False, optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
     reports = []
-    for docstring in doctest.DocTestFinder().find(module, globs={"rs": rs, "torch": torch, "nn": nn}):
+    docstrings = doctest.DocTestFinder().find(module, globs={"rs": rs, "torch": torch, "nn": nn})
+    assert any(docstring.examples for docstring in docstrings), "its examples are in no docstring that doctest finds"
+    for docstring in docstrings:
         (tmp_path / docstring.name).mkdir()
         monkeypatch.chdir(tmp_path / docstring.name)
         runner.run(docstring, out=reports.append)
     assert_none(reports, "These examples fail:")
-    assert runner.tries, "its examples are in no docstring that doctest finds"
