@@ -77,6 +77,20 @@ def same_core(saved: Fingerprint, present: Fingerprint) -> bool:
     return all(map(_are_close, saved["floats"], present["floats"]))
 
 
+def steady_part(first: Fingerprint, second: Fingerprint) -> Fingerprint | None:
+    """Return what two loads of one batch agree on, or None if even their tensors differ.
+
+    Args:
+        first: The fingerprint from one load.
+        second: The fingerprint from the next.
+    """
+    if first == second:
+        return first
+    if not same_core(first, second):
+        return None
+    return {"exact": first["exact"], "floats": first["floats"]}
+
+
 def _are_close(saved_sums: list[float], present_sums: list[float]) -> bool:
     saved_norm, saved_wave = saved_sums
     present_norm, present_wave = present_sums

@@ -99,7 +99,7 @@ class IndexedSource(BatchSource):
         if present is None or same(saved, present):
             return True
         # Something beside the data, such as the time that loading took, may be new in every batch.
-        return same_core(saved, present) and self._fingerprint_elsewhere() not in (present, None)
+        return same_core(saved, present) and self._fingerprint_elsewhere() != present
 
     def notes(self) -> list[str]:
         """What the user should know of how the data is shared out."""
@@ -121,7 +121,7 @@ class IndexedSource(BatchSource):
         self._next = None
 
     def _peek(self) -> StepBatches | Exception:
-        """The next step, or the error that loading it has raised. The error waits for its step, so a save goes ahead."""
+        """The next step, or the error from loading it. The error waits for its step, so that a save goes ahead."""
         if self._next is None:
             self._steps = self._steps or self._steps_from(*self.position)
             try:

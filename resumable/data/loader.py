@@ -9,14 +9,14 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from resumable.data import loader_arguments
-from resumable.data.fingerprint import Fingerprint, fingerprint
+from resumable.data.fingerprint import Fingerprint, fingerprint, steady_part
 from resumable.data.forked_call import call_in_fork
 from resumable.data.shards.corpus import Shards
 from resumable.data.workers import BatchRequest, Failure, Fetcher, unchanged
 from resumable.distributed import signals
 from resumable.distributed.seeding import preserved
 from resumable.errors import ResumableError, SampleError
-from resumable.samplers import BatchSampler, ShardSampler, forward_epoch
+from resumable.samplers import BatchSampler, ShardSampler, epoch_receivers, forward_epoch
 
 _NO_MORE_BATCHES = object()
 
@@ -106,6 +106,11 @@ class Loader:
         """How many worker processes load the batches. It is 0 if this process does."""
         return self._options.get("num_workers", 0)
 
+    @property
+    def is_epoch_aware(self) -> bool:
+        """Whether the data set, or one inside it, has a `set_epoch`."""
+        return bool(epoch_receivers(self.dataset, unwrap=True))
+
     def settings(self) -> dict[str, Any]:
         """Return what the order of the batches depends on, which a resume compares with the checkpoint's."""
         if self.is_stream:
@@ -165,8 +170,8 @@ class Loader:
             before: Called in the child first, for example to tell a data set an epoch.
 
         Returns:
-            The fingerprint. None if the batch cannot be loaded there within a minute, as when the data is on an
-            accelerator, or if it comes out differently each time, so that its fingerprint says nothing.
+            What is the same in the fingerprints of two loads. None if that is nothing, or if the batch cannot be
+            loaded there within a minute, as when the data is on an accelerator.
         """
 
         def load_in_child() -> Fingerprint | None:
@@ -177,7 +182,7 @@ class Loader:
             # Every fork starts from the same state. So only a second load in the same child shows that a data set
             # draws from a generator of its own.
             second = self._fingerprint_here(request)
-            return first if first == second else None
+            return steady_part(first, second) if first and second else None
 
         return call_in_fork(load_in_child)
 

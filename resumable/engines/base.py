@@ -253,7 +253,7 @@ class Engine(StateProvider, ABC):
 
     @abstractmethod
     def _reduce(self, optimizers: Sequence[Optimizer], decide: Decide, apply: Apply) -> None:
-        """Sum the gradients, call `decide`, put the scaled gradients in place, and call `apply` unless none is named."""
+        """Sum the gradients and call `decide`. If it names any optimizer, scale the gradients and call `apply`."""
 
     @abstractmethod
     def clear(self, optimizer: Optimizer) -> None:

@@ -40,7 +40,6 @@ class StartRecord(TypedDict):
     settings: dict[str, Any]
     environment: NotRequired[dict[str, Any]]
     incidental: NotRequired[Any]
-    seed_source: NotRequired[Any]
     retention: NotRequired[dict[str, int]]
     request: NotRequired[str | None]  # The checkpoint that `resume=` asked to go back to.
     models: NotRequired[dict[str, Any]]
@@ -48,6 +47,7 @@ class StartRecord(TypedDict):
     hugging_face: NotRequired[dict[str, Any]]
     inits: NotRequired[dict[str, Any]]
     loss_rules: NotRequired[Any]
+    validation_data: NotRequired[dict[str, Any]]
     identity: NotRequired[str]
     layout: NotRequired[dict[str, Any]]
     code: NotRequired[dict[str, str]]

@@ -15,6 +15,7 @@ from resumable.distributed.seeding import preserved
 from resumable.history.backlog import values_since
 from resumable.history.ledger import Ledger, Record, add_note, encode, first_line, open_segment, storable
 from resumable.history.progress import Progress
+from resumable.history.records import SavedRecord, ScoresRecord, StepRecord, stop_record
 from resumable.history.replay_check import recorded_fingerprints, step_fingerprint
 from resumable.history.throughput import Throughput
 from resumable.history.trackers.base import Opening, Tracker
@@ -136,7 +137,7 @@ class HistoryWriter:
         self._tell_other_trackers("open", opening)
 
     def step(
-        self, record: Record, progress: Progress, scores: Mapping[str, float], is_scored: bool, timing: StepTiming
+        self, record: StepRecord, progress: Progress, scores: Mapping[str, float], is_scored: bool, timing: StepTiming
     ) -> None:
         """Record a finished step.
 
@@ -179,8 +180,12 @@ class HistoryWriter:
         """
         if not self._ledger:
             return
-        kind = "closing" if is_closing else "scores"
-        record = {"kind": kind, "step": progress.step, "values": storable(scores), "progress": vars(progress)}
+        record = ScoresRecord(
+            kind="closing" if is_closing else "scores",
+            step=progress.step,
+            values=storable(scores),
+            progress=vars(progress),
+        )
         self._ledger.append(encode(record))
         self.show("scalars", progress.step, dict(scores))
         self.flush()
@@ -190,7 +195,7 @@ class HistoryWriter:
         """Record that `checkpoint` has been committed."""
         if not self._ledger:
             return
-        record = {"kind": "saved", "start": checkpoint.start, "step": checkpoint.step, "time": time.time()}
+        record = SavedRecord(kind="saved", start=checkpoint.start, step=checkpoint.step, time=time.time())
         if checkpoint.weights_only:
             record["weights_only"] = True
         self._ledger.append(encode(record))
@@ -243,8 +248,10 @@ class HistoryWriter:
         if not self._ledger:
             return
         with contextlib.closing(self._ledger), contextlib.closing(self._tensorboard.journal):
-            record = {"kind": "stop", "status": status, "cause": cause, "time": time.time()}
-            self._ledger.append(encode({**record, "progress": vars(progress), "scores": storable(scores)}))
+            record = stop_record(status, cause)
+            record["progress"] = vars(progress)
+            record["scores"] = storable(scores)
+            self._ledger.append(encode(record))
             self.flush()
             self._console.end(status, cause, progress)
             if self._note_writer:

@@ -7,8 +7,7 @@ from typing import Literal
 
 from resumable.errors import ResumableError
 from resumable.history.progress import Progress
-from resumable.storage.bundle.retention import Standing as Standing
-from resumable.storage.bundle.retention import beats, signed, standing_of
+from resumable.storage.bundle.retention import Standing, beats, signed, standing_of
 
 
 @dataclass(frozen=True)

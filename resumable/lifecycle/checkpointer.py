@@ -14,11 +14,10 @@ from resumable.distributed.process_group import World
 from resumable.errors import ResumableError
 from resumable.history.checkpoints import Checkpoints
 from resumable.history.writer import HistoryWriter
-from resumable.lifecycle.best_score import Standing
 from resumable.lifecycle.launch import Launch
 from resumable.storage.bundle import manifest
 from resumable.storage.bundle.index import CheckpointId
-from resumable.storage.bundle.retention import Kept, Retention
+from resumable.storage.bundle.retention import Kept, Retention, Standing
 from resumable.storage.bundle.snapshot import Snapshot
 from resumable.storage.bundle.writer import Part, Receipt, collect, commit, hand_in
 from resumable.storage.retry import is_storage_fault, with_retries

@@ -30,9 +30,10 @@ from resumable.distributed.process_group import World, agreed
 from resumable.errors import Fenced, Preempted, ResumableError, SampleError
 from resumable.history.ledger import readable, storable
 from resumable.history.progress import Progress
+from resumable.history.records import Skip
 from resumable.history.writer import HistoryWriter, StepTiming
 from resumable.lifecycle import ending, resume_check
-from resumable.lifecycle.best_score import Standing, forget_scores
+from resumable.lifecycle.best_score import forget_scores
 from resumable.lifecycle.check_plan import BY_CHECK, is_checking
 from resumable.lifecycle.check_tracer import CheckTracer
 from resumable.lifecycle.checkpoint_info import CheckpointInfo
@@ -44,10 +45,11 @@ from resumable.lifecycle.resume_check import ResumeReport
 from resumable.lifecycle.run_state import RunState, saved_progress
 from resumable.lifecycle.save_policy import SavePolicy, choose_retention
 from resumable.lifecycle.scoreboard import Scoreboard
-from resumable.lifecycle.step_result import Skip, StepResult
+from resumable.lifecycle.step_result import StepResult
 from resumable.lifecycle.stop_requests import SAVE, STOP, Request, preemption_in
 from resumable.storage.bundle.index import CheckpointId
 from resumable.storage.bundle.reader import Bundle
+from resumable.storage.bundle.retention import Standing
 from resumable.storage.bundle.writer import Part
 from resumable.storage.plain_values import Settings
 from resumable.storage.provider import StateProvider

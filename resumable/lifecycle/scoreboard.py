@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Mapping
 
 from resumable.history.progress import Progress
-from resumable.lifecycle.best_score import BestScore, Standing
+from resumable.lifecycle.best_score import BestScore
 from resumable.lifecycle.options import ScoreOptions
+from resumable.storage.bundle.retention import Standing
 
 
 class Scoreboard:

@@ -1,17 +1,10 @@
 """What a client tells the life cycle of a step that it has finished."""
 
 from dataclasses import dataclass, field
-from typing import Any, TypedDict
 
 from resumable.data.source import StepBatches
+from resumable.history.records import Skip, StepRecord
 from resumable.lifecycle.stop_requests import Request
-
-
-class Skip(TypedDict):
-    """Why a step changed nothing, and the samples that may be to blame."""
-
-    cause: str
-    samples: list[int]
 
 
 @dataclass
@@ -37,7 +30,7 @@ class StepResult:
     requests: set[Request] | None = None
     figures: list[list[float]] = field(default_factory=list)
 
-    def as_record(self, number: int, batches: StepBatches, seconds: float) -> dict[str, Any]:
+    def as_record(self, number: int, batches: StepBatches, seconds: float) -> StepRecord:
         """Make the step's line of the ledger.
 
         Args:
@@ -47,12 +40,13 @@ class StepResult:
         """
         samples = sum(map(len, batches.all_samples))
         weight = float(samples) if self.weight is None else self.weight
-        record = {"kind": "step", "step": number, "samples": samples, "weight": weight, "values": self.values}
+        record = StepRecord(
+            kind="step", step=number, samples=samples, weight=weight, values=self.values, seconds=seconds
+        )
         if self.skip:
             record["skipped"] = self.skip
         elif self.is_idle:
             record["idle"] = True
         if batches.ends_epoch:
             record["ends_epoch"] = True
-        record["seconds"] = seconds
         return record

@@ -16,8 +16,9 @@ from resumable.distributed.process_group import agreed
 from resumable.distributed.seeding import seed_all
 from resumable.engines import OtherClip, Update
 from resumable.errors import ResumableError
+from resumable.history.records import Skip
 from resumable.lifecycle.state.schedule import Schedule
-from resumable.lifecycle.step_result import Skip, StepResult
+from resumable.lifecycle.step_result import StepResult
 from resumable.lifecycle.stop_requests import Request
 from resumable.training.grad_scaler_check import refuse_scaled_loss
 from resumable.training.gradient_guard import GradientGuard

@@ -49,7 +49,7 @@ class Schedules(StateProvider):
         return State(counters={"schedules": {schedule.name: schedule.state_dict() for schedule in self}})
 
     def restore(self, checkpoint: Bundle, changed: Set[str]) -> None:
-        """Go back to `checkpoint`. A schedule with a `changed` setting goes on as if it had always had the new value."""
+        """Go back to `checkpoint`. A schedule with a `changed` setting goes on as if that had always been so."""
         counters = checkpoint.load("run")
         epoch = counters["progress"]["epoch"]
         elapsed: dict[Pace, int] = {"update": counters["progress"]["updates"], "epoch": epoch, "user": 0}
