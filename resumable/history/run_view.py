@@ -18,7 +18,7 @@ from resumable.history.records import nan_if_null, search_text
 from resumable.history.saved_weights import load_weights, outline_weights
 from resumable.storage.bundle.index import CheckpointId
 from resumable.storage.bundle.manifest import well_formed
-from resumable.storage.bundle.retention import best_first, standing_of
+from resumable.storage.bundle.retention import best_first, nonfinite_tags, standing_of
 from resumable.storage.files import locate
 from resumable.storage.folder_lock import is_held
 
@@ -289,14 +289,14 @@ class RunView:
 
     def _by_score(self, steps: list[int], tag: str, mode: str) -> list[int]:
         """Those of the steps that have a finite score, best first."""
-        split = tag.partition("/")[0]
         scores = dict(self.history(tag))
-        nonfinite = dict(self.history(f"{split}/nonfinite"))
+        left_out = [dict(self.history(count_tag)) for count_tag in nonfinite_tags(tag)]
         standings = {}
         for step in sorted(steps):
             score = scores.get(step, math.nan)
             if math.isfinite(score):
-                standings[step] = standing_of(score, mode, nonfinite.get(step, 0))
+                nonfinite = sum(counts.get(step, 0) for counts in left_out)
+                standings[step] = standing_of(score, mode, nonfinite)
         return best_first(standings)
 
     def _read_checkpoint(self, which: Which, work: Callable[["Bundle"], T]) -> T:

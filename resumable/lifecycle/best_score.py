@@ -7,7 +7,7 @@ from typing import Literal
 
 from resumable.errors import ResumableError
 from resumable.history.progress import Progress
-from resumable.storage.bundle.retention import Standing, beats, signed, standing_of
+from resumable.storage.bundle.retention import Standing, beats, nonfinite_tags, signed, standing_of
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ class BestScore:
             The standing of the score, or None if it is not finite.
         """
         score = values[self.monitor]
-        nonfinite = self._count_nonfinite(values)
+        nonfinite = sum(values.get(tag, 0.0) for tag in nonfinite_tags(self.monitor))
         standing = standing_of(score, self._mode, nonfinite)
 
         def is_better_than(earlier_score: float | None, margin: float) -> bool:
@@ -132,12 +132,6 @@ class BestScore:
             if nonfinite <= progress.best_nonfinite:
                 return signed(signed_score, self._mode)
         return signed(math.inf, self._mode)
-
-    def _count_nonfinite(self, values: Mapping[str, float]) -> float:
-        """The samples left out of the whole validation, and those left out of the monitored metric alone."""
-        split = self.monitor.partition("/")[0]
-        tags = {f"{split}/nonfinite", f"{self.monitor}/nonfinite"}
-        return sum(values.get(tag, 0.0) for tag in tags)
 
 
 def forget_scores(progress: Progress) -> None:

@@ -88,7 +88,7 @@ class Lifecycle:
         self.cleanup = contextlib.ExitStack()  # For the client's own things, which end before the run does.
 
         self._state = RunState(world)
-        self._exit = contextlib.ExitStack()
+        self._entered = contextlib.ExitStack()
         self._history: HistoryWriter | None = None
         self._own_requests: set[Request] = set()  # This rank's, of which the others have not heard yet.
         self._requests: set[Request] = set()  # Of all ranks, for the end of this step.
@@ -105,12 +105,12 @@ class Lifecycle:
             stack.push(lambda kind, error, trace: self._close(error))
             stack.enter_context(self.cleanup)
             self.launch.listener.signals.act_at_once()  # Until the first step has been taken, there is nothing to save.
-            self._exit = stack.pop_all()
+            self._entered = stack.pop_all()
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
         self.launch.listener.signals.defer()
-        self._exit.__exit__(kind, error, trace)
+        self._entered.__exit__(kind, error, trace)
 
     @property
     def checkpoint(self) -> Bundle | None:

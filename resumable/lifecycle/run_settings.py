@@ -43,9 +43,11 @@ class RunSettings:
             # Many scripts add the rank to their seed, which a run does not need.
             seed, source = world.on_first(lambda: _seed_of_script(self._config.settings.get("config.seed"), outer))
             self._seed_note = f"The run's seed is {seed}, from {source}." if source else None
+            self._seed_from_script = seed if source else None
         else:
             seed = whole_number("seed", launch.seed, 0)
             self._seed_note = None
+            self._seed_from_script = None
         self._use_seed(seed)
 
     @property
@@ -65,10 +67,11 @@ class RunSettings:
         """
         if "seed" not in saved or self._launch.seed is not None or self.permission.covers("seed"):
             return
-        if self._seed_note and saved["seed"] != self.seed:
-            self._seed_note = f"The run keeps its seed {saved['seed']}, although the script now sets {self.seed}."
-        else:
-            self._seed_note = None
+        self._seed_note = None
+        if self._seed_from_script not in (None, saved["seed"]):
+            self._seed_note = (
+                f"The run keeps its seed {saved['seed']}, although the script now sets {self._seed_from_script}."
+            )
         self._use_seed(saved["seed"])
 
     def seed_notes(self, is_first_start: bool) -> list[str]:

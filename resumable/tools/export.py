@@ -144,7 +144,7 @@ def export_hugging_face(run: RunView, weights: ModelWeights, folder: Path, force
 
 def _checkpoint_id(info: dict[str, Any]) -> CheckpointId:
     # The weights that a `break` leaves come without a place in the data.
-    return CheckpointId(info["start"], info["step"], weights_only="layout" not in info)
+    return CheckpointId(info["start"], info["step"], weights_only="next_batch" not in info)
 
 
 def _plan_hugging_face_folder(run: RunView, weights: ModelWeights) -> "ExportFolder":

@@ -1,13 +1,12 @@
 """Writing an export's files without harm to any others."""
 
 import os
-import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from resumable.errors import ResumableError
-from resumable.storage.files import writing
+from resumable.storage.files import writing, writing_together
 
 if TYPE_CHECKING:
     import torch
@@ -40,14 +39,10 @@ def write_files(folder: Path, contents: Mapping[str, "bytes | Mapping[str, torch
         contents: By each file's path inside the folder, its bytes, or the tensors of a safetensors file.
         force: Whether files that exist may be replaced.
     """
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".export-", dir=folder) as scratch:
-        drafts = {name: Path(scratch, str(number)) for number, name in enumerate(contents)}
+    with writing_together(folder, contents) as drafts:
         for name, content in contents.items():
             _write_draft(drafts[name], content)
         check_targets([folder / name for name in contents], force)  # Again, as writing can take minutes.
-        for name, draft in drafts.items():
-            _move_into_place(draft, folder / name)
 
 
 def _write_draft(draft: Path, content: "bytes | Mapping[str, torch.Tensor]") -> None:
@@ -58,11 +53,6 @@ def _write_draft(draft: Path, content: "bytes | Mapping[str, torch.Tensor]") -> 
             file.write(content)
     else:
         tensor_file.write(draft, content)
-
-
-def _move_into_place(draft: Path, target: Path) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    draft.replace(target)
 
 
 def _require_place_for_file(path: Path) -> None:

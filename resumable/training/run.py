@@ -215,6 +215,21 @@ class Run:
 
         Returns:
             The model, with its last weights.
+
+        Example:
+            >>> def loss(model, x):
+            ...     return (model(x) - 2 * x).square().mean()
+            >>> with rs.Run("runs/fit", seed=1, resume=True, verbose=False) as run:
+            ...     model = run.fit(
+            ...         nn.Linear(1, 1),
+            ...         loss,
+            ...         train=rs.Loader(torch.randn(16, 1), batch_size=4),
+            ...         valid=rs.Loader(torch.randn(8, 1), batch_size=4),
+            ...         optimizer=lambda model: torch.optim.SGD(model.parameters(), lr=0.1),
+            ...         epochs=3,
+            ...     )
+            >>> [step for step, score in rs.read("runs/fit").history("valid/loss")]
+            [4, 8, 12]
         """
         trained, _ = self.prepare(model, optimizer, scheduler, schedule_by=schedule_by)
         validation = None
@@ -286,7 +301,7 @@ class Run:
     ) -> Iterator[Step]:
         """Restore the saved state, and go through the steps that remain. It replaces your loops over epochs and data.
 
-        The run saves and stops only between steps. `rs.Step` has an example.
+        The run saves and stops only between steps.
 
         Args:
             train: The training data.
@@ -309,6 +324,16 @@ class Run:
             max_skips: This many skipped steps in a row, by default 50, raise `rs.Diverged`.
             log_every: The steps between the points of the training curves. The ledger has every step.
             settings: A dict of further values that a resume must not change unasked.
+
+        Example:
+            >>> with rs.Run("runs/steps", seed=1, resume=True, verbose=False) as run:
+            ...     model, optimizer = run.prepare(nn.Linear(1, 1), lambda model: torch.optim.Adam(model.parameters()))
+            ...     for step in run.steps(rs.Loader(torch.randn(16, 1), batch_size=4), epochs=2):
+            ...         for x in step:
+            ...             _ = step.backward((model(x) - 2 * x).square().mean())
+            ...         _ = step.update(clip_norm=1.0)
+            >>> run.progress.step
+            8
         """
         self._require_before_steps("steps or fit")
         check_loader("Training", train)

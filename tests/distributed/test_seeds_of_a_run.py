@@ -9,7 +9,7 @@ from torch import nn
 
 import resumable as rs
 from tests.support import toy
-from tests.support.errors import in_order, raises
+from tests.support.errors import raises, shows
 from tests.support.ranks import on_ranks, rank
 
 SOURCES = ["init", "order", "augment", "dropout"]
@@ -86,9 +86,24 @@ def test_a_run_without_a_seed_takes_the_scripts(tmp_path):
     assert toy.outcome(tmp_path / "first") == toy.outcome(tmp_path / "given") != toy.outcome(tmp_path / "none")
     assert rs.read(tmp_path / "first").starts[0]["notes"] == ["The run's seed is 5, from torch.manual_seed."]
     torch.manual_seed(6)
-    with raises(rs.SettingsChanged, in_order("seed", 5, 6)):
-        seedless(tmp_path / "first", max_steps=3)
     assert seedless(tmp_path / "none", max_steps=3) == 0
+
+
+def test_a_resume_keeps_its_seed_where_the_script_takes_one_from_the_clock(tmp_path):
+    torch.manual_seed(5)
+    seedless(tmp_path)
+    torch.manual_seed(6)
+    assert seedless(tmp_path, max_steps=3) == 5
+    assert shows(" ".join(rs.read(tmp_path).starts[-1]["notes"]), 5, 6)
+    assert seedless(tmp_path, max_steps=4, run={"may_change": ["seed"]}) == 6
+
+
+def test_runs_differ_if_either_the_configs_seed_or_the_scripts_does(tmp_path):
+    seeds = set()
+    for in_config, in_script in [(4, 5), (4, 6), (3, 5)]:
+        torch.manual_seed(in_script)
+        seeds.add(seedless(tmp_path / f"{in_config}-{in_script}", run={"config": {"seed": in_config}}))
+    assert len(seeds) == 3
 
 
 def test_a_seed_set_inside_a_run_without_one_is_pointed_out_and_stays_inside(tmp_path):

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import os
 import pty
 import re
@@ -72,3 +73,17 @@ def test_tensorboard_shows_one_run_with_each_step_once(replayed, fast_loader):
             server.terminate()
     assert tags.keys() >= {"valid/acc", "train/lr/1", "train/grad_norm", "speed/samples_per_second"}
     assert tags.keys() >= {"time/data_seconds", "time/compute_seconds", "memory/host_peak_gb"}
+
+
+def test_a_handler_of_the_users_gets_each_line_once(tmp_path):
+    logger = logging.getLogger("resumable")
+    handler = logging.FileHandler(tmp_path / "log.txt")
+    logger.addHandler(handler)
+    try:
+        toy.train(tmp_path / "run", max_steps=2)
+    finally:
+        logger.removeHandler(handler)
+        handler.close()
+    lines = (tmp_path / "log.txt").read_text().splitlines()
+    assert str(tmp_path / "run") in lines[0]
+    assert sum("max_steps=2" in line for line in lines) == 1

@@ -3,7 +3,7 @@
 import pytest
 
 import resumable as rs
-from tests.study.support import write_run
+from tests.support.ledgers import write_run
 
 
 @pytest.mark.parametrize("order", [1, -1])

@@ -93,6 +93,17 @@ def test_clipping_by_hand_is_refused_on_every_engine(tmp_path):
     assert on_ranks(1, clip_by_hand, tmp_path) == [None]
 
 
+def test_clamping_a_gradients_data_is_refused(tmp_path):
+    """A write through `.data` leaves the tensor's version counter as it was."""
+    with raises("gradients_changed", "clip_norm="), toy.open_run(tmp_path) as run:
+        model, _ = run.prepare(toy.Net(), toy.adamw)
+        for step in run.steps(toy.loader(), max_steps=1):
+            for batch in step:
+                step.backward(toy.loss(model, batch))
+            model.head.weight.grad.data.clamp_(-0.001, 0.001)
+            step.update()
+
+
 def late_requests(path):
     def after(run, step, model):
         step.log("late", step.number)

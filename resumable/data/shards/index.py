@@ -5,7 +5,6 @@ changed shard or length function gets a new entry.
 """
 
 import io
-import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ import numpy as np
 from resumable.data.shards.formats import Record, Shard
 from resumable.errors import ResumableError
 from resumable.samplers import derive_key
-from resumable.storage.files import writing
+from resumable.storage.files import write_atomically
 
 LengthFunction = Callable[[Record], int]
 
@@ -56,13 +55,8 @@ def _code_of(function: LengthFunction | None) -> tuple[Any, ...]:
 def _write(entry: Path, lengths: list[int]) -> None:
     data = io.BytesIO()
     np.save(data, np.array(lengths, dtype=np.int64))
-    # It is written under a name of its own first, as other ranks are doing the same.
-    draft = entry.with_suffix(f".{uuid.uuid4().hex}")
     try:
-        entry.parent.mkdir(parents=True, exist_ok=True)
-        with writing(draft) as file:
-            file.write(data.getvalue())
-        draft.replace(entry)
+        write_atomically(entry, data.getvalue(), many_writers=True)  # Other ranks are doing the same.
     except OSError as error:
         raise ResumableError(
             f"The shards' index cannot be written to {entry.parent}: {error}. "

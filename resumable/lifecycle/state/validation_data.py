@@ -6,7 +6,7 @@ from typing import Any, NotRequired, TypedDict
 
 import torch
 
-from resumable.data.fingerprint import Fingerprint, fingerprint, same
+from resumable.data.fingerprint import Fingerprint, fingerprint, same, steady_part
 from resumable.data.loader import Loader
 from resumable.data.workers import BatchRequest
 from resumable.distributed.process_group import World
@@ -99,21 +99,22 @@ class ValidationData(StateProvider):
         if not record or record["batch"] is None:
             return None
         if record["size"] == loader.sampler.num_samples:
-            present = self._load(name, loader, record)
-            if present is None or same(record["batch"], present):
-                return None
-            if present != self._load(name, loader, record):  # It is never the same twice, so this says nothing.
-                return None
+            # What differs between two loads, such as a clock reading, says nothing. Mostly one load settles it.
+            for loads in (1, 2):
+                present = self._load(name, loader, record, loads)
+                if present is None or same(record["batch"], present):
+                    return None
         del self._records[name]
         return f"the validation set {name!r} is not the one behind the scores so far"
 
-    def _load(self, name: str, loader: Loader, record: _Record) -> Fingerprint | None:
+    def _load(self, name: str, loader: Loader, record: _Record, loads: int = 1) -> Fingerprint | None:
         request = BatchRequest(record["seed"], name, 0, 0, 0, record["samples"])
         # Reading here would leave a trace: a file that later workers inherit, or the effect of a set_epoch.
         if self._train.is_epoch_aware or any(each.workers for each in (self._train, loader, *self._fixed.values())):
             return loader.fingerprint_elsewhere(request, before=lambda: self._train.tell_epoch(record["epoch"]))
         try:
-            with preserved(torch.device("cpu")), contextlib.closing(loader.fetch([request])) as batches:
-                return fingerprint(next(batches))
+            with preserved(torch.device("cpu")), contextlib.closing(loader.fetch([request] * loads)) as batches:
+                fingerprints = [fingerprint(batch) for batch in batches]
+                return steady_part(fingerprints[0], fingerprints[-1])
         except SampleError:  # The next validation reports it.
             return None

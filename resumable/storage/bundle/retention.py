@@ -26,6 +26,16 @@ def signed(score: float, mode: str) -> float:
     return score if mode == "min" else -score
 
 
+def nonfinite_tags(monitor: str) -> set[str]:
+    """Return the tags that count the samples left out of a whole validation, and out of one of its scores alone.
+
+    Args:
+        monitor: The score's tag, such as "valid/loss".
+    """
+    split = monitor.partition("/")[0]
+    return {f"{split}/nonfinite", f"{monitor}/nonfinite"}
+
+
 def standing_of(score: float, mode: str, nonfinite: float) -> Standing:
     """Return what a validation is ranked by.
 

@@ -7,14 +7,13 @@ import contextlib
 import io
 import os
 import platform
-import signal
 import subprocess
 import sys
 import threading
 from pathlib import Path
 from typing import IO
 
-from resumable.distributed.signals import ENDING
+from resumable.distributed.signals import noting_signals
 from resumable.errors import ResumableError
 from resumable.history.fork import fork
 from resumable.storage.secrets import Redactor
@@ -35,25 +34,17 @@ def run_cell(path: str, variant: str, seed: int) -> None:
         seed: The cell's seed.
     """
     # Signals go to the whole group, so the command gets its own, and this process only has to outlive it.
-    signals = _collect_ending_signals()
-    cell = Cell(Study.read(Path(path)), variant, seed)
-    record = cell.record
-    # After a requeue, the record still says how the launch before ended.
-    record.pop("exit", None)
-    record.pop("signalled", None)
-    record |= {"host": platform.node(), "group": os.getpgrp()}
-    cell.note(record)
-    with cell.log.open("ab", buffering=0) as log:
-        exit_code = _run_command(cell, log, signals)
-    cell.note(record | {"exit": exit_code, "signalled": bool(signals)})
-
-
-def _collect_ending_signals() -> list[int]:
-    """From now on, a signal that would end this process is only added to the returned list."""
-    received: list[int] = []
-    for ending in ENDING:
-        signal.signal(ending, lambda number, frame: received.append(number))
-    return received
+    with noting_signals(even_if_ignored=True) as signals:
+        cell = Cell(Study.read(Path(path)), variant, seed)
+        record = cell.record
+        # After a requeue, the record still says how the launch before ended.
+        record.pop("exit", None)
+        record.pop("signalled", None)
+        record |= {"host": platform.node(), "group": os.getpgrp()}
+        cell.note(record)
+        with cell.log.open("ab", buffering=0) as log:
+            exit_code = _run_command(cell, log, signals)
+        cell.note(record | {"exit": exit_code, "signalled": bool(signals)})
 
 
 def _run_command(stored: Cell, log: IO[bytes], signals: list[int]) -> int:

@@ -1,7 +1,5 @@
 """A study's folder: its design in study.json, and for each cell a run, a log and a record of its last launch."""
 
-import contextlib
-import fcntl
 import re
 import shlex
 import signal
@@ -13,6 +11,7 @@ import xxhash
 
 from resumable.errors import EXIT_PREEMPTED, ResumableError
 from resumable.storage.checked_json import FORMAT, check_format, seal, unseal
+from resumable.storage.file_locks import is_locked
 from resumable.storage.files import write_atomically
 from resumable.storage.folder_lock import is_held
 from resumable.terminal_text import printable
@@ -233,7 +232,7 @@ class Cell:
         """Whether any of its processes is alive, whichever launcher has started it."""
         # They hold a lock on the log, which outlives the launcher and begins before the run's own lock.
         # Once the exit code is known, the holder is only some daemon that the command has left.
-        if _is_locked(self.log) and "exit" not in self.record:
+        if is_locked(self.log, count_shared=True) and "exit" not in self.record:
             return True
         return is_held(self.run)
 
@@ -252,13 +251,3 @@ def folder_name(variant: str) -> str:
         return plain
     digest = xxhash.xxh3_64_hexdigest(ascii(variant).encode())
     return f"{plain}.{digest[:10]}"
-
-
-def _is_locked(path: Path) -> bool:
-    """False too if the file is missing, or its file system has no locks."""
-    with contextlib.suppress(OSError), path.open("r+b") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-    return False

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from resumable.distributed.signals import noting_signals
 from resumable.errors import EXIT_PREEMPTED, Busy, ResumableError
 from resumable.history.ledger import Ledger
 from resumable.history.run_view import read
@@ -18,6 +19,8 @@ from resumable.tools.study.foreign_files import refuse_foreign_files
 from resumable.tools.study.local import Pool
 
 Say = Callable[[str], None]
+
+_ENDING_THE_LAUNCHER = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 def default_threads(path: Path) -> int:
@@ -47,7 +50,7 @@ def run_here(typed: Study, jobs: int, gpus: int | None, say: Say) -> int:
     _check_study(typed)
     _require_programs(typed)
     pool = Pool(jobs, typed.threads, gpus, say)
-    with _open_study(typed) as (whole, requested), _collect_signals() as signals:
+    with _open_study(typed) as (whole, requested), noting_signals(_ENDING_THE_LAUNCHER) as signals:
         unfinished = [cell for cell in whole.cells if not cell.is_done]
         if queued := slurm_array.queued(unfinished):
             raise ResumableError(
@@ -76,7 +79,7 @@ def run_on_slurm(typed: Study, jobs: int | None, gpus: int | None, options: list
     _check_study(typed)
     sbatch_options = slurm_array.parse_options(options)
     slurm_array.require_slurm()
-    with _open_study(typed) as (_, requested), _collect_signals() as signals:
+    with _open_study(typed) as (_, requested), noting_signals(_ENDING_THE_LAUNCHER) as signals:
         unfinished = [cell for cell in requested.cells if not cell.is_done]
         busy = set(slurm_array.queued(unfinished))
         busy.update(cell for cell in unfinished if cell.is_running)
@@ -164,18 +167,6 @@ def _read_earlier(path: Path) -> Study | None:
         return None
     # An earlier release may have stored credentials. They are neither compared nor written again.
     return secrets.hidden(Study.read(path), keep_folders=True)
-
-
-@contextlib.contextmanager
-def _collect_signals() -> Iterator[list[int]]:
-    """Inside the block, a signal that would end the launcher is only added to the yielded list."""
-    received: list[int] = []
-    with contextlib.ExitStack() as undo:
-        for ending in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            if signal.getsignal(ending) != signal.SIG_IGN:  # What nohup has turned off stays off.
-                earlier_handler = signal.signal(ending, lambda number, frame: received.append(number))
-                undo.callback(signal.signal, ending, earlier_handler)
-        yield received
 
 
 def _sum_up(cells: list[Cell], say: Say) -> int:

@@ -1,7 +1,6 @@
 """Running a study's cells side by side on this machine."""
 
 import contextlib
-import fcntl
 import os
 import platform
 import shutil
@@ -10,9 +9,9 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from typing import IO
 
 from resumable.errors import ResumableError
+from resumable.storage.file_locks import hold_shared_lock
 from resumable.storage.files import make_folder
 from resumable.tools.study.folder import Cell
 
@@ -113,7 +112,7 @@ class Pool:
             environment = environment | {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}
         command = [sys.executable, "-m", _RUNNER_MODULE, str(cell.study.path), cell.variant, str(cell.seed)]
         with cell.log.open("a+b") as log:
-            _lock_shared(log)  # The cell's processes inherit the lock, and `Cell.is_running` looks for it.
+            hold_shared_lock(log)  # The cell's processes inherit the lock, and `Cell.is_running` looks for it.
             # In a session of its own, a cell gets Ctrl-C only through the launcher, and so only once.
             self._running[cell] = subprocess.Popen(
                 command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
@@ -181,11 +180,6 @@ def _outcome(cell: Cell) -> str:
     if cell.is_done:
         return "done"
     return "failed" if cell.failure else "stopped"
-
-
-def _lock_shared(file: IO[bytes]) -> None:
-    with contextlib.suppress(OSError):  # Where the file system has no locks, the run's lease must do.
-        fcntl.flock(file, fcntl.LOCK_SH)
 
 
 def _signal_group(group: int, number: int) -> None:
