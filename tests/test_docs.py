@@ -1,4 +1,4 @@
-"""The examples in the documentation, and the README's as a new user runs it."""
+"""The documentation's examples, links and paths, and the README's example as a new user runs it."""
 
 import os
 import re
@@ -13,7 +13,11 @@ import resumable as rs
 from tests.support.cases import exhaustive
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+
+
+def name_of(page):
+    return str(page.relative_to(ROOT))
 
 
 def examples(page):
@@ -21,21 +25,55 @@ def examples(page):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", list(filter(examples, PAGES[1:])), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(examples, PAGES[1:])), ids=name_of)
 def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     exec(compile(examples(page), page.name, "exec"), {"__name__": "__main__"})
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=name_of)
 def test_links(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
         text = (page.parent / (file or page.name)).read_text(encoding="utf-8")
+        prose = re.sub(r"(?ms)^```.*?^```", "", text)  # A comment in an example is no heading.
         headings = [
-            re.sub(r"[^\w -]", "", line).lower().replace(" ", "-") for line in re.findall(r"(?m)^#+ (.*)", text)
+            re.sub(r"[^\w -]", "", line).lower().replace(" ", "-") for line in re.findall(r"(?m)^#+ (.*)", prose)
         ]
         assert not anchor or anchor in headings
+
+
+def test_the_index_lists_every_page():
+    index = ROOT / "docs/README.md"
+    listed = {index.parent / file for file in re.findall(r"\]\(([^)#]+)", index.read_text(encoding="utf-8"))}
+    assert listed == set(PAGES[1:]) - {index}
+
+
+@pytest.mark.parametrize("name", ["README.md", "docs/internals.md", "docs/development.md"])
+def test_the_paths_in_the_text_exist(name):
+    paths = re.findall(r"`((?:resumable|samplers|tests)/[^`]*)`", (ROOT / name).read_text(encoding="utf-8"))
+    assert paths
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
+def test_the_paths_in_the_file_tree_exist():
+    text = (ROOT / "docs/internals.md").read_text(encoding="utf-8")
+    (tree,) = re.findall(r"(?ms)^```text\n(resumable/\n.*?)^```", text)
+    parts = []
+    for indent, name in re.findall(r"(?m)^( *)(\S+)", tree):
+        parts = [*parts[: len(indent) // 4], name]
+        assert ROOT.joinpath(*parts).exists()
+
+
+def test_the_listed_kinds_of_error_exist():
+    text = (ROOT / "docs/reference/errors.md").read_text(encoding="utf-8")
+    source = "".join(file.read_text(encoding="utf-8") for file in ROOT.glob("resumable/**/*.py"))
+    kinds = set(re.findall(r'kind ?= ?"(\w+)"', source))
+    listed = set(re.findall(r"`([a-z_]+)`(?= \||, `)", text))
+    assert listed
+    assert listed <= kinds
+    for name in re.findall(r"`rs\.(\w+)`", text):
+        assert issubclass(getattr(rs, name), rs.ResumableError)
 
 
 @pytest.mark.slow

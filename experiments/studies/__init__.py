@@ -1,1 +1,1 @@
-"""Studies whose results are in docs/ablations.md."""
+"""Studies whose results are in docs/reference/experiments.md."""
