@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
-    """For work that makes many objects and no garbage. It often halves its time."""
+    """Turn the cycle collector off, for work that makes many objects and no garbage. This often halves its time."""
     was_collecting = gc.isenabled()
     gc.disable()
     try:

@@ -1,4 +1,14 @@
-"""Engines compute gradients and hold the weights. Nothing outside this package knows which one is in use."""
+"""Engines compute gradients and hold the weights. Nothing outside this package knows which one is in use.
+
+To add an engine (`ddp.py` is the shortest one to read):
+
+1. Subclass `base.Engine`, set `name`, and write `backward`, `_reduce` and `clear`. Override `_place` unless each
+rank holds a whole copy of the model. If each rank holds a range of each parameter, subclass `sharded.ShardedEngine`
+instead, and write `_shard`, `_backward`, `_reduce` and `_norms_of_all_shards`.
+2. Give it a constructor that takes `(world, precision, options)`.
+3. Add its options class to `options.py`, to `EngineOptions` there, and to `resumable/__init__.pyi`.
+4. Register it in `_ENGINES` below.
+"""
 
 import importlib
 
@@ -25,12 +35,26 @@ __all__ = [
     "make_engine",
 ]
 
-_OPTIONS: dict[str, type[EngineOptions]] = {"ddp": DDP, "elastic": Elastic, "fsdp": FSDP, "deepspeed": DeepSpeed}
+# By name: the options class, the module and the engine class. A module is imported only when its engine is chosen.
+_ENGINES: dict[str, tuple[type[EngineOptions], str, str]] = {
+    "ddp": (DDP, "resumable.engines.ddp", "DDPEngine"),
+    "elastic": (Elastic, "resumable.engines.elastic", "ElasticEngine"),
+    "fsdp": (FSDP, "resumable.engines.fsdp", "FSDPEngine"),
+    "deepspeed": (DeepSpeed, "resumable.engines.deepspeed.engine", "DeepSpeedEngine"),
+}
 
 
 def make_engine(choice: str | EngineOptions, world: World, precision: Precision) -> Engine:
-    for name, kind in _OPTIONS.items():
-        if choice == name or isinstance(choice, kind):
-            engine = getattr(importlib.import_module(f"resumable.engines.{name}"), f"{kind.__name__}Engine")
-            return engine(world, precision, kind() if choice == name else choice)
-    raise ResumableError(f"There is no engine {choice!r}. Choose from: {', '.join(_OPTIONS)}.", kind="unknown_engine")
+    """Build the engine that `Run(engine=...)` asks for.
+
+    Args:
+        choice: An engine's name, or its options.
+        world: The ranks of this run.
+        precision: The run's mixed precision.
+    """
+    for name, (options_class, module, class_name) in _ENGINES.items():
+        if choice == name or isinstance(choice, options_class):
+            engine_class = getattr(importlib.import_module(module), class_name)
+            options = options_class() if choice == name else choice
+            return engine_class(world, precision, options)
+    raise ResumableError(f"There is no engine {choice!r}. Choose from: {', '.join(_ENGINES)}.", kind="unknown_engine")

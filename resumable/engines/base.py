@@ -1,7 +1,9 @@
-"""The boundary between the loop and an engine, and what all engines do alike.
+"""The boundary between the training loop and an engine, and what all engines do alike.
 
 The loop speaks of weighted sums, decides, and never touches a gradient. So an engine is free to reduce in every
 backward or only once, and to keep gradients and state whole, flat or sharded.
+
+The package's docstring says how to add an engine.
 """
 
 import contextlib
@@ -18,7 +20,7 @@ from torch.optim import Optimizer
 from resumable.distributed.process_group import World, agreed
 from resumable.engines.decoy import Decoy
 from resumable.engines.gradients import multiply
-from resumable.engines.meta import Given, InitialValues
+from resumable.engines.meta_device import GivenWeights, InitialValues
 from resumable.engines.precision import Precision
 from resumable.errors import ResumableError
 from resumable.lifecycle.state.buffers import BufferCopy
@@ -42,6 +44,14 @@ Apply = Callable[[list[Optimizer]], None]
 
 @dataclass(frozen=True)
 class Batching:
+    """How a step is cut into micro-batches.
+
+    Args:
+        micro_batches: How many a step has, over all ranks.
+        batch_size: Samples in each, or None for dynamic batches.
+        equal_shares: Whether all ranks run the same number of passes, so that the loss may hold collectives.
+    """
+
     micro_batches: int
     batch_size: int | None  # None for dynamic batches.
     equal_shares: bool  # The loss may hold collectives of its own.
@@ -80,6 +90,16 @@ class Update(NamedTuple):
 
 
 class Engine(StateProvider, ABC):
+    """Holds the models on their device, computes their gradients and steps their optimizers.
+
+    The run calls `prepare` for each model, and then trains inside `training`. A step is `begin_step`, then
+    `enter_batch` and `backward` for each micro-batch, then `update` and `clear`. `roll_back` undoes a step.
+
+    Args:
+        world: The ranks of this run.
+        precision: Autocast and the loss scale.
+    """
+
     name: str
     # Forward and backward passes hold collectives, so a rank that lacks a micro-batch must go through the motions.
     needs_lockstep = False
@@ -96,16 +116,28 @@ class Engine(StateProvider, ABC):
     make_scheduler: Callable[[Optimizer], Any] | None = None
 
     def __init__(self, world: World, precision: Precision) -> None:
-        self.world, self.precision = world, precision
+        self.world = world
+        self.precision = precision
         self.notes: list[str] = []
         self.models = self.models_class(world)
         self._undo: list[Callable[[], None]] = []
-        self._equal_shares = self._applying = False
+        self._equal_shares = self._is_stepping = False
 
     def prepare(
-        self, name: str, model: nn.Module, make_optimizers: MakeOptimizers, seed: int, given: Given
+        self, name: str, model: nn.Module, make_optimizers: MakeOptimizers, seed: int, given: GivenWeights
     ) -> dict[str, Optimizer]:
-        """Ready the model in place, with the same weights on every rank. Returns its optimizers."""
+        """Get a model ready for training, in place, with the same weights on every rank.
+
+        Args:
+            name: The name under which its state is stored.
+            model: The plain model, which may be on the meta device.
+            make_optimizers: Builds its optimizers.
+            seed: Governs the initial weights of a model on the meta device.
+            given: Weights that take the place of the model's own.
+
+        Returns:
+            Its optimizers, by name.
+        """
         if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
             raise ResumableError(
                 f"Give the plain model, not a {type(model).__name__}: the run does that work itself.",
@@ -132,7 +164,7 @@ class Engine(StateProvider, ABC):
     def _place(
         self, state: ModelState, initial: InitialValues, make_optimizers: MakeOptimizers
     ) -> dict[str, Optimizer]:
-        """By default, a whole copy on each rank."""
+        """Put the model on its device and build its optimizers. By default, each rank gets a whole copy."""
         initial.fill(state.assign)
         state.model.to(self.world.device)
         self.world.broadcast(list(state.model.parameters()))
@@ -154,15 +186,16 @@ class Engine(StateProvider, ABC):
             average.update(earlier_updates)
 
     def micro_batches(self, given: int | None) -> int:
-        """How many a step has. `given` is the user's or the saved number."""
+        """Return how many micro-batches a step has. `given` is the user's or the saved number, if any."""
         return given or self.world.size
 
     def clip_norm(self, given: float | None) -> float | None:
+        """Return the norm to clip gradients to: the user's `given` one, unless the engine's config has one."""
         return given
 
     @contextlib.contextmanager
     def training(self, batching: Batching) -> Iterator[None]:
-        """Surrounds the whole loop."""
+        """Surround the whole training loop. Entering it refuses models that cannot be trained correctly."""
         self._equal_shares = batching.equal_shares
         models = self.models.modules
         synced = any(isinstance(module, nn.SyncBatchNorm) for model in models for module in model.modules())
@@ -182,7 +215,8 @@ class Engine(StateProvider, ABC):
                     kind="embedding_max_norm",
                 )
             )
-        self._buffers, self._parameters = BufferCopy(models), [p for model in models for p in model.parameters()]
+        self._buffers = BufferCopy(models)
+        self._parameters = [p for model in models for p in model.parameters()]
         self._buffer_slots = [slot for state in self.models.states.values() for slot in state.persistent_slots()]
         with contextlib.ExitStack() as cleanup:
             for optimizer in self.models.optimizers.values():
@@ -191,7 +225,7 @@ class Engine(StateProvider, ABC):
             yield
 
     def _refuse_direct_step(self, *_: Any) -> None:
-        if not self._applying:
+        if not self._is_stepping:
             raise ResumableError(
                 "optimizer.step() would act on one rank's raw gradients. Call step.update() instead.",
                 kind="direct_optimizer_step",
@@ -264,21 +298,22 @@ class Engine(StateProvider, ABC):
         parameters = [parameter for optimizer in optimizers for parameter in parameters_of(optimizer)]
         grads = [grad for p in parameters if (grad := p.grad) is not None and grad.numel()]
         own = torch.nn.utils.get_total_norm([grad.to_dense().double() for grad in grads], order).item()
-        norm = torch.tensor(self._of_all_shares(own), dtype=torch.float64).norm(order).item()
+        norm = torch.tensor(self._norms_of_all_shards(own), dtype=torch.float64).norm(order).item()
         multiply(grads, min(1.0, limit / (norm + 1e-6)))
 
-    def _of_all_shares(self, number: float) -> list[float]:
+    def _norms_of_all_shards(self, number: float) -> list[float]:
+        """Return the norm of each distinct shard of the gradient, given this rank's as `number`."""
         return [number]
 
     def _step(self, optimizer: Optimizer, revocable: bool, closure: Callable[[], float] | None) -> None:
         """Step the optimizer, in a way that `roll_back` can undo if `revocable`."""
         if revocable:
-            self._undo.append(_undoer(optimizer))
-        self._applying = True
+            self._undo.append(_make_undo(optimizer))
+        self._is_stepping = True
         try:
             optimizer.step(closure) if closure else optimizer.step()
         finally:
-            self._applying = False
+            self._is_stepping = False
 
     def roll_back(self) -> None:
         """Leave no trace of this step in weights, optimizers or buffers. Needs no other rank."""
@@ -321,10 +356,11 @@ class Engine(StateProvider, ABC):
             yield
 
     def spread_weights(self) -> None:
-        """After loading: bring each rank's working copy up to date."""
+        """After the weights were loaded or swapped, bring each rank's working copy up to date."""
 
 
 def require_gradient(loss: torch.Tensor) -> None:
+    """Raise a ResumableError if `loss` has no gradient to compute."""
     if not loss.requires_grad:
         raise ResumableError(
             "The loss does not depend on any trainable parameter. Was it detached, or are all frozen?",
@@ -332,11 +368,13 @@ def require_gradient(loss: torch.Tensor) -> None:
         )
 
 
-def times(loss: torch.Tensor, factor: float) -> torch.Tensor:
+def scale_loss(loss: torch.Tensor, factor: float) -> torch.Tensor:
+    """Return `loss` times `factor`, multiplied in at least fp32 so that a half-precision loss cannot overflow."""
     return loss if factor == 1 else loss.to(torch.promote_types(loss.dtype, torch.float32)) * factor
 
 
-def _undoer(optimizer: Optimizer) -> Callable[[], None]:
+def _make_undo(optimizer: Optimizer) -> Callable[[], None]:
+    """Copy the optimizer's weights, state and settings, and return a function that puts them back."""
     parameters = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
     values = [parameter.detach().clone() for parameter in parameters]
     state = {key: copy.deepcopy(entries) for key, entries in optimizer.state.items()}

@@ -8,10 +8,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from resumable.distributed.process_group import World
-from resumable.engines import syncnorm
-from resumable.engines.base import Apply, Batching, Decide, Engine, MakeOptimizers, require_gradient, times
+from resumable.engines import sync_batch_norm
+from resumable.engines.base import Apply, Batching, Decide, Engine, MakeOptimizers, require_gradient, scale_loss
 from resumable.engines.gradients import Gradients, SharedGradients
-from resumable.engines.meta import InitialValues
+from resumable.engines.meta_device import InitialValues
 from resumable.engines.options import DDP
 from resumable.engines.precision import DTYPES, Precision
 from resumable.errors import ResumableError
@@ -19,11 +19,14 @@ from resumable.lifecycle.state.model_state import ModelState
 
 
 class DDPEngine(Engine):
+    """Accumulates gradients on each rank, and sums them over the ranks once for each update."""
+
     name = "ddp"
 
     def __init__(self, world: World, precision: Precision, options: DDP) -> None:
         super().__init__(world, precision)
-        self._options, self.needs_equal_shares = options, options.sync_batch_norm
+        self._options = options
+        self.needs_equal_shares = options.sync_batch_norm
         self.name += f", gradients in {options.compress}" * bool(options.compress)
         self.name += ", synchronised BatchNorm" * options.sync_batch_norm
         self._gradients: dict[Optimizer, Gradients] = {}
@@ -32,11 +35,12 @@ class DDPEngine(Engine):
         self, state: ModelState, initial: InitialValues, make_optimizers: MakeOptimizers
     ) -> dict[str, Optimizer]:
         if self._options.sync_batch_norm and self.world.size > 1:
-            syncnorm.convert(state.model)
+            sync_batch_norm.convert(state.model)
         return super()._place(state, initial, make_optimizers)
 
     @contextlib.contextmanager
     def training(self, batching: Batching) -> Iterator[None]:
+        """Keep track of each optimizer's gradients for as long as the loop runs."""
         modules = [module for state in self.models.states.values() for module in state.model.modules()]
         sparse = {m.weight for m in modules if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse}
         with super().training(batching), contextlib.ExitStack() as cleanup:
@@ -50,6 +54,7 @@ class DDPEngine(Engine):
         return SharedGradients(optimizer, sparse, self.world, DTYPES[self._options.compress or "fp32"])
 
     def backward(self, loss: torch.Tensor, weight: float, optimizers: Sequence[Optimizer], last: bool) -> None:
+        """Add weight x gradient on this rank. See `Engine.backward`."""
         if not weight and not self._equal_shares:
             return
         # A collective in the loss carries gradients between ranks, which must therefore count in the same unit.
@@ -68,11 +73,12 @@ class DDPEngine(Engine):
                 self.precision.autocast(enabled=False),
                 contextlib.nullcontext() if weight else _ignoring_nan(parameters),
             ):
-                times(loss, factor).backward(inputs=None if len(gradients) == len(self._gradients) else parameters)
+                scale_loss(loss, factor).backward(inputs=None if len(gradients) == len(self._gradients) else parameters)
             for each in gradients:
                 each.after_backward()
 
     def _open(self, gradients: Gradients) -> None:
+        """Before an update's first backward, find the trainable parameters and check that none is shared."""
         gradients.refresh()
         for other in self._gradients.values():
             if other is not gradients and other.unit and not set(other.parameters).isdisjoint(gradients.parameters):
@@ -93,6 +99,7 @@ class DDPEngine(Engine):
             apply(list(factors))
 
     def clear(self, optimizer: Optimizer) -> None:
+        """Forget this optimizer's gradient."""
         self._gradients[optimizer].clear()
 
 

@@ -28,6 +28,14 @@ T = TypeVar("T")
 
 
 class ElasticEngine(DDPEngine):
+    """DDP with an order of sums that depends only on the number of micro-batches.
+
+    Attributes:
+        slot: The current micro-batch's place in the step, or None outside `for batch in step`.
+        slots: How many micro-batches the step has.
+        passes: How many passes over the step's micro-batches have ended.
+    """
+
     name = "elastic"
     is_rank_independent = True
     shows_gradients = False
@@ -39,6 +47,7 @@ class ElasticEngine(DDPEngine):
         self.slots = self.passes = 0
 
     def micro_batches(self, given: int | None) -> int:
+        """Return `given`, which this engine requires."""
         if not given:
             raise agreed(
                 ResumableError(
@@ -50,6 +59,7 @@ class ElasticEngine(DDPEngine):
 
     @contextlib.contextmanager
     def training(self, batching: Batching) -> Iterator[None]:
+        """Refuse whatever would depend on the number of ranks, then surround the loop."""
         models = self.models.modules
         for name, module in (pair for model in models for pair in model.named_modules()):
             if isinstance(module, nn.SyncBatchNorm):
@@ -60,7 +70,8 @@ class ElasticEngine(DDPEngine):
                 )
         if batching.equal_shares:
             raise _refusal("equal_shares cuts a step by its ranks")
-        self._before_pass, self._after_first = BufferCopy(models), BufferCopy(models)
+        self._buffers_before_pass = BufferCopy(models)
+        self._buffers_after_first = BufferCopy(models)
         with super().training(batching):
             yield
 
@@ -68,31 +79,38 @@ class ElasticEngine(DDPEngine):
         return _TreeGradients(optimizer, sparse, self)
 
     def begin_step(self, micro_batches: int) -> None:
+        """Start a step that has so many `micro_batches` over all ranks."""
         super().begin_step(micro_batches)
-        self.slot, self.slots, self.passes = None, micro_batches, 0
+        self.slot = None
+        self.slots = micro_batches
+        self.passes = 0
 
     def enter_batch(self, slot: int | None) -> None:
-        """What the first micro-batch writes to the buffers stands, as it would with one rank for each."""
+        """Start each micro-batch from the same buffers, and end with those that the first has written.
+
+        That is what would happen with one rank for each micro-batch.
+        """
         if self.slot == 0 and slot is not None:
-            self._after_first.take()
+            self._buffers_after_first.take()
         if slot is None:
             if self.slot and self.world.rank == 0:
-                self._after_first.put_back()
-            self._before_pass.take_from_first(self.world)
+                self._buffers_after_first.put_back()
+            self._buffers_before_pass.take_from_first(self.world)
             self.passes += 1
         elif self.slot is None:
-            self._before_pass.take()
+            self._buffers_before_pass.take()
         else:
-            self._before_pass.put_back()
+            self._buffers_before_pass.put_back()
         self.slot = slot
 
     def backward(self, loss: torch.Tensor, weight: float, optimizers: Sequence[Optimizer], last: bool) -> None:
+        """Add weight x gradient to the current micro-batch's leaf. See `Engine.backward`."""
         if self.slot is None:
             raise _refusal("step.backward() outside `for batch in step` would count once for each rank", agree=False)
         super().backward(loss, weight, optimizers, last)
 
     def settle(self) -> None:
-        """Each pass over the batches has ended with that."""
+        """Do nothing, as `enter_batch` has made the ranks agree at the end of each pass."""
 
 
 def _refusal(what: str, agree: bool = True) -> BaseException:
@@ -110,12 +128,15 @@ class _Tree(Generic[T]):
         self.nodes: list[tuple[int, int, T]] = []  # (first leaf, leaves, their sum)
 
     def push(self, first: int, size: int, value: T) -> None:
+        """Add `value`, the sum of `size` leaves from the leaf `first` on."""
         while self.nodes and self.nodes[-1][1] == size and first // size % 2:
             first, _, left = self.nodes.pop()
-            size, value = 2 * size, self._add(left, value)
+            size = 2 * size
+            value = self._add(left, value)
         self.nodes.append((first, size, value))
 
     def total(self) -> T:
+        """Empty the tree and return its sum, added from right to left."""
         value = self.nodes.pop()[2]
         while self.nodes:
             value = self._add(self.nodes.pop()[2], value)
@@ -123,6 +144,7 @@ class _Tree(Generic[T]):
 
 
 def _subtrees(slots: range) -> list[tuple[int, int]]:
+    """Return the largest whole subtrees that cover `slots`, as (first leaf, number of leaves)."""
     tree = _Tree[None](lambda left, right: None)
     for slot in slots:
         tree.push(slot, 1, None)
@@ -135,21 +157,28 @@ def _add_all(left: list[torch.Tensor], right: list[torch.Tensor]) -> list[torch.
 
 
 class _TreeGradients(BucketedGradients):
+    """One optimizer's gradients, with one leaf of the tree for each micro-batch."""
+
     def __init__(self, optimizer: Optimizer, sparse: set[torch.Tensor], engine: ElasticEngine) -> None:
         super().__init__(optimizer, sparse, engine.world)
-        self._engine, self._tree = engine, _Tree(_add_all)
-        self._leaf: list[torch.Tensor] | None = None  # The sum so far for the slot `_next`.
-        self._next, self._pass = 0, 0
+        self._engine = engine
+        self._tree = _Tree(_add_all)
+        self._leaf: list[torch.Tensor] | None = None  # The sum so far for the slot `_next_slot`.
+        self._next_slot = 0
+        self._pass = 0
 
     def admit(self, weight: float, heaviest: float, scale: float) -> float:
+        """Return the loss scale alone. The weight is applied in `after_backward`."""
         if not self.unit:
-            self._next, self._pass = self._own_slots().start, self._engine.passes
+            self._next_slot = self._own_slots().start
+            self._pass = self._engine.passes
         elif self._pass != self._engine.passes:
             raise _refusal("two passes of step.backward() for one update. Add the losses in one pass", agree=False)
         self.unit = weight / scale
         return scale
 
     def after_backward(self) -> None:
+        """Move the weighted gradients off the parameters, into the current leaf."""
         assert self._engine.slot is not None
         self._close_leaves(self._engine.slot)
         flags = [parameter.grad is not None for parameter in self.parameters] + [False]
@@ -160,15 +189,17 @@ class _TreeGradients(BucketedGradients):
 
     def _close_leaves(self, stop: int) -> None:
         """A micro-batch without a backward is a leaf of zeros, so every rank knows the others' subtrees."""
-        for slot in range(self._next, stop):
+        for slot in range(self._next_slot, stop):
             self._tree.push(slot, 1, self._leaf or [torch.zeros_like(bucket.flat) for bucket in self._buckets])
-            self._leaf, self._next = None, slot + 1
+            self._leaf = None
+            self._next_slot = slot + 1
 
     def reduce(self) -> float:
+        """Finish the tree over all ranks, and return the 2-norm of its sum."""
         if not self._buckets:
             return 0.0
-        self._check_source()
-        self._next = self._next if self.unit else self._own_slots().start
+        self._refuse_direct_backward()
+        self._next_slot = self._next_slot if self.unit else self._own_slots().start
         self._close_leaves(self._own_slots().stop)
         if self._world.size == 1:
             torch._foreach_copy_([bucket.flat for bucket in self._buckets], self._tree.total())
@@ -181,39 +212,44 @@ class _TreeGradients(BucketedGradients):
         ranks = self._world.size
         subtrees = [_subtrees(slots_of(rank, ranks, self._engine.slots)) for rank in range(ranks)]
         # One bucket travels while the one before is summed, so at most two are in memory beside the tree.
-        arriving, gathers = self._scatter(0, subtrees), []
+        arriving = self._send_slices(0, subtrees)
+        gathers = []
         for number, bucket in enumerate(self._buckets):
             work, received = arriving
             if number + 1 < len(self._buckets):
-                arriving = self._scatter(number + 1, subtrees)
+                arriving = self._send_slices(number + 1, subtrees)
             work.wait()
             tree = _Tree(torch.Tensor.add_)
             for (first, size), row in zip((node for nodes in subtrees for node in nodes), received, strict=True):
                 tree.push(first, size, row)
-            gathers.append(self._gather(bucket, tree.total().clone()))
+            gathers.append(self._gather_slices(bucket, tree.total().clone()))
         for work, bucket, slices in gathers:
             work.wait()
             bucket.flat.copy_(slices.view(-1)[: len(bucket.flat)])
 
-    def _scatter(self, number: int, subtrees: list[list[tuple[int, int]]]) -> tuple[dist.Work, torch.Tensor]:
+    def _send_slices(self, number: int, subtrees: list[list[tuple[int, int]]]) -> tuple[dist.Work, torch.Tensor]:
         """Sends each rank its slice of this rank's subtrees."""
-        flat, ranks, own = self._buckets[number].flat, self._world.size, len(self._tree.nodes)
+        flat = self._buckets[number].flat
+        ranks = self._world.size
+        own = len(self._tree.nodes)
         width = -(-len(flat) // ranks)
         padded = flat.new_zeros(own, ranks * width)
         for row, (_, _, sums) in zip(padded, self._tree.nodes, strict=True):
-            row[: len(flat)], sums[number] = sums[number], flat[:0]  # Frees the subtree's share as it goes.
+            row[: len(flat)] = sums[number]
+            sums[number] = flat[:0]  # Frees the subtree's share as it goes.
         sent = padded.view(own, ranks, width).transpose(0, 1).reshape(ranks * own, width)
         received = flat.new_empty(sum(map(len, subtrees)), width)
         return dist.all_to_all_single(received, sent, list(map(len, subtrees)), [own] * ranks, async_op=True), received
 
-    def _gather(self, bucket: Bucket, own: torch.Tensor) -> tuple[dist.Work, Bucket, torch.Tensor]:
+    def _gather_slices(self, bucket: Bucket, own: torch.Tensor) -> tuple[dist.Work, Bucket, torch.Tensor]:
         slices = own.new_empty(self._world.size, len(own))
-        return dist.all_gather(list(slices), own, async_op=True), bucket, slices
+        return dist.all_gather_slices(list(slices), own, async_op=True), bucket, slices
 
     def _own_slots(self) -> range:
         return slots_of(self._world.rank, self._world.size, self._engine.slots)
 
     def clear(self) -> None:
+        """Forget the gradients and the tree."""
         super().clear()
         self._leaf = None
         self._tree.nodes.clear()

@@ -1,4 +1,4 @@
-"""torch's FSDP2."""
+"""The engine that shards with torch's FSDP2 (`fully_shard`)."""
 
 import contextlib
 import functools
@@ -49,6 +49,8 @@ def _on_spare_buffers(unit: nn.Module) -> Iterator[None]:
 
 
 class FSDPEngine(ShardedEngine):
+    """Shards each parameter by rows. A "unit" is a module whose weights are gathered together."""
+
     name = "fsdp"
 
     def __init__(self, world: World, precision: Precision, options: FSDP) -> None:
@@ -58,13 +60,15 @@ class FSDPEngine(ShardedEngine):
             )
         super().__init__(world, precision)
         self.name += ", gathered in bf16" * options.gather_in_bf16
-        self._options, self._mesh = options, init_device_mesh(world.device.type, (world.size,))
+        self._options = options
+        self._mesh = init_device_mesh(world.device.type, (world.size,))
         self._sharded: dict[torch.Tensor, Any] = {}  # For each fragment, FSDP's parameter.
         self._units: list[FSDPModule] = []
         self._intercepted: set[torch.Tensor] = set()
 
     def _shard(self, state: ModelState, optimizers: Sequence[Optimizer]) -> None:
-        options, model = self._options, state.model
+        options = self._options
+        model = state.model
         for name, parameter in state.parameters().items():
             if not parameter.ndim:
                 raise ResumableError(
@@ -94,6 +98,7 @@ class FSDPEngine(ShardedEngine):
         self._sharded |= {state.fragments[name]: parameter for name, parameter in state.parameters().items()}
 
     def _choose_units(self, model: nn.Module) -> list[tuple[str, nn.Module]]:
+        """Return the units with their paths, parents first. The model itself is always one."""
         wanted: Any = self._options.units
         members = {member for module in model.modules() if isinstance(module, nn.ModuleList) for member in module}
         uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
@@ -117,10 +122,12 @@ class FSDPEngine(ShardedEngine):
         return units
 
     def _ranges(self, state: ModelState) -> dict[str, Shard]:
+        """Return this rank's range of each parameter, by name."""
         shards = {}
         for name, parameter in state.parameters().items():
             local = cast(DTensor, parameter.detach()).to_local()
-            rows, row = parameter.shape[0], math.prod(parameter.shape[1:])
+            rows = parameter.shape[0]
+            row = math.prod(parameter.shape[1:])
             first = min(rows, -(-rows // self.world.size) * self.world.rank)
             shards[name] = Shard(local.view(-1), first * row, tuple(parameter.shape))
         return shards
@@ -136,7 +143,7 @@ class FSDPEngine(ShardedEngine):
         loss.backward()
 
     def _reduce(self, optimizers: Sequence[Optimizer], decide: Decide, apply: Apply) -> None:
-        self._release()
+        self._free_gathered()
         used = {optimizer: self._used_anywhere(optimizer) for optimizer in optimizers}
         for fragment in (fragment for fragments in used.values() for fragment in fragments):
             fragment.grad = self._sharded[fragment].grad.to_local().view(-1)
@@ -149,32 +156,37 @@ class FSDPEngine(ShardedEngine):
         if factors:
             apply(list(factors))
 
-    def _of_all_shares(self, number: float) -> list[float]:
+    def _norms_of_all_shards(self, number: float) -> list[float]:
         return self.world.share(number)
 
     def clear(self, optimizer: Optimizer) -> None:
+        """Forget this optimizer's gradient, on the fragments and on FSDP's own parameters."""
         super().clear(optimizer)
         for fragment in parameters_of(optimizer):
             self._sharded[fragment].grad = None
 
-    def _release(self) -> None:
+    def _free_gathered(self) -> None:
         """A forward pass without a backward leaves weights gathered, which an update would make stale."""
         for unit in self._units:
             unit.reshard()
 
     @contextlib.contextmanager
     def evaluating(self, model: nn.Module) -> Iterator[None]:
+        """Evaluate, and afterwards free the weights that were gathered for it."""
         with super().evaluating(model), contextlib.ExitStack() as cleanup:
-            cleanup.callback(self._release)
+            cleanup.callback(self._free_gathered)
             yield
 
     def settle(self) -> None:
-        self._release()
+        """Free the gathered weights, and make the ranks agree on the buffers."""
+        self._free_gathered()
         super().settle()
 
     def roll_back(self) -> None:
-        self._release()
+        """Free the gathered weights, and undo this step."""
+        self._free_gathered()
         super().roll_back()
 
     def spread_weights(self) -> None:
-        self._release()
+        """Free the gathered weights, so that the next forward pass gathers the new ones."""
+        self._free_gathered()

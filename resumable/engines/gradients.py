@@ -29,7 +29,10 @@ _HALF = (torch.float16, torch.bfloat16)
 
 
 class Gradients:
-    """On one rank. At all times, unit x .grad is the sum of weight x gradient."""
+    """One optimizer's gradients on a single rank.
+
+    At all times, `unit` x `.grad` is the sum of weight x gradient. `unit` is 0 until an update's first backward.
+    """
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
@@ -37,15 +40,23 @@ class Gradients:
         self.unit = self._weight = 0.0
 
     def refresh(self) -> None:
-        """Parameters may have been frozen, thawed or added since the last step."""
+        """List the trainable parameters again, as some may have been frozen, unfrozen or added."""
         self.parameters = [p for group in self._optimizer.param_groups for p in group["params"] if p.requires_grad]
 
     def admit(self, weight: float, heaviest: float, scale: float) -> float:
-        """What to multiply a mean loss by: never above 2 x scale, so fp16 has room whatever the weights are."""
+        """Make room for one more micro-batch, and return what to multiply its mean loss by.
+
+        The result is never above 2 x scale, so fp16 has room whatever the weights are.
+
+        Args:
+            weight: The micro-batch's weight.
+            heaviest: The largest weight among the ranks that must count in the same unit.
+            scale: The loss scale.
+        """
         if not self.unit:
             self.unit = (heaviest or 1) / scale
         elif heaviest > 2 * scale * self.unit:
-            multiply(self._present(), self.unit * scale / heaviest)
+            multiply(self._existing_grads(), self.unit * scale / heaviest)
             self.unit = heaviest / scale
         self._weight += weight
         return weight / self.unit
@@ -54,13 +65,18 @@ class Gradients:
         """The gradients stay where autograd has put them."""
 
     def reduce(self) -> float:
-        self._check_source()
-        return self.unit * norm([grad.coalesce().values() if grad.is_sparse else grad for grad in self._present()])
+        """Return the 2-norm of the weighted sum. Subclasses first sum it over the ranks."""
+        self._refuse_direct_backward()
+        return self.unit * norm(
+            [grad.coalesce().values() if grad.is_sparse else grad for grad in self._existing_grads()]
+        )
 
     def rescale(self, factor: float) -> None:
-        multiply(self._present(), factor * self.unit)
+        """Set each `.grad` to `factor` x the weighted sum, ready for the optimizer."""
+        multiply(self._existing_grads(), factor * self.unit)
 
     def clear(self) -> None:
+        """Forget the gradients."""
         self.unit = self._weight = 0.0
         for parameter in self.parameters:
             parameter.grad = None
@@ -69,13 +85,14 @@ class Gradients:
         """There is nothing to start early on one rank."""
 
     def close(self) -> None:
+        """Free everything, when training ends."""
         self.clear()
 
-    def _present(self) -> list[torch.Tensor]:
+    def _existing_grads(self) -> list[torch.Tensor]:
         return [grad for parameter in self.parameters if (grad := parameter.grad) is not None]
 
-    def _check_source(self) -> None:
-        if not self.unit and self._present():
+    def _refuse_direct_backward(self) -> None:
+        if not self.unit and self._existing_grads():
             raise ResumableError(
                 "These gradients came from loss.backward(). Call step.backward(loss) instead.", kind="direct_backward"
             )
@@ -86,12 +103,14 @@ class BucketedGradients(Gradients):
 
     def __init__(self, optimizer: Optimizer, sparse: set[torch.Tensor], world: World) -> None:
         super().__init__(optimizer)
-        self._sparse, self._world = sparse, world
+        self._sparse = sparse
+        self._world = world
         self._buckets: list[Bucket] = []
         self._used: set[nn.Parameter] = set()
         self._padding = 0  # Behind the flags.
 
     def refresh(self) -> None:
+        """List the trainable parameters again, and make new buckets if they have changed."""
         before = self.parameters
         super().refresh()
         if list(map(id, before)) != list(map(id, self.parameters)) or not self._buckets:
@@ -111,12 +130,13 @@ class BucketedGradients(Gradients):
         self._buckets = [Bucket(group, extra if group is groups[-1] else 0) for group in groups]
 
     def _note_used(self) -> bool:
-        """Returns the last flag."""
+        """Read from the summed flags which parameters any rank has used. Returns whether to send again."""
         *used, again = self._buckets[-1].flags[: len(self.parameters) + 1].cpu().numpy().real.tolist()
         self._used = {parameter for parameter, count in zip(self.parameters, used, strict=True) if count}
         return bool(again)
 
     def rescale(self, factor: float) -> None:
+        """Multiply the buckets by `factor`, and give each used parameter its part as `.grad`."""
         for bucket in self._buckets:
             bucket.gradients.mul_(factor)
             for parameter, view in zip(bucket.parameters, bucket.views, strict=True):
@@ -126,6 +146,7 @@ class BucketedGradients(Gradients):
                     parameter.grad = grad.to_sparse(1) if parameter in self._sparse else grad
 
     def close(self) -> None:
+        """Free the gradients and the buckets."""
         super().close()
         self._buckets = []
 
@@ -135,7 +156,8 @@ class SharedGradients(BucketedGradients):
 
     def __init__(self, optimizer: Optimizer, sparse: set[torch.Tensor], world: World, wire: torch.dtype | None) -> None:
         super().__init__(optimizer, sparse, world)
-        self._wire, self._hooks = wire, contextlib.ExitStack()
+        self._wire_dtype = wire
+        self._hooks = contextlib.ExitStack()
         self._sent: list[tuple[Any, torch.Tensor]] = []
         self._unfilled: list[set[nn.Parameter]] | None = None
         self._sent_too_soon = False
@@ -149,14 +171,15 @@ class SharedGradients(BucketedGradients):
         self._hooks.close()
         for number, bucket in enumerate(self._buckets):
             for parameter in bucket.parameters:
-                hook = parameter.register_post_accumulate_grad_hook(functools.partial(self._arrived, number))
+                hook = parameter.register_post_accumulate_grad_hook(functools.partial(self._on_gradient, number))
                 self._hooks.enter_context(hook)
 
     def expect_last_backward(self) -> None:
+        """Send each bucket during the next backward, as soon as it is full."""
         if self._may_send_early:
             self._unfilled = [set(bucket.parameters) for bucket in self._buckets]
 
-    def _arrived(self, bucket: int, parameter: nn.Parameter) -> None:
+    def _on_gradient(self, bucket: int, parameter: nn.Parameter) -> None:
         if self._unfilled is None:
             return
         # Reentrant checkpointing can add to a shared parameter's gradient twice in one backward.
@@ -167,14 +190,15 @@ class SharedGradients(BucketedGradients):
 
     def _send(self, unit: float, flags: ArrayLike) -> None:
         flat = self._buckets[len(self._sent)].gather(unit, flags)
-        sent = flat.to(self._wire) if self._wire and flat.is_floating_point() else flat
+        sent = flat.to(self._wire_dtype) if self._wire_dtype and flat.is_floating_point() else flat
         self._sent.append((dist.all_reduce(sent, async_op=True), sent))
 
     def reduce(self) -> float:
+        """Send the remaining buckets, wait for all the sums, and return their 2-norm."""
         if not self._buckets:
             return 0.0
-        self._check_source()
-        total = (sum(self._world.share(self._weight)) or 1) if self._wire == torch.float16 else 1
+        self._refuse_direct_backward()
+        total = (sum(self._world.share(self._weight)) or 1) if self._wire_dtype == torch.float16 else 1
         used = [parameter.grad is not None for parameter in self.parameters]
         flags = np.concatenate([used, [self._sent_too_soon], np.zeros(self._padding)], dtype=np.float32)
         while len(self._sent) < len(self._buckets):
@@ -183,18 +207,28 @@ class SharedGradients(BucketedGradients):
             work.wait()
             if sent is not bucket.flat:
                 bucket.flat.copy_(sent).mul_(total)
-        self._sent, self._unfilled, self._sent_too_soon = [], None, False
+        self._sent = []
+        self._unfilled = None
+        self._sent_too_soon = False
         if self._note_used():
             self._may_send_early = False
             return self.reduce()
         return norm([bucket.gradients for bucket in self._buckets])
 
     def close(self) -> None:
+        """Free the buckets, and remove the hooks from the parameters."""
         super().close()
         self._hooks.close()
 
 
 class Bucket:
+    """One flat tensor that holds several parameters' gradients, so that they travel in one collective.
+
+    Args:
+        parameters: Whose gradients it holds, in this order.
+        flag_count: How many more numbers follow the gradients.
+    """
+
     def __init__(self, parameters: list[nn.Parameter], flag_count: int) -> None:
         self.parameters = parameters
         sizes = [parameter.numel() for parameter in parameters]
@@ -226,11 +260,13 @@ def _sum_dtype(parameter: torch.Tensor) -> torch.dtype:
 
 
 def multiply(tensors: list[torch.Tensor], factor: float) -> None:
+    """Multiply `tensors` in place, unless `factor` is 1 but for rounding."""
     if tensors and not math.isclose(factor, 1, rel_tol=1e-15):
         torch._foreach_mul_(tensors, factor)
 
 
 def norm(tensors: list[torch.Tensor]) -> float:
+    """Return the 2-norm of all `tensors` together, computed in at least fp32."""
     if not tensors:
         return 0.0
     norms = torch._foreach_norm([tensor.float() if tensor.dtype in _HALF else tensor for tensor in tensors])

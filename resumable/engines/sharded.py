@@ -17,8 +17,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from resumable.distributed.process_group import World
-from resumable.engines.base import Batching, Engine, MakeOptimizers, require_gradient, times
-from resumable.engines.meta import InitialValues
+from resumable.engines.base import Batching, Engine, MakeOptimizers, require_gradient, scale_loss
+from resumable.engines.meta_device import InitialValues
 from resumable.engines.precision import Precision
 from resumable.errors import ResumableError
 from resumable.lifecycle.state.model_state import ModelState
@@ -27,6 +27,8 @@ from resumable.lifecycle.state.sharded_models import ShardedModels
 
 
 class ShardedEngine(Engine):
+    """The base of engines that shard. A "fragment" is this rank's range of one parameter, as a flat tensor."""
+
     needs_lockstep = True
     shows_gradients = False
     models_class = ShardedModels
@@ -36,7 +38,7 @@ class ShardedEngine(Engine):
         world.ensure_group()
         self._multiplier: float | None = None  # Set during a backward.
         self._is_weightless = False
-        self._spared: set[torch.Tensor] = set()
+        self._excluded: set[torch.Tensor] = set()
         self._used: set[torch.Tensor] = set()
 
     @abstractmethod
@@ -44,7 +46,8 @@ class ShardedEngine(Engine):
         """Shard the model, and give `state` its shards."""
 
     @abstractmethod
-    def _backward(self, loss: torch.Tensor) -> None: ...
+    def _backward(self, loss: torch.Tensor) -> None:
+        """Run the backward pass of a loss that is already scaled."""
 
     def _place(
         self, state: ModelState, initial: InitialValues, make_optimizers: MakeOptimizers
@@ -78,16 +81,18 @@ class ShardedEngine(Engine):
 
     @contextlib.contextmanager
     def training(self, batching: Batching) -> Iterator[None]:
-        self._sizes = self._optimizer_sizes()
+        """Surround the loop, noting the optimizers' parameter groups, to which none may be added."""
+        self._group_counts = self._optimizer_group_counts()
         with super().training(batching):
             yield
 
-    def _optimizer_sizes(self) -> list[int]:
+    def _optimizer_group_counts(self) -> list[int]:
         return [len(optimizer.param_groups) for optimizer in self.models.optimizers.values()]
 
     def backward(self, loss: torch.Tensor, weight: float, optimizers: Sequence[Optimizer], last: bool) -> None:
+        """Add weight x gradient. All ranks must call it together. See `Engine.backward`."""
         require_gradient(loss)
-        if self._optimizer_sizes() != self._sizes:
+        if self._optimizer_group_counts() != self._group_counts:
             raise ResumableError(
                 f"With the {self.name} engine, an optimizer has all its groups from the start.", kind="groups_added"
             )
@@ -97,10 +102,11 @@ class ShardedEngine(Engine):
         if self.precision.is_scaled:
             self._multiplier = (max(self.world.share(weight)) if self._equal_shares else weight) or 1.0
         others = (optimizer for optimizer in self.models.optimizers.values() if optimizer not in optimizers)
-        self._spared, self._is_weightless = {p for other in others for p in parameters_of(other)}, not weight
+        self._excluded = {p for other in others for p in parameters_of(other)}
+        self._is_weightless = not weight
         try:
             with self.precision.autocast(enabled=False):
-                self._backward(times(loss, self.precision.scale * weight / self._multiplier))
+                self._backward(scale_loss(loss, self.precision.scale * weight / self._multiplier))
         finally:
             self._multiplier = None
 
@@ -113,7 +119,7 @@ class ShardedEngine(Engine):
             raise ResumableError(
                 "These gradients came from loss.backward(). Call step.backward(loss) instead.", kind="direct_backward"
             )
-        if fragment in self._spared:
+        if fragment in self._excluded:
             return torch.zeros_like(grad)
         if self._is_weightless:
             grad = grad.nan_to_num(0.0, 0.0, 0.0)  # Its own 0/0 must not spoil the step.
@@ -122,6 +128,7 @@ class ShardedEngine(Engine):
         return grad if self._multiplier == 1 else grad * self._multiplier
 
     def _used_anywhere(self, optimizer: Optimizer) -> list[torch.Tensor]:
+        """Return the optimizer's fragments whose parameter got a gradient on any rank."""
         fragments = parameters_of(optimizer)
         counts = self.world.add_up([fragment in self._used for fragment in fragments])
         return [fragment for fragment, count in zip(fragments, counts, strict=True) if count]
@@ -132,6 +139,7 @@ class ShardedEngine(Engine):
         return self.world.size / self.precision.scale
 
     def clear(self, optimizer: Optimizer) -> None:
+        """Forget this optimizer's gradient, and which of its parameters were used."""
         for fragment in parameters_of(optimizer):
             fragment.grad = None
             self._used.discard(fragment)
@@ -162,7 +170,8 @@ def _require_elementwise(optimizer: Optimizer, group: dict[str, Any], engine: st
         kind="needs_whole_parameters",
     )
     try:
-        whole, cut = after_two_steps(cut=False), after_two_steps(cut=True)
+        whole = after_two_steps(cut=False)
+        cut = after_two_steps(cut=True)
     except Exception as error:
         raise refusal from error
     if not torch.allclose(whole, cut, rtol=1e-3, atol=1e-6):

@@ -9,6 +9,7 @@ from resumable.storage.files import is_remote
 
 VARIABLE = "RESUMABLE_CHECK"
 
+# The cause that is recorded when the check stops a run.
 BY_CHECK = "the check has seen enough"
 
 
@@ -18,9 +19,15 @@ def instructions(folder: Path, steps: int, saves: list[int]) -> dict[str, str]:
 
 
 def is_checking(run: Path) -> bool:
+    """Return whether `resumable check` has started this script.
+
+    Raises:
+        ResumableError: If it has, but the directory `run` is outside the check's scratch folder.
+    """
     if VARIABLE not in os.environ:
         return False
-    if is_remote(run) or not run.resolve().is_relative_to(json.loads(os.environ[VARIABLE])["folder"]):
+    scratch_folder = json.loads(os.environ[VARIABLE])["folder"]
+    if is_remote(run) or not run.resolve().is_relative_to(scratch_folder):
         raise ResumableError(
             f"The check uses scratch folders, but the script's run is in {run}. Pass it {{out}}.",
             kind="check_ignores_out",

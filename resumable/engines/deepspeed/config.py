@@ -30,6 +30,13 @@ _LARGEST_BUCKET = 500_000_000
 
 
 class Config:
+    """A ds_config.json, checked against the run's own options.
+
+    Args:
+        options: The user's `rs.DeepSpeed`.
+        precision: The run's precision, with which the config must agree.
+    """
+
     def __init__(self, options: DeepSpeed, precision: Precision) -> None:
         self._given = given = _read(options.config)
         if unknown := [key for key, value in given.items() if key not in _TAKEN_OVER | _PASSED_ON and _is_on(value)]:
@@ -51,7 +58,8 @@ class Config:
             if not self.stage:
                 raise ResumableError("DeepSpeed offloads only from stage 1 on.", kind="deepspeed_offload_stage")
             zero["offload_optimizer"] = {**zero.get("offload_optimizer", {}), "device": "cpu"}
-        self._offloads, self.accumulation = offloads, given.get("gradient_accumulation_steps", 1)
+        self._offloads = offloads
+        self.accumulation = given.get("gradient_accumulation_steps", 1)
         self._check_precision(precision)
         self.make_optimizer = _optimizer(given["optimizer"]) if "optimizer" in given else None
         self.names = {"optimizer", "scheduler"} & given.keys()
@@ -71,7 +79,8 @@ class Config:
                     kind="deepspeed_config_conflict",
                 )
         if precision.is_scaled:
-            fp16, power = self._given.get("fp16", {}), self._given.get("fp16", {}).get("initial_scale_power")
+            fp16 = self._given.get("fp16", {})
+            power = self._given.get("fp16", {}).get("initial_scale_power")
             _agree("fp16.loss_scale", fp16.get("loss_scale") or None, "loss_scale", "dynamic")
             _agree("fp16.initial_scale_power", power and 2.0**power, "LossScale.initial", precision.scale)
             _agree(
@@ -79,7 +88,9 @@ class Config:
             )
 
     def check_batching(self, batching: Batching, ranks: int) -> None:
-        size, count = batching.batch_size, batching.micro_batches
+        """Raise a ResumableError if the config's batch sizes contradict the run's on so many `ranks`."""
+        size = batching.batch_size
+        count = batching.micro_batches
         for key, ours, value in (
             ("train_micro_batch_size_per_gpu", "batch_size", size or "dynamic"),
             ("gradient_accumulation_steps", "micro_batches for each rank", count / ranks),
@@ -88,14 +99,16 @@ class Config:
             _agree(key, self._given.get(key), ours, value)
 
     def clip_norm(self, given: float | None) -> float | None:
+        """Return the norm to clip to, from the config or the `given` one, or None for no clipping."""
         return _agree("gradient_clipping", self._given.get("gradient_clipping"), "clip_norm", given) or None
 
     def settings(self) -> dict[str, Any]:
-        """DeepSpeed's schedulers keep their parameters out of their state."""
+        """Return what a resumed run compares. DeepSpeed's schedulers keep their parameters out of their state."""
         scheduler = {"scheduler.params": self._given["scheduler"].get("params")} if self.make_scheduler else {}
         return scheduler | ({"clip_norm": self.clip_norm(None)} if self.clip_norm(None) else {})
 
     def for_deepspeed(self, trainable: int) -> dict[str, Any]:
+        """Return the config that DeepSpeed itself gets, for a model with so many `trainable` elements."""
         bucket = min(_LARGEST_BUCKET, max(trainable, 1 << 16) // 64 * 64 + 64)  # The default is allocated in full.
         return {
             **{key: value for key, value in self._given.items() if key in _PASSED_ON},
@@ -112,7 +125,7 @@ class Config:
         }
 
     def estimate(self, parameters: int, trainable: int, ranks: int) -> str:
-        """DeepSpeed's own estimate assumes 16-bit weights."""
+        """Describe the memory that each rank needs. DeepSpeed's own estimate assumes 16-bit weights."""
         weights = 4 * parameters / (ranks if self.stage == 3 else 1)
         grads = 4 * trainable / (ranks if self.stage >= 2 else 1)
         optimizer = 12 * trainable / ranks if self.stage else 8 * trainable  # Two moments, and ZeRO's master weights.
@@ -155,6 +168,7 @@ def _is_on(value: Any) -> bool:
 
 
 def _agree(key: str, theirs: Any, name: str, ours: Any, default: Any = None) -> Any:
+    """Return the config's value (`theirs`), else the run's (`ours`), else `default`. Raises if the two differ."""
     if None not in (theirs, ours) and theirs != ours:
         raise ResumableError(
             f"The DeepSpeed config's {key} means {theirs!r}, but the run's {name} is {ours!r}. "
@@ -166,7 +180,8 @@ def _agree(key: str, theirs: Any, name: str, ours: Any, default: Any = None) -> 
 
 def _optimizer(section: dict[str, Any]) -> Callable[[nn.Module], Optimizer] | None:
     """torch's, with DeepSpeed's defaults. One whose rate is "auto" is left to the script."""
-    name, params = section.get("type", ""), dict(section.get("params", {}))
+    name = section.get("type", "")
+    params = dict(section.get("params", {}))
     if "lr" not in params:
         return None
     if name.lower() in ("adam", "adamw"):

@@ -21,6 +21,7 @@ StepBlock = Callable[[float, dict[torch.Tensor, torch.Tensor]], None]
 
 
 def library(device: torch.device | None = None) -> Any:
+    """Import DeepSpeed for `device`, check its version, and return the module."""
     if device:
         os.environ.setdefault("DS_ACCELERATOR", device.type)
     try:
@@ -46,13 +47,25 @@ class _StandIn(torch.optim.Optimizer):
     on_step: Callable[[list[torch.Tensor]], None]
 
     def step(self, closure: Any = None) -> Any:
+        """Hand the tensors that DeepSpeed wants stepped to `on_step`."""
         self.on_step([tensor for group in self.param_groups for tensor in group["params"]])
 
 
 class Zero:
+    """A model under DeepSpeed's ZeRO.
+
+    Args:
+        model: It is sharded in place.
+        trained: The parameters that the optimizer steps.
+        config: From `Config.for_deepspeed`.
+        world: The ranks of this run.
+    """
+
     def __init__(self, model: nn.Module, trained: list[nn.Parameter], config: dict[str, Any], world: World) -> None:
         deepspeed = library(world.device)
-        self._stage, self._rank, self._trained = config["zero_optimization"]["stage"], world.rank, trained
+        self._stage = config["zero_optimization"]["stage"]
+        self._rank = world.rank
+        self._trained = trained
         self._shapes = {parameter: tuple(parameter.shape) for parameter in model.parameters()}
         os.environ.setdefault("LOCAL_RANK", str(world.device.index or 0))
         deepspeed.init_distributed(str(torch.distributed.get_backend()), dist_init_required=False, verbose=False)
@@ -78,16 +91,19 @@ class Zero:
 
     @property
     def blocks(self) -> int:
+        """How many flat tensors DeepSpeed steps on this rank."""
         return len(self._blocks)
 
     def _locate(self, parameter: Any) -> tuple[torch.Tensor, int, int, int]:
+        """Return the flat tensor with this rank's range, its offset there, its start in `parameter`, and its length."""
         if self._stage == 3:
             block, offset, _ = self._optimizer.grad_position[self._optimizer.get_param_id(parameter)]
             return self._optimizer.fp32_partitioned_groups_flat[block], offset, *self._range_at_stage_3(parameter)
         (flat,) = self._optimizer.single_partition_of_fp32_groups
         if (mapping := parameter._hp_mapping) is None:
             return flat, 0, 0, 0
-        there, here = mapping.hp_fragment_address, mapping.lp_fragment_address
+        there = mapping.hp_fragment_address
+        here = mapping.lp_fragment_address
         return flat, int(there.start), int(here.start), int(here.numel)
 
     def _range_at_stage_3(self, parameter: Any) -> tuple[int, int]:
@@ -113,9 +129,11 @@ class Zero:
         return Shard(parameter.detach().view(-1), 0, self._shapes[parameter])
 
     def is_replicated(self, parameter: torch.Tensor) -> bool:
+        """Return whether every rank holds all of `parameter`."""
         return self._stage < 3 and parameter not in self._flats
 
     def backward(self, loss: torch.Tensor) -> None:
+        """Run DeepSpeed's backward pass."""
         # The user calls the plain model, so that all of it stays in reach. This is what the engine's forward would add.
         if self._stage:
             self._optimizer.clear_backward_seen_flag()
@@ -138,6 +156,7 @@ class Zero:
         self._engine.step()
 
     def spread_weights(self) -> None:
+        """Copy the master weights to every rank's working weights."""
         if self._stage == 3:
             self._optimizer._partition_all_parameters()
             for block in range(len(self._optimizer.fp32_partitioned_groups_flat)):

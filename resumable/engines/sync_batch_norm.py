@@ -8,22 +8,28 @@ from torch import nn
 
 
 def convert(model: nn.Module) -> None:
+    """Turn each of the model's BatchNorm layers into a `SyncedBatchNorm`, in place."""
     for module in model.modules():
         if type(module) in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d):
             module.__class__ = SyncedBatchNorm  # In place, so that the model keeps its identity and its names.
 
 
 class SyncedBatchNorm(nn.SyncBatchNorm):
+    """A SyncBatchNorm that also runs on the CPU."""
+
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        """Normalise `input`. In training, the statistics are those of all ranks' batches."""
         if not self.training:
             return super().forward(input)
         values = input.to(torch.promote_types(input.dtype, torch.float32))
-        axes, channels = [0, *range(2, input.ndim)], (-1, *[1] * (input.ndim - 2))
-        sums = _Sum.apply(torch.cat([values.sum(axes), values.new_tensor([values[:, 0].numel()])]))
-        count, mean = sums[-1].detach(), sums[:-1] / sums[-1].detach()
+        axes = [0, *range(2, input.ndim)]
+        channels = (-1, *[1] * (input.ndim - 2))
+        sums = _SumOverRanks.apply(torch.cat([values.sum(axes), values.new_tensor([values[:, 0].numel()])]))
+        count = sums[-1].detach()
+        mean = sums[:-1] / sums[-1].detach()
         centred = values - mean.view(channels)
         # A second collective, as E[x²] - E[x]² loses the variance of values far from 0.
-        variance = _Sum.apply(centred.square().sum(axes)) / count
+        variance = _SumOverRanks.apply(centred.square().sum(axes)) / count
         if self.running_mean is not None and self.running_var is not None and self.num_batches_tracked is not None:
             self.num_batches_tracked += 1
             momentum = 1 / int(self.num_batches_tracked) if self.momentum is None else self.momentum
@@ -35,12 +41,16 @@ class SyncedBatchNorm(nn.SyncBatchNorm):
         return (output if self.bias is None else output + self.bias.view(channels)).to(input.dtype)
 
 
-class _Sum(torch.autograd.Function):
+class _SumOverRanks(torch.autograd.Function):
+    """A sum over the ranks that autograd can differentiate."""
+
     @staticmethod
     def forward(context: Any, tensor: torch.Tensor) -> torch.Tensor:
+        """Return the sum of every rank's `tensor`."""
         dist.all_reduce(total := tensor.clone(memory_format=torch.contiguous_format))
         return total
 
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor) -> torch.Tensor:
-        return _Sum.apply(gradients[0])
+        """Return the sum of every rank's gradient."""
+        return _SumOverRanks.apply(gradients[0])

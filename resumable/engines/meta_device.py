@@ -10,30 +10,40 @@ from torch import nn
 from resumable.distributed.seeding import preserved, seed_host
 from resumable.errors import ResumableError
 
-Given = Mapping[str, Callable[[], torch.Tensor]]
+GivenWeights = Mapping[str, Callable[[], torch.Tensor]]
 
 _RESETS = ("reset_parameters", "_reset_parameters")
 
 
 class InitialValues:
-    """Each module's are keyed by its name, so they depend on neither the engine nor the ranks.
+    """Gives a model its initial weights.
 
-    Making this gives the model's meta tensors memory that is not touched, and so not really taken, until it is filled.
+    Each module's are seeded by its name, so they depend on neither the engine nor the ranks. Making this object
+    gives the model's meta tensors memory that is not touched, and so not really taken, until it is filled.
+
+    Args:
+        model: The model, any of whose tensors may be on the meta device.
+        key: Seeds each module's values, together with the module's name.
+        given: Functions that load values by name. These take the place of any others.
     """
 
-    def __init__(self, model: nn.Module, key: tuple[int | str, ...], given: Given) -> None:
+    def __init__(self, model: nn.Module, key: tuple[int | str, ...], given: GivenWeights) -> None:
         """Values that are `given` take the place of any others."""
-        self._key, self._given, self._template = key, given, None
+        self._key = key
+        self._given = given
+        self._template = None
         if hollow := [tensor for tensor in (*model.parameters(), *model.buffers()) if tensor.is_meta]:
             # Tensors that have values are copied as meta ones, which no reset can change.
             real = {id(t): _like(t, "meta") for t in (*model.parameters(), *model.buffers()) if not t.is_meta}
-            self._template, self._done = copy.deepcopy(model, dict(real)), set(map(id, real.values()))
+            self._template = copy.deepcopy(model, dict(real))
+            self._done = set(map(id, real.values()))
             copies = self._template.state_dict(keep_vars=True)
             self._done |= {id(copies[name]) for name in given if name in copies}
             for tensor in hollow:
                 torch.utils.swap_tensors(tensor, _like(tensor, "cpu"))
 
     def fill(self, assign: Callable[[str, torch.Tensor], None]) -> None:
+        """Call `assign(name, value)` for each tensor that was on the meta device, then for each given one."""
         if self._template is not None:
             with preserved(torch.device("cpu")), torch.no_grad():
                 for name, value in self._values("", self._template, []):
@@ -42,6 +52,7 @@ class InitialValues:
             assign(name, load())
 
     def _values(self, path: str, module: nn.Module, parents: list[nn.Module]) -> Iterator[tuple[str, torch.Tensor]]:
+        """Yield the values of `module` and its children. Only one module's are in memory at a time."""
         own = dict([*module.named_parameters(path, recurse=False), *module.named_buffers(path, recurse=False)])
         if own := {name: tensor for name, tensor in own.items() if id(tensor) not in self._done}:
             for tensor in own.values():
@@ -86,4 +97,5 @@ def _like(tensor: torch.Tensor, device: str) -> torch.Tensor:
 
 
 def _unset(tensor: torch.Tensor) -> float:
+    """Return the value that marks an element which no reset has written."""
     return torch.nan if tensor.is_floating_point() or tensor.is_complex() else torch.iinfo(tensor.dtype).max

@@ -1,0 +1,178 @@
+"""DeepSpeed's ZeRO, which shards and sums. Scaling, clipping, skipping and the schedule are the run's, as elsewhere."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from resumable.distributed.process_group import World, agreed
+from resumable.distributed.seeding import preserved
+from resumable.engines import gradients
+from resumable.engines.base import Apply, Batching, Decide, Engine, MakeOptimizers
+from resumable.engines.deepspeed.config import Config
+from resumable.engines.deepspeed.internals import Zero
+from resumable.engines.meta_device import InitialValues
+from resumable.engines.options import DeepSpeed
+from resumable.engines.precision import Precision
+from resumable.engines.sharded import ShardedEngine
+from resumable.errors import ResumableError
+from resumable.lifecycle.state.model_state import ModelState
+from resumable.lifecycle.state.optimizer_state import parameters_of
+from resumable.samplers import derive_key
+
+
+class DeepSpeedEngine(ShardedEngine):
+    """Trains one optimizer's parameters with ZeRO, at any stage."""
+
+    def __init__(self, world: World, precision: Precision, options: DeepSpeed) -> None:
+        self._config = Config(options, precision)
+        super().__init__(world, precision)
+        self.name = f"deepspeed stage {self._config.stage}"
+        self.make_optimizer = self._config.make_optimizer
+        self.make_scheduler = self._config.make_scheduler
+        self.configured = self._config.names
+        self._zero: Zero | None = None
+        self._has_gradients = False
+        self._arrivals: list[str] = []
+        self._linear = torch.nn.functional.linear
+        self.shows_gradients = self._config.stage < 2
+
+    def close(self) -> None:
+        """Put back torch's own `linear`."""
+        # Stage 3 puts in a function of its own for good, with which a later run in this process would round otherwise.
+        torch.nn.functional.linear = self._linear
+
+    def _place(
+        self, state: ModelState, initial: InitialValues, make_optimizers: MakeOptimizers
+    ) -> dict[str, Optimizer]:
+        optimizers = make_optimizers(state.model)
+        if len(self.models.optimizers) + len(optimizers) > 1:
+            raise ResumableError(
+                "DeepSpeed takes one optimizer. Use parameter groups, or another engine.",
+                kind="deepspeed_one_optimizer",
+            )
+        # A model without one, such as a teacher, stays whole.
+        return (ShardedEngine if optimizers else Engine)._place(self, state, initial, lambda model: optimizers)
+
+    def _shard(self, state: ModelState, optimizers: Sequence[Optimizer]) -> None:
+        if self._config.stage == 3 and any(hasattr(module, "_orig_mod") for module in state.model.modules()):
+            raise ResumableError(
+                "ZeRO stage 3 cannot take a compiled model. Leave out torch.compile, or use FSDP.",
+                kind="deepspeed_compiled",
+            )
+        stepped = set(parameters_of(optimizers[0]))
+        parameters = state.parameters()
+        self._trained = {name: p for name, p in parameters.items() if p.requires_grad and p in stepped}
+        if not self._trained:
+            raise ResumableError("The optimizer has no trainable parameter.", kind="nothing_to_train")
+        self._state = state
+        counts = state.counts()
+        self._frozen = [p for p in parameters.values() if p in stepped and not p.requires_grad]
+        self.notes.append(self._config.estimate(counts["parameters"], counts["trainable"], self.world.size))
+        with preserved(self.world.device):
+            config = self._config.for_deepspeed(counts["trainable"])
+            self._zero = Zero(state.model, list(self._trained.values()), config, self.world)
+        shards = {name: self._zero.shard(parameter) for name, parameter in parameters.items()}
+        state.hold(shards, replicated={name for name, p in parameters.items() if self._zero.is_replicated(p)})
+        for name, parameter in self._trained.items():
+            self._intercept(parameter, state.fragments[name])
+            parameter.register_hook(functools.partial(self._arrived, name))
+
+    def _arrived(self, name: str, grad: torch.Tensor) -> None:
+        self._arrivals.append(name)
+
+    def _require_same_arrivals(self) -> None:
+        """ZeRO sums whatever arrives in the same place on each rank, and would mix up parameters without an error."""
+        key = derive_key(*self._arrivals) >> 11
+        self._arrivals = []
+        if self._config.stage and len(set(self.world.share(key))) > 1:
+            raise agreed(
+                ResumableError(
+                    'ZeRO needs all ranks to use the same parameters. Use engine="ddp" or stage 0.',
+                    kind="deepspeed_unequal_use",
+                )
+            )
+
+    def settings(self) -> dict[str, Any]:
+        """Return the config's values that a resumed run compares with the saved ones."""
+        return self._config.settings()
+
+    def micro_batches(self, given: int | None) -> int:
+        """Return `given`, or else the config's gradient_accumulation_steps for each rank."""
+        return given or self._config.accumulation * self.world.size
+
+    def clip_norm(self, given: float | None) -> float | None:
+        """Return `given` or the config's gradient_clipping, which must not contradict each other."""
+        return self._config.clip_norm(given)
+
+    @contextlib.contextmanager
+    def training(self, batching: Batching) -> Iterator[None]:
+        """Check the config's batch sizes against the run's, then surround the loop."""
+        self.world.together(lambda: self._config.check_batching(batching, self.world.size))
+        with super().training(batching):
+            yield
+
+    def _backward(self, loss: torch.Tensor) -> None:
+        assert self._zero
+        if any(p.requires_grad for p in self._frozen) or not all(p.requires_grad for p in self._trained.values()):
+            raise agreed(
+                ResumableError(
+                    "DeepSpeed fixes what is frozen when it starts. Use another engine to change it.",
+                    kind="deepspeed_frozen_changed",
+                )
+            )
+        self._has_gradients = True
+        self._zero.backward(loss)
+
+    def _reduce(self, optimizers: Sequence[Optimizer], decide: Decide, apply: Apply) -> None:
+        (optimizer,) = optimizers
+        if not self._has_gradients:
+            decide({optimizer: 0.0})
+            return
+        assert self._zero
+        self._require_same_arrivals()
+        used = set(self._used_anywhere(optimizer))
+        factors = list[float | None]()
+
+        def step(norm: float, grads: dict[torch.Tensor, torch.Tensor]) -> None:
+            """For each block of parameters that DeepSpeed steps at once."""
+            if not factors:
+                factors.append(decide({optimizer: self._unit * norm}).get(optimizer))
+            if factors[0] is not None:
+                fragments = {self._state.fragments[name]: grads[p] for name, p in self._trained.items() if p in grads}
+                gradients.multiply(list(fragments.values()), factors[0] * self._unit)
+                for fragment, grad in fragments.items():
+                    fragment.grad = grad if fragment in used else None
+                apply([optimizer])
+                optimizer.zero_grad()
+
+        self._has_gradients = False
+        self._zero.step(step)
+        if not factors:  # DeepSpeed has found the gradient not finite, and dropped it.
+            decide({optimizer: math.inf})
+
+    def _norms_of_all_shards(self, number: float) -> list[float]:
+        if self._zero and self._zero.blocks > 1:
+            raise agreed(
+                ResumableError(
+                    "Clipping by this norm needs a sub_group_size that holds a rank's whole share.",
+                    kind="deepspeed_clip_blocks",
+                )
+            )
+        return self.world.share(number) if self._config.stage else [number]
+
+    def clear(self, optimizer: Optimizer) -> None:
+        """Forget the gradient. DeepSpeed drops its own in a step that changes nothing."""
+        if self._has_gradients and self._zero:
+            self._has_gradients = False
+            self._zero.step(lambda norm, grads: None)
+        super().clear(optimizer)
+
+    def spread_weights(self) -> None:
+        """Copy the master weights to every rank's working weights."""
+        if self._zero:
+            self._zero.spread_weights()
