@@ -13,10 +13,11 @@ instead, and write `_shard`, `_backward`, `_reduce` and `_norms_of_all_shards`.
 import importlib
 
 from resumable.distributed.process_group import World
-from resumable.engines.base import Batching, Engine, OtherClip, Update
+from resumable.engines.base import Engine
 from resumable.engines.decoy import Decoy
 from resumable.engines.options import DDP, FSDP, DeepSpeed, Elastic, EngineOptions
 from resumable.engines.precision import LossScale, Precision
+from resumable.engines.requests import Batching, OtherClip, Update
 from resumable.errors import ResumableError
 
 __all__ = [

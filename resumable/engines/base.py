@@ -7,11 +7,9 @@ The package's docstring says how to add an engine.
 """
 
 import contextlib
-import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterator, Sequence, Set
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -22,6 +20,8 @@ from resumable.engines.decoy import Decoy
 from resumable.engines.gradients import multiply
 from resumable.engines.meta_device import GivenWeights, InitialValues
 from resumable.engines.precision import Precision
+from resumable.engines.requests import Apply, Batching, Decide, MakeOptimizers, Update
+from resumable.engines.undo import make_undo
 from resumable.errors import ResumableError
 from resumable.lifecycle.state.buffers import BufferCopy
 from resumable.lifecycle.state.model_state import ModelState, buffers_in
@@ -32,61 +32,6 @@ from resumable.lifecycle.state.optimizer_state import (
 from resumable.storage.bundle.reader import Bundle
 from resumable.storage.bundle.state_tree import digest
 from resumable.storage.provider import State, StateProvider
-
-# Builds a model's optimizers, by the names under which their state is stored.
-MakeOptimizers = Callable[[nn.Module], dict[str, Optimizer]]
-# From the 2-norm of each optimizer's summed gradient to the factor that makes that sum its gradient. An optimizer that
-# is left out takes no step.
-Decide = Callable[[dict[Optimizer, float]], dict[Optimizer, float]]
-# Steps the optimizers whose gradients are in place.
-Apply = Callable[[list[Optimizer]], None]
-
-
-@dataclass(frozen=True)
-class Batching:
-    """How a step is cut into micro-batches.
-
-    Args:
-        micro_batches: How many a step has, over all ranks.
-        batch_size: Samples in each, or None for dynamic batches.
-        equal_shares: Whether all ranks run the same number of passes, so that the loss may hold collectives.
-    """
-
-    micro_batches: int
-    batch_size: int | None  # None for dynamic batches.
-    equal_shares: bool  # The loss may hold collectives of its own.
-
-
-class OtherClip(NamedTuple):
-    """Clipping by a norm other than the 2-norm, which needs the tensors and so is the engine's to do.
-
-    Args:
-        limit: The largest norm.
-        order: Which norm.
-        is_for_each_alone: Whether each optimizer's gradient is clipped by its own norm.
-    """
-
-    limit: float
-    order: float
-    is_for_each_alone: bool
-
-
-class Update(NamedTuple):
-    """What the loop asks of `Engine.update`.
-
-    Args:
-        optimizers: Whose gradients to sum over the ranks and apply.
-        other_clip: Clipping that the factors from `decide` cannot do.
-        is_revocable: Whether `roll_back` must be able to undo the optimizers' steps.
-        closure: For an optimizer that evaluates the loss again.
-        takes_step: Inside such a closure it is False, and the gradient is only put in place.
-    """
-
-    optimizers: Sequence[Optimizer]
-    other_clip: OtherClip | None = None
-    is_revocable: bool = False
-    closure: Callable[[], float] | None = None
-    takes_step: bool = True
 
 
 class Engine(StateProvider, ABC):
@@ -103,11 +48,13 @@ class Engine(StateProvider, ABC):
     name: str
     # Forward and backward passes hold collectives, so a rank that lacks a micro-batch must go through the motions.
     needs_lockstep = False
+    # The model holds collectives, so every rank must run the same number of passes.
     needs_equal_shares = False
     # Whether `gradient_stamp` sees every write to the gradients.
     shows_gradients = True
     # Nothing that the run computes may depend on the number of ranks.
     is_rank_independent = False
+    # How many CPU threads each rank must use, if the engine fixes that.
     threads: int | None = None
     models_class = Models
     # What the engine's own configuration names, if it has one.
@@ -121,7 +68,8 @@ class Engine(StateProvider, ABC):
         self.notes: list[str] = []
         self.models = self.models_class(world)
         self._undo: list[Callable[[], None]] = []
-        self._equal_shares = self._is_stepping = False
+        self._equal_shares = False
+        self._is_stepping = False
 
     def prepare(
         self, name: str, model: nn.Module, make_optimizers: MakeOptimizers, seed: int, given: GivenWeights
@@ -140,7 +88,8 @@ class Engine(StateProvider, ABC):
         """
         if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
             raise ResumableError(
-                f"Give the plain model, not a {type(model).__name__}: the run does that work itself.",
+                f"Give the plain model, not a {type(model).__name__}: the run does that work itself. "
+                "Remove the wrapper, or pass its .module.",
                 kind="wrapped_model",
             )
         for key, tensor in [*model.named_parameters(), *model.named_buffers()]:
@@ -149,10 +98,13 @@ class Engine(StateProvider, ABC):
         initial = InitialValues(model, (seed, "init", name), given)
         state = ModelState(model)
         self.models.states[name] = state
-        if len(set(self.world.gather(digest(state.shapes)))) > 1:
+        shape_digests = self.world.gather(digest(state.shapes))
+        if len(set(shape_digests)) > 1:
             raise agreed(
                 ResumableError(
-                    f"The ranks have built {name} with different parameters. It must be the same.", kind="ranks_differ"
+                    f"The ranks have built {name} with different parameters. "
+                    "Build it with the same names and shapes on every rank.",
+                    kind="ranks_differ",
                 )
             )
         optimizers = self._place(state, initial, make_optimizers)
@@ -198,23 +150,7 @@ class Engine(StateProvider, ABC):
         """Surround the whole training loop. Entering it refuses models that cannot be trained correctly."""
         self._equal_shares = batching.equal_shares
         models = self.models.modules
-        synced = any(isinstance(module, nn.SyncBatchNorm) for model in models for module in model.modules())
-        if synced and self.world.size > 1 and not batching.equal_shares:
-            raise agreed(
-                ResumableError(
-                    "SyncBatchNorm needs every rank in every pass. Pass equal_shares=True.", kind="needs_equal_shares"
-                )
-            )
-        rewriting = [
-            m for model in models for m in model.modules() if getattr(m, "max_norm", None) and hasattr(m, "sparse")
-        ]
-        if rewriting and (self.world.size > 1 or self.is_rank_independent):
-            raise agreed(
-                ResumableError(
-                    "An embedding with max_norm rewrites its weights on each rank alone. Remove it.",
-                    kind="embedding_max_norm",
-                )
-            )
+        self._refuse_unsupported_modules(batching)
         self._buffers = BufferCopy(models)
         self._parameters = [p for model in models for p in model.parameters()]
         self._buffer_slots = [slot for state in self.models.states.values() for slot in state.persistent_slots()]
@@ -223,6 +159,25 @@ class Engine(StateProvider, ABC):
                 optimizer.zero_grad()
                 cleanup.enter_context(optimizer.register_step_pre_hook(self._refuse_direct_step))
             yield
+
+    def _refuse_unsupported_modules(self, batching: Batching) -> None:
+        modules = [module for model in self.models.modules for module in model.modules()]
+        has_sync_batch_norm = any(isinstance(module, nn.SyncBatchNorm) for module in modules)
+        if has_sync_batch_norm and self.world.size > 1 and not batching.equal_shares:
+            raise agreed(
+                ResumableError(
+                    "SyncBatchNorm needs every rank in every pass. Pass equal_shares=True.", kind="needs_equal_shares"
+                )
+            )
+        has_max_norm = any(getattr(module, "max_norm", None) and hasattr(module, "sparse") for module in modules)
+        if has_max_norm and (self.world.size > 1 or self.is_rank_independent):
+            raise agreed(
+                ResumableError(
+                    "An embedding with max_norm rewrites its weights on each rank alone, so the ranks would differ. "
+                    "Build it with max_norm=None.",
+                    kind="embedding_max_norm",
+                )
+            )
 
     def _refuse_direct_step(self, *_: Any) -> None:
         if not self._is_stepping:
@@ -275,11 +230,14 @@ class Engine(StateProvider, ABC):
         applied: list[Optimizer] = []
 
         def apply(optimizers: list[Optimizer]) -> None:
-            if clip := update.other_clip:
-                for together in [[each] for each in optimizers] if clip.is_for_each_alone else [optimizers]:
-                    self._clip(together, clip.limit, clip.order)
-            for optimizer in optimizers if update.takes_step else ():
-                self._step(optimizer, update.is_revocable, update.closure)
+            clip = update.other_clip
+            if clip:
+                groups = [[optimizer] for optimizer in optimizers] if clip.is_for_each_alone else [optimizers]
+                for group in groups:
+                    self._clip(group, clip.limit, clip.order)
+            if update.takes_step:
+                for optimizer in optimizers:
+                    self._step(optimizer, update.is_revocable, update.closure)
             applied.extend(optimizers)
 
         self._reduce(update.optimizers, decide, apply)
@@ -297,8 +255,9 @@ class Engine(StateProvider, ABC):
         """By a norm other than the 2-norm, once `update` has put the gradient in place."""
         parameters = [parameter for optimizer in optimizers for parameter in parameters_of(optimizer)]
         grads = [grad for p in parameters if (grad := p.grad) is not None and grad.numel()]
-        own = torch.nn.utils.get_total_norm([grad.to_dense().double() for grad in grads], order).item()
-        norm = torch.tensor(self._norms_of_all_shards(own), dtype=torch.float64).norm(order).item()
+        own_norm = torch.nn.utils.get_total_norm([grad.to_dense().double() for grad in grads], order).item()
+        shard_norms = self._norms_of_all_shards(own_norm)
+        norm = torch.tensor(shard_norms, dtype=torch.float64).norm(order).item()
         multiply(grads, min(1.0, limit / (norm + 1e-6)))
 
     def _norms_of_all_shards(self, number: float) -> list[float]:
@@ -308,17 +267,21 @@ class Engine(StateProvider, ABC):
     def _step(self, optimizer: Optimizer, revocable: bool, closure: Callable[[], float] | None) -> None:
         """Step the optimizer, in a way that `roll_back` can undo if `revocable`."""
         if revocable:
-            self._undo.append(_make_undo(optimizer))
+            self._undo.append(make_undo(optimizer))
         self._is_stepping = True
         try:
-            optimizer.step(closure) if closure else optimizer.step()
+            if closure:
+                optimizer.step(closure)
+            else:
+                optimizer.step()
         finally:
             self._is_stepping = False
 
     def roll_back(self) -> None:
         """Leave no trace of this step in weights, optimizers or buffers. Needs no other rank."""
         while self._undo:
-            self._undo.pop()()
+            undo = self._undo.pop()
+            undo()
         self._buffers.put_back()
 
     def settle(self) -> None:
@@ -336,7 +299,7 @@ class Engine(StateProvider, ABC):
         try:
             for each in models:
                 each.eval()
-            with torch.no_grad(), self._averaged():
+            with torch.no_grad(), self._with_averaged_weights():
                 yield
         finally:
             buffers.put_back()
@@ -346,7 +309,7 @@ class Engine(StateProvider, ABC):
                 module.training = training
 
     @contextlib.contextmanager
-    def _averaged(self) -> Iterator[None]:
+    def _with_averaged_weights(self) -> Iterator[None]:
         with contextlib.ExitStack() as swaps:
             if self.models.averages:
                 swaps.callback(self.spread_weights)
@@ -370,24 +333,6 @@ def require_gradient(loss: torch.Tensor) -> None:
 
 def scale_loss(loss: torch.Tensor, factor: float) -> torch.Tensor:
     """Return `loss` times `factor`, multiplied in at least fp32 so that a half-precision loss cannot overflow."""
-    return loss if factor == 1 else loss.to(torch.promote_types(loss.dtype, torch.float32)) * factor
-
-
-def _make_undo(optimizer: Optimizer) -> Callable[[], None]:
-    """Copy the optimizer's weights, state and settings, and return a function that puts them back."""
-    parameters = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
-    values = [parameter.detach().clone() for parameter in parameters]
-    state = {key: copy.deepcopy(entries) for key, entries in optimizer.state.items()}
-    groups = [
-        {key: copy.deepcopy(v) for key, v in group.items() if key != "params"} for group in optimizer.param_groups
-    ]
-
-    def undo() -> None:
-        for parameter, value in zip(parameters, values, strict=True):
-            parameter.detach().copy_(value)
-        optimizer.state.clear()
-        optimizer.state.update(state)
-        for group, earlier in zip(optimizer.param_groups, groups, strict=False):
-            group.update(earlier)
-
-    return undo
+    if factor == 1:
+        return loss
+    return loss.to(torch.promote_types(loss.dtype, torch.float32)) * factor

@@ -9,11 +9,13 @@ from torch.optim import Optimizer
 
 from resumable.distributed.process_group import World
 from resumable.engines import sync_batch_norm
-from resumable.engines.base import Apply, Batching, Decide, Engine, MakeOptimizers, require_gradient, scale_loss
-from resumable.engines.gradients import Gradients, SharedGradients
+from resumable.engines.base import Engine, require_gradient, scale_loss
+from resumable.engines.gradients import Gradients
 from resumable.engines.meta_device import InitialValues
 from resumable.engines.options import DDP
 from resumable.engines.precision import DTYPES, Precision
+from resumable.engines.requests import Apply, Batching, Decide, MakeOptimizers
+from resumable.engines.shared_gradients import SharedGradients
 from resumable.errors import ResumableError
 from resumable.lifecycle.state.model_state import ModelState
 
@@ -27,8 +29,10 @@ class DDPEngine(Engine):
         super().__init__(world, precision)
         self._options = options
         self.needs_equal_shares = options.sync_batch_norm
-        self.name += f", gradients in {options.compress}" * bool(options.compress)
-        self.name += ", synchronised BatchNorm" * options.sync_batch_norm
+        if options.compress:
+            self.name += f", gradients in {options.compress}"
+        if options.sync_batch_norm:
+            self.name += ", synchronised BatchNorm"
         self._gradients: dict[Optimizer, Gradients] = {}
 
     def _place(
@@ -45,10 +49,12 @@ class DDPEngine(Engine):
         sparse = {m.weight for m in modules if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse}
         with super().training(batching), contextlib.ExitStack() as cleanup:
             for optimizer in self.models.optimizers.values():
-                self._gradients[optimizer] = cleanup.enter_context(contextlib.closing(self._collect(optimizer, sparse)))
+                gradients = self._make_gradients(optimizer, sparse)
+                cleanup.callback(gradients.close)
+                self._gradients[optimizer] = gradients
             yield
 
-    def _collect(self, optimizer: Optimizer, sparse: set[torch.Tensor]) -> Gradients:
+    def _make_gradients(self, optimizer: Optimizer, sparse: set[torch.Tensor]) -> Gradients:
         if self.world.size == 1:
             return Gradients(optimizer)
         return SharedGradients(optimizer, sparse, self.world, DTYPES[self._options.compress or "fp32"])
@@ -62,22 +68,23 @@ class DDPEngine(Engine):
         gradients = [self._gradients[optimizer] for optimizer in optimizers]
         for each in gradients:
             if not each.unit:
-                self._open(each)
+                self._begin_accumulating(each)
             factor = each.admit(weight, heaviest, self.precision.scale)
         # Early buckets would interleave with the loss's own collectives, or another optimizer's, in no fixed order.
         if last and not self._equal_shares and len(self._gradients) == 1:
             gradients[0].expect_last_backward()
         require_gradient(loss)
-        if parameters := [parameter for each in gradients for parameter in each.parameters]:
-            with (
-                self.precision.autocast(enabled=False),
-                contextlib.nullcontext() if weight else _ignoring_nan(parameters),
-            ):
-                scale_loss(loss, factor).backward(inputs=None if len(gradients) == len(self._gradients) else parameters)
-            for each in gradients:
-                each.after_backward()
+        parameters = [parameter for each in gradients for parameter in each.parameters]
+        if not parameters:
+            return
+        is_for_all_optimizers = len(gradients) == len(self._gradients)
+        nan_guard = contextlib.nullcontext() if weight else _ignoring_nan(parameters)
+        with self.precision.autocast(enabled=False), nan_guard:
+            scale_loss(loss, factor).backward(inputs=None if is_for_all_optimizers else parameters)
+        for each in gradients:
+            each.after_backward()
 
-    def _open(self, gradients: Gradients) -> None:
+    def _begin_accumulating(self, gradients: Gradients) -> None:
         """Before an update's first backward, find the trainable parameters and check that none is shared."""
         gradients.refresh()
         for other in self._gradients.values():
@@ -92,7 +99,8 @@ class DDPEngine(Engine):
         for optimizer in optimizers:
             if not self._gradients[optimizer].unit:
                 self._gradients[optimizer].refresh()
-        factors = decide({optimizer: self._gradients[optimizer].reduce() for optimizer in optimizers})
+        norms = {optimizer: self._gradients[optimizer].reduce() for optimizer in optimizers}
+        factors = decide(norms)
         for optimizer, factor in factors.items():
             self._gradients[optimizer].rescale(factor)
         if factors:

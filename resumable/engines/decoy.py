@@ -28,4 +28,5 @@ class Decoy:
         """Put the real gradients back. Returns whether anything has written to the stand-in."""
         for parameter, gradient in self._real:
             parameter.grad = gradient
-        return self._decoy._version != self._version or bool((self._decoy != _LARGE).any())
+        was_written = self._decoy._version != self._version
+        return was_written or bool((self._decoy != _LARGE).any())

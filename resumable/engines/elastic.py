@@ -16,11 +16,11 @@ from torch.optim import Optimizer
 
 from resumable.distributed.process_group import World, agreed, slots_of
 from resumable.engines import gradients
-from resumable.engines.base import Batching
 from resumable.engines.ddp import DDPEngine
 from resumable.engines.gradients import Bucket, BucketedGradients, Gradients
 from resumable.engines.options import DDP, Elastic
 from resumable.engines.precision import Precision
+from resumable.engines.requests import Batching
 from resumable.errors import ResumableError
 from resumable.lifecycle.state.buffers import BufferCopy
 
@@ -44,14 +44,16 @@ class ElasticEngine(DDPEngine):
         super().__init__(world, precision, DDP())
         self.threads = options.threads
         self.slot: int | None = None
-        self.slots = self.passes = 0
+        self.slots = 0
+        self.passes = 0
 
     def micro_batches(self, given: int | None) -> int:
         """Return `given`, which this engine requires."""
         if not given:
             raise agreed(
                 ResumableError(
-                    "The elastic engine needs micro_batches=, as it cannot be the number of ranks.",
+                    "The elastic engine needs micro_batches=, because the default is the number of ranks. "
+                    "Pass the number of micro-batches in a step, such as micro_batches=8.",
                     kind="elastic_needs_micro_batches",
                 )
             )
@@ -69,13 +71,13 @@ class ElasticEngine(DDPEngine):
                     f"{name or 'The model'} has extra state, which each rank changes alone. Make it a buffer"
                 )
         if batching.equal_shares:
-            raise _refusal("equal_shares cuts a step by its ranks")
+            raise _refusal('equal_shares cuts a step by its ranks. Leave it out, or use engine="ddp"')
         self._buffers_before_pass = BufferCopy(models)
         self._buffers_after_first = BufferCopy(models)
         with super().training(batching):
             yield
 
-    def _collect(self, optimizer: Optimizer, sparse: set[torch.Tensor]) -> Gradients:
+    def _make_gradients(self, optimizer: Optimizer, sparse: set[torch.Tensor]) -> Gradients:
         return _TreeGradients(optimizer, sparse, self)
 
     def begin_step(self, micro_batches: int) -> None:
@@ -106,7 +108,10 @@ class ElasticEngine(DDPEngine):
     def backward(self, loss: torch.Tensor, weight: float, optimizers: Sequence[Optimizer], last: bool) -> None:
         """Add weight x gradient to the current micro-batch's leaf. See `Engine.backward`."""
         if self.slot is None:
-            raise _refusal("step.backward() outside `for batch in step` would count once for each rank", agree=False)
+            raise _refusal(
+                "step.backward() outside `for batch in step` would count once for each rank. Move it into that loop",
+                agree=False,
+            )
         super().backward(loss, weight, optimizers, last)
 
     def settle(self) -> None:
@@ -129,6 +134,7 @@ class _Tree(Generic[T]):
 
     def push(self, first: int, size: int, value: T) -> None:
         """Add `value`, the sum of `size` leaves from the leaf `first` on."""
+        # A subtree at an odd position is a right child, and the one of equal size before it is its sibling.
         while self.nodes and self.nodes[-1][1] == size and first // size % 2:
             first, _, left = self.nodes.pop()
             size = 2 * size
@@ -190,7 +196,8 @@ class _TreeGradients(BucketedGradients):
     def _close_leaves(self, stop: int) -> None:
         """A micro-batch without a backward is a leaf of zeros, so every rank knows the others' subtrees."""
         for slot in range(self._next_slot, stop):
-            self._tree.push(slot, 1, self._leaf or [torch.zeros_like(bucket.flat) for bucket in self._buckets])
+            leaf = self._leaf or [torch.zeros_like(bucket.flat) for bucket in self._buckets]
+            self._tree.push(slot, 1, leaf)
             self._leaf = None
             self._next_slot = slot + 1
 
@@ -199,7 +206,8 @@ class _TreeGradients(BucketedGradients):
         if not self._buckets:
             return 0.0
         self._refuse_direct_backward()
-        self._next_slot = self._next_slot if self.unit else self._own_slots().start
+        if not self.unit:  # This rank has run no backward.
+            self._next_slot = self._own_slots().start
         self._close_leaves(self._own_slots().stop)
         if self._world.size == 1:
             torch._foreach_copy_([bucket.flat for bucket in self._buckets], self._tree.total())
@@ -220,7 +228,8 @@ class _TreeGradients(BucketedGradients):
                 arriving = self._send_slices(number + 1, subtrees)
             work.wait()
             tree = _Tree(torch.Tensor.add_)
-            for (first, size), row in zip((node for nodes in subtrees for node in nodes), received, strict=True):
+            all_subtrees = [node for nodes in subtrees for node in nodes]
+            for (first, size), row in zip(all_subtrees, received, strict=True):
                 tree.push(first, size, row)
             gathers.append(self._gather_slices(bucket, tree.total().clone()))
         for work, bucket, slices in gathers:
@@ -232,18 +241,20 @@ class _TreeGradients(BucketedGradients):
         flat = self._buckets[number].flat
         ranks = self._world.size
         own = len(self._tree.nodes)
-        width = -(-len(flat) // ranks)
+        width = (len(flat) + ranks - 1) // ranks  # Rounded up.
         padded = flat.new_zeros(own, ranks * width)
         for row, (_, _, sums) in zip(padded, self._tree.nodes, strict=True):
             row[: len(flat)] = sums[number]
             sums[number] = flat[:0]  # Frees the subtree's share as it goes.
         sent = padded.view(own, ranks, width).transpose(0, 1).reshape(ranks * own, width)
         received = flat.new_empty(sum(map(len, subtrees)), width)
-        return dist.all_to_all_single(received, sent, list(map(len, subtrees)), [own] * ranks, async_op=True), received
+        rows_from_each_rank = [len(nodes) for nodes in subtrees]
+        work = dist.all_to_all_single(received, sent, rows_from_each_rank, [own] * ranks, async_op=True)
+        return work, received
 
     def _gather_slices(self, bucket: Bucket, own: torch.Tensor) -> tuple[dist.Work, Bucket, torch.Tensor]:
         slices = own.new_empty(self._world.size, len(own))
-        return dist.all_gather_slices(list(slices), own, async_op=True), bucket, slices
+        return dist.all_gather(list(slices), own, async_op=True), bucket, slices
 
     def _own_slots(self) -> range:
         return slots_of(self._world.rank, self._world.size, self._engine.slots)

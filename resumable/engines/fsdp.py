@@ -17,9 +17,9 @@ from torch.utils.checkpoint import checkpoint
 
 from resumable.distributed.process_group import World
 from resumable.engines import gradients
-from resumable.engines.base import Apply, Decide
 from resumable.engines.options import FSDP
 from resumable.engines.precision import Precision
+from resumable.engines.requests import Apply, Decide
 from resumable.engines.sharded import ShardedEngine
 from resumable.errors import ResumableError
 from resumable.lifecycle.state.model_state import ModelState, plain_name
@@ -59,7 +59,8 @@ class FSDPEngine(ShardedEngine):
                 f'gather_in_bf16 needs precision="bf16", not {precision.name!r}.', kind="gather_needs_bf16"
             )
         super().__init__(world, precision)
-        self.name += ", gathered in bf16" * options.gather_in_bf16
+        if options.gather_in_bf16:
+            self.name += ", gathered in bf16"
         self._options = options
         self._mesh = init_device_mesh(world.device.type, (world.size,))
         self._sharded: dict[torch.Tensor, Any] = {}  # For each fragment, FSDP's parameter.
@@ -83,16 +84,16 @@ class FSDPEngine(ShardedEngine):
         }
         for path, unit in reversed(self._choose_units(model)):  # Children first.
             # Running statistics are fp32, and the weights beside them must be too.
-            policies["mp_policy"] = (
-                half if options.gather_in_bf16 and not _is_batch_norm(unit) else MixedPrecisionPolicy()
-            )
+            in_bf16 = options.gather_in_bf16 and not _is_batch_norm(unit)
+            policies["mp_policy"] = half if in_bf16 else MixedPrecisionPolicy()
             if options.checkpoint and unit is not model:
                 contexts = functools.partial(_checkpoint_contexts, unit)
                 unit.forward = functools.partial(checkpoint, unit.forward, use_reentrant=False, context_fn=contexts)
             # The root is needed again as soon as its forward pass ends.
             reshard = options.shard == "full" and unit is not model
-            self._units.append(fully_shard(unit, reshard_after_forward=reshard, **policies))
-            self._units[-1].set_reduce_scatter_unused_params(True)  # Ranks may use different parameters.
+            sharded_unit = fully_shard(unit, reshard_after_forward=reshard, **policies)
+            self._units.append(sharded_unit)
+            sharded_unit.set_reduce_scatter_unused_params(True)  # Ranks may use different parameters.
             unit.register_forward_pre_hook(functools.partial(self._see_gathered, state, path))
         state.hold(self._ranges(state), replicated=set())
         self._sharded |= {state.fragments[name]: parameter for name, parameter in state.parameters().items()}
@@ -106,8 +107,10 @@ class FSDPEngine(ShardedEngine):
         def is_unit(module: nn.Module) -> bool:
             if wanted is None:
                 chosen = module in members and type(module).forward is not nn.Module.forward
+            elif isinstance(wanted, type | tuple):
+                chosen = isinstance(module, wanted)
             else:
-                chosen = isinstance(module, wanted) if isinstance(wanted, type | tuple) else wanted(module)
+                chosen = wanted(module)
             chosen = chosen or (self._options.gather_in_bf16 and _is_batch_norm(module))
             # Tied weights must be gathered by one unit, which is then a larger one.
             inside = Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))
@@ -117,7 +120,9 @@ class FSDPEngine(ShardedEngine):
         # Of several models, only the first must have such a module.
         if wanted is not None and len(units) == len(self.models.states) == 1 and not is_unit(model):
             raise ResumableError(
-                f"units={wanted!r} matches no module of the model that has parameters of its own.", kind="no_units"
+                f"units={wanted!r} matches no module of the model that has parameters of its own. "
+                "Name the class of the model's blocks, or leave units out.",
+                kind="no_units",
             )
         return units
 
@@ -127,9 +132,10 @@ class FSDPEngine(ShardedEngine):
         for name, parameter in state.parameters().items():
             local = cast(DTensor, parameter.detach()).to_local()
             rows = parameter.shape[0]
-            row = math.prod(parameter.shape[1:])
-            first = min(rows, -(-rows // self.world.size) * self.world.rank)
-            shards[name] = Shard(local.view(-1), first * row, tuple(parameter.shape))
+            row_size = math.prod(parameter.shape[1:])
+            rows_per_rank = (rows + self.world.size - 1) // self.world.size  # Rounded up, as FSDP does.
+            first_row = min(rows, rows_per_rank * self.world.rank)
+            shards[name] = Shard(local.view(-1), first_row * row_size, tuple(parameter.shape))
         return shards
 
     def _see_gathered(self, state: ModelState, path: str, unit: nn.Module, inputs: Any) -> None:
@@ -145,8 +151,9 @@ class FSDPEngine(ShardedEngine):
     def _reduce(self, optimizers: Sequence[Optimizer], decide: Decide, apply: Apply) -> None:
         self._free_gathered()
         used = {optimizer: self._used_anywhere(optimizer) for optimizer in optimizers}
-        for fragment in (fragment for fragments in used.values() for fragment in fragments):
-            fragment.grad = self._sharded[fragment].grad.to_local().view(-1)
+        for fragments in used.values():
+            for fragment in fragments:
+                fragment.grad = self._sharded[fragment].grad.to_local().view(-1)
         grads = {optimizer: [f.grad for f in fragments if f.grad is not None] for optimizer, fragments in used.items()}
         squares = self.world.add_up([gradients.norm(each) ** 2 for each in grads.values()])
         norms = {optimizer: self._unit * math.sqrt(square) for optimizer, square in zip(grads, squares, strict=True)}

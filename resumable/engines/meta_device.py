@@ -28,19 +28,20 @@ class InitialValues:
     """
 
     def __init__(self, model: nn.Module, key: tuple[int | str, ...], given: GivenWeights) -> None:
-        """Values that are `given` take the place of any others."""
         self._key = key
         self._given = given
-        self._template = None
-        if hollow := [tensor for tensor in (*model.parameters(), *model.buffers()) if tensor.is_meta]:
+        self._template: nn.Module | None = None
+        tensors = [*model.parameters(), *model.buffers()]
+        on_meta = [tensor for tensor in tensors if tensor.is_meta]
+        if on_meta:
             # Tensors that have values are copied as meta ones, which no reset can change.
-            real = {id(t): _like(t, "meta") for t in (*model.parameters(), *model.buffers()) if not t.is_meta}
+            real = {id(tensor): _empty_like(tensor, "meta") for tensor in tensors if not tensor.is_meta}
             self._template = copy.deepcopy(model, dict(real))
             self._done = set(map(id, real.values()))
             copies = self._template.state_dict(keep_vars=True)
             self._done |= {id(copies[name]) for name in given if name in copies}
-            for tensor in hollow:
-                torch.utils.swap_tensors(tensor, _like(tensor, "cpu"))
+            for tensor in on_meta:
+                torch.utils.swap_tensors(tensor, _empty_like(tensor, "cpu"))
 
     def fill(self, assign: Callable[[str, torch.Tensor], None]) -> None:
         """Call `assign(name, value)` for each tensor that was on the meta device, then for each given one."""
@@ -54,9 +55,10 @@ class InitialValues:
     def _values(self, path: str, module: nn.Module, parents: list[nn.Module]) -> Iterator[tuple[str, torch.Tensor]]:
         """Yield the values of `module` and its children. Only one module's are in memory at a time."""
         own = dict([*module.named_parameters(path, recurse=False), *module.named_buffers(path, recurse=False)])
-        if own := {name: tensor for name, tensor in own.items() if id(tensor) not in self._done}:
+        own = {name: tensor for name, tensor in own.items() if id(tensor) not in self._done}
+        if own:
             for tensor in own.values():
-                torch.utils.swap_tensors(tensor, _like(tensor, "cpu"))
+                torch.utils.swap_tensors(tensor, _empty_like(tensor, "cpu"))
             # No value of a flag can mean "unset", so flags are set twice, from opposite values.
             flags = {name: tensor for name, tensor in own.items() if tensor.dtype == torch.bool}
             if flags:
@@ -64,32 +66,38 @@ class InitialValues:
                 flags = {name: tensor.clone() for name, tensor in flags.items()}
             self._reset(path, [module, *reversed(parents)], own.values(), flag=False)
             for name, tensor in own.items():
-                if (tensor != flags[name] if name in flags else tensor.isnan() | (tensor == _unset(tensor))).any():
+                is_unset = tensor != flags[name] if name in flags else tensor.isnan() | (tensor == _unset(tensor))
+                if is_unset.any():
                     raise ResumableError(
                         f"{name} was built on the meta device, and nothing gives it a value. "
                         f"Set it in {type(module).__name__}.reset_parameters().",
                         kind="uninitialised_tensor",
                     )
                 yield name, tensor
-                torch.utils.swap_tensors(tensor, _like(tensor, "meta"))
+                torch.utils.swap_tensors(tensor, _empty_like(tensor, "meta"))
                 self._done.add(id(tensor))
         for name, child in module.named_children():
             yield from self._values(f"{path}.{name}".lstrip("."), child, [*parents, module])
 
-    def _reset(self, path: str, line: list[Any], tensors: Iterable[torch.Tensor], flag: bool) -> None:
+    def _reset(self, path: str, lineage: list[Any], tensors: Iterable[torch.Tensor], flag: bool) -> None:
         """As in a constructor, a parent has the last word. All that it does to other modules is done on meta."""
         for tensor in tensors:
             tensor.fill_(flag if tensor.dtype == torch.bool else _unset(tensor))
         seed_host(*self._key, path)
-        for module in line:
-            if reset := next(filter(None, (getattr(module, name, None) for name in _RESETS)), None):
-                reset()
-        for number, module in enumerate(line):
-            if owner := next((each for each in line[number:] if hasattr(each, "_init_weights")), None):
+        for module in lineage:
+            for name in _RESETS:
+                reset = getattr(module, name, None)
+                if reset:
+                    reset()
+                    break
+        for number, module in enumerate(lineage):
+            # Hugging Face's models set their modules' values in the nearest parent's `_init_weights`.
+            owner = next((each for each in lineage[number:] if hasattr(each, "_init_weights")), None)
+            if owner:
                 owner._init_weights(module)
 
 
-def _like(tensor: torch.Tensor, device: str) -> torch.Tensor:
+def _empty_like(tensor: torch.Tensor, device: str) -> torch.Tensor:
     # From a bare storage, as torch.empty fills its memory when kernels must be deterministic.
     storage = torch.UntypedStorage(tensor.nbytes, device=device)
     empty = torch.empty(0, dtype=tensor.dtype, device=device).set_(storage).view(tensor.shape)

@@ -17,9 +17,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from resumable.distributed.process_group import World
-from resumable.engines.base import Batching, Engine, MakeOptimizers, require_gradient, scale_loss
+from resumable.engines.base import Engine, require_gradient, scale_loss
 from resumable.engines.meta_device import InitialValues
 from resumable.engines.precision import Precision
+from resumable.engines.requests import Batching, MakeOptimizers
 from resumable.errors import ResumableError
 from resumable.lifecycle.state.model_state import ModelState
 from resumable.lifecycle.state.optimizer_state import parameters_of
@@ -63,7 +64,8 @@ class ShardedEngine(Engine):
         for optimizer in optimizers.values():
             if not names.keys() >= set(parameters_of(optimizer)):
                 raise ResumableError(
-                    f"With the {self.name} engine, an optimizer trains only the model it is built from.",
+                    f"With the {self.name} engine, an optimizer trains only the model it is built from. "
+                    'Give each model its own optimizer, or use engine="ddp".',
                     kind="foreign_parameter",
                 )
             for group in optimizer.param_groups:
@@ -94,13 +96,16 @@ class ShardedEngine(Engine):
         require_gradient(loss)
         if self._optimizer_group_counts() != self._group_counts:
             raise ResumableError(
-                f"With the {self.name} engine, an optimizer has all its groups from the start.", kind="groups_added"
+                f"A parameter group was added during training, which the {self.name} engine cannot do. "
+                'Give the optimizer all its groups from the start, or use engine="ddp".',
+                kind="groups_added",
             )
         # fp16 has no room for the weight, which is then applied to the fp32 gradients. A collective in the loss carries
         # gradients between ranks, so in that case the factor is the same on all.
         self._multiplier = 1.0
         if self.precision.is_scaled:
-            self._multiplier = (max(self.world.share(weight)) if self._equal_shares else weight) or 1.0
+            heaviest = max(self.world.share(weight)) if self._equal_shares else weight
+            self._multiplier = heaviest or 1.0
         others = (optimizer for optimizer in self.models.optimizers.values() if optimizer not in optimizers)
         self._excluded = {p for other in others for p in parameters_of(other)}
         self._is_weightless = not weight
@@ -150,14 +155,16 @@ def _require_elementwise(optimizer: Optimizer, group: dict[str, Any], engine: st
 
     def after_two_steps(cut: bool) -> torch.Tensor:
         values = torch.linspace(-1, 2, 24, device="cpu").square()
-        parameters = [nn.Parameter(part.clone()) for part in (values.split([7, 17]) if cut else [values.view(4, 6)])]
+        parts = values.split([7, 17]) if cut else [values.view(4, 6)]
+        parameters = [nn.Parameter(part.clone()) for part in parts]
         trial = copy.copy(optimizer)
         vars(trial).update({key: item for key, item in vars(optimizer).items() if key != "step"})
         trial.state = defaultdict(dict)
-        trial.param_groups = [
-            {**group, "params": parameters, "lr": 0.01}
-            | {key: False for key in ("fused", "capturable") if key in group}
-        ]
+        trial_group = {**group, "params": parameters, "lr": 0.01}
+        for key in ("fused", "capturable"):  # The trial runs on the CPU.
+            if key in group:
+                trial_group[key] = False
+        trial.param_groups = [trial_group]
         for number in range(2):
             for parameter in parameters:
                 parameter.grad = (parameter.detach() * 3 + number).sin()

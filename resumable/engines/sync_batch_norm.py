@@ -38,7 +38,9 @@ class SyncedBatchNorm(nn.SyncBatchNorm):
         output = centred * (variance + self.eps).rsqrt().view(channels)
         if self.weight is not None:
             output = output * self.weight.view(channels)
-        return (output if self.bias is None else output + self.bias.view(channels)).to(input.dtype)
+        if self.bias is not None:
+            output = output + self.bias.view(channels)
+        return output.to(input.dtype)
 
 
 class _SumOverRanks(torch.autograd.Function):
@@ -47,7 +49,8 @@ class _SumOverRanks(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, tensor: torch.Tensor) -> torch.Tensor:
         """Return the sum of every rank's `tensor`."""
-        dist.all_reduce(total := tensor.clone(memory_format=torch.contiguous_format))
+        total = tensor.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total)
         return total
 
     @staticmethod

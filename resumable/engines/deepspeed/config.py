@@ -9,10 +9,10 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from resumable.engines.base import Batching
 from resumable.engines.deepspeed.internals import library
 from resumable.engines.options import DeepSpeed
 from resumable.engines.precision import Precision
+from resumable.engines.requests import Batching
 from resumable.errors import ResumableError
 
 _TAKEN_OVER = {
@@ -38,25 +38,32 @@ class Config:
     """
 
     def __init__(self, options: DeepSpeed, precision: Precision) -> None:
-        self._given = given = _read(options.config)
-        if unknown := [key for key, value in given.items() if key not in _TAKEN_OVER | _PASSED_ON and _is_on(value)]:
+        given = _read(options.config)
+        self._given = given
+        unknown = [key for key, value in given.items() if key not in _TAKEN_OVER | _PASSED_ON and _is_on(value)]
+        if unknown:
             raise ResumableError(
                 f"The DeepSpeed config's {unknown[0]!r} is not supported. Remove it.", kind="deepspeed_unsupported"
             )
-        self._zero = zero = dict(given.get("zero_optimization", {}))
+        zero = dict(given.get("zero_optimization", {}))
+        self._zero = zero
         for key, value in zero.items():
             on_disk = key.startswith("offload_") and value.get("device") == "nvme"
             if on_disk or (key.startswith(_UNSUPPORTED_IN_ZERO) and _is_on(value)):
                 raise ResumableError(
-                    f"The DeepSpeed config's zero_optimization.{key} = {value} is not supported.",
+                    f"The DeepSpeed config's zero_optimization.{key} = {value} is not supported. Remove it.",
                     kind="deepspeed_unsupported",
                 )
-        self.stage = zero["stage"] = _agree("zero_optimization.stage", zero.get("stage"), "stage", options.stage, 2)
+        self.stage = _agree("zero_optimization.stage", zero.get("stage"), "stage", options.stage, default=2)
+        zero["stage"] = self.stage
         device = zero.get("offload_optimizer", {}).get("device")
         offloads = _agree("offload_optimizer", device and device == "cpu", "offload", options.offload, False)
         if offloads:
             if not self.stage:
-                raise ResumableError("DeepSpeed offloads only from stage 1 on.", kind="deepspeed_offload_stage")
+                raise ResumableError(
+                    "DeepSpeed offloads only from stage 1 on, but the stage is 0. Pass stage=1 or higher.",
+                    kind="deepspeed_offload_stage",
+                )
             zero["offload_optimizer"] = {**zero.get("offload_optimizer", {}), "device": "cpu"}
         self._offloads = offloads
         self.accumulation = given.get("gradient_accumulation_steps", 1)
@@ -75,7 +82,8 @@ class Config:
                 _agree(f"{key}.enabled", name, "precision", precision.name)
             if enabled[key] is False and key == precision.name and not any(enabled.values()):
                 raise ResumableError(
-                    f"The DeepSpeed config turns {key} off, but the run's precision is {key!r}.",
+                    f"The DeepSpeed config turns {key} off, but the run's precision is {key!r}. "
+                    f'Set {key}.enabled to "auto" in the config, or change precision=.',
                     kind="deepspeed_config_conflict",
                 )
         if precision.is_scaled:
@@ -104,8 +112,13 @@ class Config:
 
     def settings(self) -> dict[str, Any]:
         """Return what a resumed run compares. DeepSpeed's schedulers keep their parameters out of their state."""
-        scheduler = {"scheduler.params": self._given["scheduler"].get("params")} if self.make_scheduler else {}
-        return scheduler | ({"clip_norm": self.clip_norm(None)} if self.clip_norm(None) else {})
+        settings: dict[str, Any] = {}
+        if self.make_scheduler:
+            settings["scheduler.params"] = self._given["scheduler"].get("params")
+        clip_norm = self.clip_norm(None)
+        if clip_norm:
+            settings["clip_norm"] = clip_norm
+        return settings
 
     def for_deepspeed(self, trainable: int) -> dict[str, Any]:
         """Return the config that DeepSpeed itself gets, for a model with so many `trainable` elements."""
@@ -129,16 +142,18 @@ class Config:
         weights = 4 * parameters / (ranks if self.stage == 3 else 1)
         grads = 4 * trainable / (ranks if self.stage >= 2 else 1)
         optimizer = 12 * trainable / ranks if self.stage else 8 * trainable  # Two moments, and ZeRO's master weights.
+        place = " (on the CPU)" if self._offloads else ""
         return (
             f"ZeRO stage {self.stage} needs about {weights / 1e9:.3g} GB for weights, {grads / 1e9:.3g} GB for "
-            f"gradients and {optimizer / 1e9:.3g} GB for Adam{' (on the CPU)' * self._offloads} on each rank, "
+            f"gradients and {optimizer / 1e9:.3g} GB for Adam{place} on each rank, "
             "beside activations."
         )
 
 
 def _read(source: Any) -> dict[str, Any]:
     try:
-        given = source or {} if isinstance(source, Mapping | None) else json.loads(Path(source).read_bytes())
+        is_path = not isinstance(source, Mapping | None)
+        given = json.loads(Path(source).read_bytes()) if is_path else (source or {})
     except (OSError, ValueError) as error:
         raise ResumableError(
             f"The DeepSpeed config {source} cannot be read as JSON: {error}", kind="deepspeed_config_unreadable"
@@ -186,7 +201,8 @@ def _optimizer(section: dict[str, Any]) -> Callable[[nn.Module], Optimizer] | No
         return None
     if name.lower() in ("adam", "adamw"):
         name = "AdamW" if params.pop("adam_w_mode", True) or name.lower() == "adamw" else "Adam"
-        params = params if params.pop("torch_adam", False) else {"weight_decay": 0.0, **params}
+        if not params.pop("torch_adam", False):
+            params = {"weight_decay": 0.0, **params}
     kinds = {known.lower(): kind for known, kind in vars(torch.optim).items() if isinstance(kind, type)}
     if name.lower() not in kinds:
         raise ResumableError(
@@ -202,7 +218,8 @@ def _scheduler(section: dict[str, Any]) -> Callable[[Optimizer], Any] | None:
         schedules = library().runtime.lr_schedules
         if section.get("type") not in schedules.VALID_LR_SCHEDULES:
             raise ResumableError(
-                f"The DeepSpeed config's scheduler is one of {schedules.VALID_LR_SCHEDULES}.",
+                f"The DeepSpeed config's scheduler is one of {schedules.VALID_LR_SCHEDULES}, "
+                f"but its type is {section.get('type')!r}.",
                 kind="deepspeed_scheduler",
             )
         return _built("scheduler", getattr(schedules, section["type"]), optimizer, section["params"])

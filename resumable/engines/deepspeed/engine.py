@@ -12,12 +12,13 @@ from torch.optim import Optimizer
 from resumable.distributed.process_group import World, agreed
 from resumable.distributed.seeding import preserved
 from resumable.engines import gradients
-from resumable.engines.base import Apply, Batching, Decide, Engine, MakeOptimizers
+from resumable.engines.base import Engine
 from resumable.engines.deepspeed.config import Config
 from resumable.engines.deepspeed.internals import Zero
 from resumable.engines.meta_device import InitialValues
 from resumable.engines.options import DeepSpeed
 from resumable.engines.precision import Precision
+from resumable.engines.requests import Apply, Batching, Decide, MakeOptimizers
 from resumable.engines.sharded import ShardedEngine
 from resumable.errors import ResumableError
 from resumable.lifecycle.state.model_state import ModelState
@@ -55,8 +56,9 @@ class DeepSpeedEngine(ShardedEngine):
                 "DeepSpeed takes one optimizer. Use parameter groups, or another engine.",
                 kind="deepspeed_one_optimizer",
             )
-        # A model without one, such as a teacher, stays whole.
-        return (ShardedEngine if optimizers else Engine)._place(self, state, initial, lambda model: optimizers)
+        if not optimizers:  # A model without one, such as a teacher, stays whole.
+            return Engine._place(self, state, initial, lambda model: optimizers)
+        return super()._place(state, initial, lambda model: optimizers)
 
     def _shard(self, state: ModelState, optimizers: Sequence[Optimizer]) -> None:
         if self._config.stage == 3 and any(hasattr(module, "_orig_mod") for module in state.model.modules()):
@@ -68,7 +70,10 @@ class DeepSpeedEngine(ShardedEngine):
         parameters = state.parameters()
         self._trained = {name: p for name, p in parameters.items() if p.requires_grad and p in stepped}
         if not self._trained:
-            raise ResumableError("The optimizer has no trainable parameter.", kind="nothing_to_train")
+            raise ResumableError(
+                "The optimizer has no trainable parameter. Set requires_grad=True on at least one of its parameters.",
+                kind="nothing_to_train",
+            )
         self._state = state
         counts = state.counts()
         self._frozen = [p for p in parameters.values() if p in stepped and not p.requires_grad]
@@ -87,7 +92,7 @@ class DeepSpeedEngine(ShardedEngine):
 
     def _require_same_arrivals(self) -> None:
         """ZeRO sums whatever arrives in the same place on each rank, and would mix up parameters without an error."""
-        key = derive_key(*self._arrivals) >> 11
+        key = derive_key(*self._arrivals) >> 11  # 53 bits, which a float holds exactly.
         self._arrivals = []
         if self._config.stage and len(set(self.world.share(key))) > 1:
             raise agreed(
@@ -136,7 +141,7 @@ class DeepSpeedEngine(ShardedEngine):
         assert self._zero
         self._require_same_arrivals()
         used = set(self._used_anywhere(optimizer))
-        factors = list[float | None]()
+        factors: list[float | None] = []  # Gets one entry, as only the first block calls `decide`.
 
         def step(norm: float, grads: dict[torch.Tensor, torch.Tensor]) -> None:
             """For each block of parameters that DeepSpeed steps at once."""
@@ -159,7 +164,8 @@ class DeepSpeedEngine(ShardedEngine):
         if self._zero and self._zero.blocks > 1:
             raise agreed(
                 ResumableError(
-                    "Clipping by this norm needs a sub_group_size that holds a rank's whole share.",
+                    "Clipping by this norm needs a sub_group_size that holds a rank's whole share. "
+                    "Raise zero_optimization.sub_group_size in the config, or clip by the 2-norm.",
                     kind="deepspeed_clip_blocks",
                 )
             )

@@ -32,7 +32,8 @@ def library(device: torch.device | None = None) -> Any:
         ) from error
     if not deepspeed.__version__.startswith(VERSIONS):
         raise ResumableError(
-            f"This release works with DeepSpeed {VERSIONS}x, and {deepspeed.__version__} is installed.",
+            f"This release works with DeepSpeed {VERSIONS}x, and {deepspeed.__version__} is installed. "
+            f'Run: pip install "deepspeed=={VERSIONS}*"',
             kind="deepspeed_version",
         )
     # Building this operator takes half a minute, and a kill meanwhile leaves a lock that never goes.
@@ -85,9 +86,11 @@ class Zero:
         # For each flat tensor that DeepSpeed steps, and each parameter in it: (offset there, start, count).
         self._blocks: dict[torch.Tensor, dict[torch.Tensor, tuple[int, int, int]]] = {}
         self._flats: dict[torch.Tensor, torch.Tensor] = {}
-        for parameter in trained if self._stage else ():
-            self._flats[parameter], *place = self._locate(parameter)
-            self._blocks.setdefault(self._flats[parameter], {})[parameter] = tuple(place)  # type: ignore[assignment]
+        if self._stage:
+            for parameter in trained:
+                flat, offset, start, count = self._locate(parameter)
+                self._flats[parameter] = flat
+                self._blocks.setdefault(flat, {})[parameter] = (offset, start, count)
 
     @property
     def blocks(self) -> int:
@@ -119,7 +122,8 @@ class Zero:
             working = parameter.ds_tensor[:count] if self._stage == 3 else shard.of(parameter.detach())
             if not torch.equal(working.to(shard.tensor).nan_to_num(), shard.tensor.nan_to_num()):
                 raise ResumableError(
-                    "Under this zero_optimization, DeepSpeed lays out its weights in an unknown way.",
+                    "Under this zero_optimization, DeepSpeed lays out its weights in an unknown way. "
+                    "Remove the config's zero_optimization options other than stage, or use another engine.",
                     kind="deepspeed_layout",
                 )
             return shard
@@ -148,8 +152,10 @@ class Zero:
             step_block(gradients.norm(list(grads.values())), grads)
 
         def ranges(flats: list[Any]) -> None:
-            places = {p: (flat.grad, place) for flat in flats for p, place in self._blocks[flat].items()}
-            grads = {p: grad[offset : offset + count] for p, (grad, (offset, _, count)) in places.items()}
+            grads = {}
+            for flat in flats:
+                for parameter, (offset, _, count) in self._blocks[flat].items():
+                    grads[parameter] = flat.grad[offset : offset + count]
             step_block(float(self._optimizer._global_grad_norm), grads)
 
         self._stand_in.on_step = ranges if self._stage else whole
