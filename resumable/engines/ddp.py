@@ -8,48 +8,59 @@ from torch import nn
 from torch.optim import Optimizer
 
 from resumable.distributed.process_group import World
-from resumable.engines import syncnorm
-from resumable.engines.base import Apply, Batching, Decide, Engine, MakeOptimizers, require_gradient, times
-from resumable.engines.gradients import Gradients, SharedGradients
-from resumable.engines.meta import InitialValues
+from resumable.engines import sync_batch_norm
+from resumable.engines.base import Engine, require_gradient, scale_loss
+from resumable.engines.gradients import Gradients
+from resumable.engines.meta_device import InitialValues
 from resumable.engines.options import DDP
 from resumable.engines.precision import DTYPES, Precision
+from resumable.engines.requests import Apply, Batching, Decide, MakeOptimizers
+from resumable.engines.shared_gradients import SharedGradients
 from resumable.errors import ResumableError
 from resumable.lifecycle.state.model_state import ModelState
 
 
 class DDPEngine(Engine):
+    """Accumulates gradients on each rank, and sums them over the ranks once for each update."""
+
     name = "ddp"
 
     def __init__(self, world: World, precision: Precision, options: DDP) -> None:
         super().__init__(world, precision)
-        self._options, self.needs_equal_shares = options, options.sync_batch_norm
-        self.name += f", gradients in {options.compress}" * bool(options.compress)
-        self.name += ", synchronised BatchNorm" * options.sync_batch_norm
+        self._options = options
+        self.needs_equal_shares = options.sync_batch_norm
+        if options.compress:
+            self.name += f", gradients in {options.compress}"
+        if options.sync_batch_norm:
+            self.name += ", synchronised BatchNorm"
         self._gradients: dict[Optimizer, Gradients] = {}
 
     def _place(
         self, state: ModelState, initial: InitialValues, make_optimizers: MakeOptimizers
     ) -> dict[str, Optimizer]:
         if self._options.sync_batch_norm and self.world.size > 1:
-            syncnorm.convert(state.model)
+            sync_batch_norm.convert(state.model)
         return super()._place(state, initial, make_optimizers)
 
     @contextlib.contextmanager
     def training(self, batching: Batching) -> Iterator[None]:
+        """Keep track of each optimizer's gradients for as long as the loop runs."""
         modules = [module for state in self.models.states.values() for module in state.model.modules()]
         sparse = {m.weight for m in modules if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse}
         with super().training(batching), contextlib.ExitStack() as cleanup:
             for optimizer in self.models.optimizers.values():
-                self._gradients[optimizer] = cleanup.enter_context(contextlib.closing(self._collect(optimizer, sparse)))
+                gradients = self._make_gradients(optimizer, sparse)
+                cleanup.callback(gradients.close)
+                self._gradients[optimizer] = gradients
             yield
 
-    def _collect(self, optimizer: Optimizer, sparse: set[torch.Tensor]) -> Gradients:
+    def _make_gradients(self, optimizer: Optimizer, sparse: set[torch.Tensor]) -> Gradients:
         if self.world.size == 1:
             return Gradients(optimizer)
         return SharedGradients(optimizer, sparse, self.world, DTYPES[self._options.compress or "fp32"])
 
     def backward(self, loss: torch.Tensor, weight: float, optimizers: Sequence[Optimizer], last: bool) -> None:
+        """Add weight x gradient on this rank. See `Engine.backward`."""
         if not weight and not self._equal_shares:
             return
         # A collective in the loss carries gradients between ranks, which must therefore count in the same unit.
@@ -57,22 +68,24 @@ class DDPEngine(Engine):
         gradients = [self._gradients[optimizer] for optimizer in optimizers]
         for each in gradients:
             if not each.unit:
-                self._open(each)
+                self._begin_accumulating(each)
             factor = each.admit(weight, heaviest, self.precision.scale)
         # Early buckets would interleave with the loss's own collectives, or another optimizer's, in no fixed order.
         if last and not self._equal_shares and len(self._gradients) == 1:
             gradients[0].expect_last_backward()
         require_gradient(loss)
-        if parameters := [parameter for each in gradients for parameter in each.parameters]:
-            with (
-                self.precision.autocast(enabled=False),
-                contextlib.nullcontext() if weight else _ignoring_nan(parameters),
-            ):
-                times(loss, factor).backward(inputs=None if len(gradients) == len(self._gradients) else parameters)
-            for each in gradients:
-                each.after_backward()
+        parameters = [parameter for each in gradients for parameter in each.parameters]
+        if not parameters:
+            return
+        is_for_all_optimizers = len(gradients) == len(self._gradients)
+        nan_guard = contextlib.nullcontext() if weight else _ignoring_nan(parameters)
+        with self.precision.autocast(enabled=False), nan_guard:
+            scale_loss(loss, factor).backward(inputs=None if is_for_all_optimizers else parameters)
+        for each in gradients:
+            each.after_backward()
 
-    def _open(self, gradients: Gradients) -> None:
+    def _begin_accumulating(self, gradients: Gradients) -> None:
+        """Before an update's first backward, find the trainable parameters and check that none is shared."""
         gradients.refresh()
         for other in self._gradients.values():
             if other is not gradients and other.unit and not set(other.parameters).isdisjoint(gradients.parameters):
@@ -86,13 +99,15 @@ class DDPEngine(Engine):
         for optimizer in optimizers:
             if not self._gradients[optimizer].unit:
                 self._gradients[optimizer].refresh()
-        factors = decide({optimizer: self._gradients[optimizer].reduce() for optimizer in optimizers})
+        norms = {optimizer: self._gradients[optimizer].reduce() for optimizer in optimizers}
+        factors = decide(norms)
         for optimizer, factor in factors.items():
             self._gradients[optimizer].rescale(factor)
         if factors:
             apply(list(factors))
 
     def clear(self, optimizer: Optimizer) -> None:
+        """Forget this optimizer's gradient."""
         self._gradients[optimizer].clear()
 
 

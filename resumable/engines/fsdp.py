@@ -1,4 +1,4 @@
-"""torch's FSDP2."""
+"""The engine that shards with torch's FSDP2 (`fully_shard`)."""
 
 import contextlib
 import functools
@@ -17,9 +17,9 @@ from torch.utils.checkpoint import checkpoint
 
 from resumable.distributed.process_group import World
 from resumable.engines import gradients
-from resumable.engines.base import Apply, Decide
 from resumable.engines.options import FSDP
 from resumable.engines.precision import Precision
+from resumable.engines.requests import Apply, Decide
 from resumable.engines.sharded import ShardedEngine
 from resumable.errors import ResumableError
 from resumable.lifecycle.state.model_state import ModelState, plain_name
@@ -49,6 +49,8 @@ def _on_spare_buffers(unit: nn.Module) -> Iterator[None]:
 
 
 class FSDPEngine(ShardedEngine):
+    """Shards each parameter by rows. A "unit" is a module whose weights are gathered together."""
+
     name = "fsdp"
 
     def __init__(self, world: World, precision: Precision, options: FSDP) -> None:
@@ -57,14 +59,17 @@ class FSDPEngine(ShardedEngine):
                 f'gather_in_bf16 needs precision="bf16", not {precision.name!r}.', kind="gather_needs_bf16"
             )
         super().__init__(world, precision)
-        self.name += ", gathered in bf16" * options.gather_in_bf16
-        self._options, self._mesh = options, init_device_mesh(world.device.type, (world.size,))
+        if options.gather_in_bf16:
+            self.name += ", gathered in bf16"
+        self._options = options
+        self._mesh = init_device_mesh(world.device.type, (world.size,))
         self._sharded: dict[torch.Tensor, Any] = {}  # For each fragment, FSDP's parameter.
         self._units: list[FSDPModule] = []
         self._intercepted: set[torch.Tensor] = set()
 
     def _shard(self, state: ModelState, optimizers: Sequence[Optimizer]) -> None:
-        options, model = self._options, state.model
+        options = self._options
+        model = state.model
         for name, parameter in state.parameters().items():
             if not parameter.ndim:
                 raise ResumableError(
@@ -79,21 +84,22 @@ class FSDPEngine(ShardedEngine):
         }
         for path, unit in reversed(self._choose_units(model)):  # Children first.
             # Running statistics are fp32, and the weights beside them must be too.
-            policies["mp_policy"] = (
-                half if options.gather_in_bf16 and not _is_batch_norm(unit) else MixedPrecisionPolicy()
-            )
+            in_bf16 = options.gather_in_bf16 and not _is_batch_norm(unit)
+            policies["mp_policy"] = half if in_bf16 else MixedPrecisionPolicy()
             if options.checkpoint and unit is not model:
                 contexts = functools.partial(_checkpoint_contexts, unit)
                 unit.forward = functools.partial(checkpoint, unit.forward, use_reentrant=False, context_fn=contexts)
             # The root is needed again as soon as its forward pass ends.
             reshard = options.shard == "full" and unit is not model
-            self._units.append(fully_shard(unit, reshard_after_forward=reshard, **policies))
-            self._units[-1].set_reduce_scatter_unused_params(True)  # Ranks may use different parameters.
+            sharded_unit = fully_shard(unit, reshard_after_forward=reshard, **policies)
+            self._units.append(sharded_unit)
+            sharded_unit.set_reduce_scatter_unused_params(True)  # Ranks may use different parameters.
             unit.register_forward_pre_hook(functools.partial(self._see_gathered, state, path))
         state.hold(self._ranges(state), replicated=set())
         self._sharded |= {state.fragments[name]: parameter for name, parameter in state.parameters().items()}
 
     def _choose_units(self, model: nn.Module) -> list[tuple[str, nn.Module]]:
+        """Return the units with their paths, parents first. The model itself is always one."""
         wanted: Any = self._options.units
         members = {member for module in model.modules() if isinstance(module, nn.ModuleList) for member in module}
         uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
@@ -101,8 +107,10 @@ class FSDPEngine(ShardedEngine):
         def is_unit(module: nn.Module) -> bool:
             if wanted is None:
                 chosen = module in members and type(module).forward is not nn.Module.forward
+            elif isinstance(wanted, type | tuple):
+                chosen = isinstance(module, wanted)
             else:
-                chosen = isinstance(module, wanted) if isinstance(wanted, type | tuple) else wanted(module)
+                chosen = wanted(module)
             chosen = chosen or (self._options.gather_in_bf16 and _is_batch_norm(module))
             # Tied weights must be gathered by one unit, which is then a larger one.
             inside = Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))
@@ -112,17 +120,22 @@ class FSDPEngine(ShardedEngine):
         # Of several models, only the first must have such a module.
         if wanted is not None and len(units) == len(self.models.states) == 1 and not is_unit(model):
             raise ResumableError(
-                f"units={wanted!r} matches no module of the model that has parameters of its own.", kind="no_units"
+                f"units={wanted!r} matches no module of the model that has parameters of its own. "
+                "Name the class of the model's blocks, or leave units out.",
+                kind="no_units",
             )
         return units
 
     def _ranges(self, state: ModelState) -> dict[str, Shard]:
+        """Return this rank's range of each parameter, by name."""
         shards = {}
         for name, parameter in state.parameters().items():
             local = cast(DTensor, parameter.detach()).to_local()
-            rows, row = parameter.shape[0], math.prod(parameter.shape[1:])
-            first = min(rows, -(-rows // self.world.size) * self.world.rank)
-            shards[name] = Shard(local.view(-1), first * row, tuple(parameter.shape))
+            rows = parameter.shape[0]
+            row_size = math.prod(parameter.shape[1:])
+            rows_per_rank = (rows + self.world.size - 1) // self.world.size  # Rounded up, as FSDP does.
+            first_row = min(rows, rows_per_rank * self.world.rank)
+            shards[name] = Shard(local.view(-1), first_row * row_size, tuple(parameter.shape))
         return shards
 
     def _see_gathered(self, state: ModelState, path: str, unit: nn.Module, inputs: Any) -> None:
@@ -136,10 +149,11 @@ class FSDPEngine(ShardedEngine):
         loss.backward()
 
     def _reduce(self, optimizers: Sequence[Optimizer], decide: Decide, apply: Apply) -> None:
-        self._release()
+        self._free_gathered()
         used = {optimizer: self._used_anywhere(optimizer) for optimizer in optimizers}
-        for fragment in (fragment for fragments in used.values() for fragment in fragments):
-            fragment.grad = self._sharded[fragment].grad.to_local().view(-1)
+        for fragments in used.values():
+            for fragment in fragments:
+                fragment.grad = self._sharded[fragment].grad.to_local().view(-1)
         grads = {optimizer: [f.grad for f in fragments if f.grad is not None] for optimizer, fragments in used.items()}
         squares = self.world.add_up([gradients.norm(each) ** 2 for each in grads.values()])
         norms = {optimizer: self._unit * math.sqrt(square) for optimizer, square in zip(grads, squares, strict=True)}
@@ -149,32 +163,37 @@ class FSDPEngine(ShardedEngine):
         if factors:
             apply(list(factors))
 
-    def _of_all_shares(self, number: float) -> list[float]:
+    def _norms_of_all_shards(self, number: float) -> list[float]:
         return self.world.share(number)
 
     def clear(self, optimizer: Optimizer) -> None:
+        """Forget this optimizer's gradient, on the fragments and on FSDP's own parameters."""
         super().clear(optimizer)
         for fragment in parameters_of(optimizer):
             self._sharded[fragment].grad = None
 
-    def _release(self) -> None:
+    def _free_gathered(self) -> None:
         """A forward pass without a backward leaves weights gathered, which an update would make stale."""
         for unit in self._units:
             unit.reshard()
 
     @contextlib.contextmanager
     def evaluating(self, model: nn.Module) -> Iterator[None]:
+        """Evaluate, and afterwards free the weights that were gathered for it."""
         with super().evaluating(model), contextlib.ExitStack() as cleanup:
-            cleanup.callback(self._release)
+            cleanup.callback(self._free_gathered)
             yield
 
     def settle(self) -> None:
-        self._release()
+        """Free the gathered weights, and make the ranks agree on the buffers."""
+        self._free_gathered()
         super().settle()
 
     def roll_back(self) -> None:
-        self._release()
+        """Free the gathered weights, and undo this step."""
+        self._free_gathered()
         super().roll_back()
 
     def spread_weights(self) -> None:
-        self._release()
+        """Free the gathered weights, so that the next forward pass gathers the new ones."""
+        self._free_gathered()

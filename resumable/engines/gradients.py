@@ -5,14 +5,9 @@ the sums and so the bits of a resumed run. It also needs every rank to run a bac
 parameters alone.
 """
 
-import contextlib
-import functools
 import math
-from typing import Any
 
-import numpy as np
 import torch
-import torch.distributed as dist
 from numpy.typing import ArrayLike
 from torch import nn
 from torch.optim import Optimizer
@@ -21,31 +16,39 @@ from resumable.distributed.process_group import World
 from resumable.errors import ResumableError
 
 _BUCKET_BYTES = 25 << 20
-# Zeros behind the gradients, for each rank. They carry nothing, but a bucket's length orders its sums, so stored runs
-# would go on to other bits without them.
-_PADDING_PER_RANK = 384
-_MOST_PADDED_RANKS = 64
 _HALF = (torch.float16, torch.bfloat16)
 
 
 class Gradients:
-    """On one rank. At all times, unit x .grad is the sum of weight x gradient."""
+    """One optimizer's gradients on a single rank.
+
+    At all times, `unit` x `.grad` is the sum of weight x gradient. `unit` is 0 until an update's first backward.
+    """
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
         self.parameters: list[nn.Parameter] = []
-        self.unit = self._weight = 0.0
+        self.unit = 0.0
+        self._weight = 0.0
 
     def refresh(self) -> None:
-        """Parameters may have been frozen, thawed or added since the last step."""
+        """List the trainable parameters again, as some may have been frozen, unfrozen or added."""
         self.parameters = [p for group in self._optimizer.param_groups for p in group["params"] if p.requires_grad]
 
     def admit(self, weight: float, heaviest: float, scale: float) -> float:
-        """What to multiply a mean loss by: never above 2 x scale, so fp16 has room whatever the weights are."""
+        """Make room for one more micro-batch, and return what to multiply its mean loss by.
+
+        The result is never above 2 x scale, so fp16 has room whatever the weights are.
+
+        Args:
+            weight: The micro-batch's weight.
+            heaviest: The largest weight among the ranks that must count in the same unit.
+            scale: The loss scale.
+        """
         if not self.unit:
             self.unit = (heaviest or 1) / scale
         elif heaviest > 2 * scale * self.unit:
-            multiply(self._present(), self.unit * scale / heaviest)
+            multiply(self._existing_grads(), self.unit * scale / heaviest)
             self.unit = heaviest / scale
         self._weight += weight
         return weight / self.unit
@@ -54,14 +57,20 @@ class Gradients:
         """The gradients stay where autograd has put them."""
 
     def reduce(self) -> float:
-        self._check_source()
-        return self.unit * norm([grad.coalesce().values() if grad.is_sparse else grad for grad in self._present()])
+        """Return the 2-norm of the weighted sum. Subclasses first sum it over the ranks."""
+        self._refuse_direct_backward()
+        return self.unit * norm(
+            [grad.coalesce().values() if grad.is_sparse else grad for grad in self._existing_grads()]
+        )
 
     def rescale(self, factor: float) -> None:
-        multiply(self._present(), factor * self.unit)
+        """Set each `.grad` to `factor` x the weighted sum, ready for the optimizer."""
+        multiply(self._existing_grads(), factor * self.unit)
 
     def clear(self) -> None:
-        self.unit = self._weight = 0.0
+        """Forget the gradients."""
+        self.unit = 0.0
+        self._weight = 0.0
         for parameter in self.parameters:
             parameter.grad = None
 
@@ -69,13 +78,14 @@ class Gradients:
         """There is nothing to start early on one rank."""
 
     def close(self) -> None:
+        """Free everything, when training ends."""
         self.clear()
 
-    def _present(self) -> list[torch.Tensor]:
+    def _existing_grads(self) -> list[torch.Tensor]:
         return [grad for parameter in self.parameters if (grad := parameter.grad) is not None]
 
-    def _check_source(self) -> None:
-        if not self.unit and self._present():
+    def _refuse_direct_backward(self) -> None:
+        if not self.unit and self._existing_grads():
             raise ResumableError(
                 "These gradients came from loss.backward(). Call step.backward(loss) instead.", kind="direct_backward"
             )
@@ -86,15 +96,18 @@ class BucketedGradients(Gradients):
 
     def __init__(self, optimizer: Optimizer, sparse: set[torch.Tensor], world: World) -> None:
         super().__init__(optimizer)
-        self._sparse, self._world = sparse, world
+        self._sparse = sparse
+        self._world = world
         self._buckets: list[Bucket] = []
         self._used: set[nn.Parameter] = set()
         self._padding = 0  # Behind the flags.
 
     def refresh(self) -> None:
+        """List the trainable parameters again, and make new buckets if they have changed."""
         before = self.parameters
         super().refresh()
-        if list(map(id, before)) != list(map(id, self.parameters)) or not self._buckets:
+        has_changed = list(map(id, before)) != list(map(id, self.parameters))
+        if has_changed or not self._buckets:
             self._make_buckets()
 
     def _make_buckets(self) -> None:
@@ -111,12 +124,14 @@ class BucketedGradients(Gradients):
         self._buckets = [Bucket(group, extra if group is groups[-1] else 0) for group in groups]
 
     def _note_used(self) -> bool:
-        """Returns the last flag."""
-        *used, again = self._buckets[-1].flags[: len(self.parameters) + 1].cpu().numpy().real.tolist()
+        """Read from the summed flags which parameters any rank has used. Returns whether to send again."""
+        flags = self._buckets[-1].flags[: len(self.parameters) + 1]
+        *used, again = flags.cpu().numpy().real.tolist()
         self._used = {parameter for parameter, count in zip(self.parameters, used, strict=True) if count}
         return bool(again)
 
     def rescale(self, factor: float) -> None:
+        """Multiply the buckets by `factor`, and give each used parameter its part as `.grad`."""
         for bucket in self._buckets:
             bucket.gradients.mul_(factor)
             for parameter, view in zip(bucket.parameters, bucket.views, strict=True):
@@ -126,75 +141,19 @@ class BucketedGradients(Gradients):
                     parameter.grad = grad.to_sparse(1) if parameter in self._sparse else grad
 
     def close(self) -> None:
+        """Free the gradients and the buckets."""
         super().close()
         self._buckets = []
 
 
-class SharedGradients(BucketedGradients):
-    """On several ranks. A bucket leaves as soon as the step's last backward has filled it, or else at `reduce`."""
-
-    def __init__(self, optimizer: Optimizer, sparse: set[torch.Tensor], world: World, wire: torch.dtype | None) -> None:
-        super().__init__(optimizer, sparse, world)
-        self._wire, self._hooks = wire, contextlib.ExitStack()
-        self._sent: list[tuple[Any, torch.Tensor]] = []
-        self._unfilled: list[set[nn.Parameter]] | None = None
-        self._sent_too_soon = False
-        # fp16 has room only for the mean, which needs the step's total weight first.
-        self._may_send_early = wire != torch.float16
-        if not wire and world.size <= _MOST_PADDED_RANKS:
-            self._padding = world.size * _PADDING_PER_RANK
-
-    def _make_buckets(self) -> None:
-        super()._make_buckets()
-        self._hooks.close()
-        for number, bucket in enumerate(self._buckets):
-            for parameter in bucket.parameters:
-                hook = parameter.register_post_accumulate_grad_hook(functools.partial(self._arrived, number))
-                self._hooks.enter_context(hook)
-
-    def expect_last_backward(self) -> None:
-        if self._may_send_early:
-            self._unfilled = [set(bucket.parameters) for bucket in self._buckets]
-
-    def _arrived(self, bucket: int, parameter: nn.Parameter) -> None:
-        if self._unfilled is None:
-            return
-        # Reentrant checkpointing can add to a shared parameter's gradient twice in one backward.
-        self._sent_too_soon |= bucket < len(self._sent)
-        self._unfilled[bucket].discard(parameter)
-        while len(self._sent) < len(self._buckets) - 1 and not self._unfilled[len(self._sent)]:
-            self._send(self.unit, [])
-
-    def _send(self, unit: float, flags: ArrayLike) -> None:
-        flat = self._buckets[len(self._sent)].gather(unit, flags)
-        sent = flat.to(self._wire) if self._wire and flat.is_floating_point() else flat
-        self._sent.append((dist.all_reduce(sent, async_op=True), sent))
-
-    def reduce(self) -> float:
-        if not self._buckets:
-            return 0.0
-        self._check_source()
-        total = (sum(self._world.share(self._weight)) or 1) if self._wire == torch.float16 else 1
-        used = [parameter.grad is not None for parameter in self.parameters]
-        flags = np.concatenate([used, [self._sent_too_soon], np.zeros(self._padding)], dtype=np.float32)
-        while len(self._sent) < len(self._buckets):
-            self._send(self.unit / total, flags)
-        for bucket, (work, sent) in zip(self._buckets, self._sent, strict=True):
-            work.wait()
-            if sent is not bucket.flat:
-                bucket.flat.copy_(sent).mul_(total)
-        self._sent, self._unfilled, self._sent_too_soon = [], None, False
-        if self._note_used():
-            self._may_send_early = False
-            return self.reduce()
-        return norm([bucket.gradients for bucket in self._buckets])
-
-    def close(self) -> None:
-        super().close()
-        self._hooks.close()
-
-
 class Bucket:
+    """One flat tensor that holds several parameters' gradients, so that they travel in one collective.
+
+    Args:
+        parameters: Whose gradients it holds, in this order.
+        flag_count: How many more numbers follow the gradients.
+    """
+
     def __init__(self, parameters: list[nn.Parameter], flag_count: int) -> None:
         self.parameters = parameters
         sizes = [parameter.numel() for parameter in parameters]
@@ -226,11 +185,13 @@ def _sum_dtype(parameter: torch.Tensor) -> torch.dtype:
 
 
 def multiply(tensors: list[torch.Tensor], factor: float) -> None:
+    """Multiply `tensors` in place, unless `factor` is 1 but for rounding."""
     if tensors and not math.isclose(factor, 1, rel_tol=1e-15):
         torch._foreach_mul_(tensors, factor)
 
 
 def norm(tensors: list[torch.Tensor]) -> float:
+    """Return the 2-norm of all `tensors` together, computed in at least fp32."""
     if not tensors:
         return 0.0
     norms = torch._foreach_norm([tensor.float() if tensor.dtype in _HALF else tensor for tensor in tensors])

@@ -17,9 +17,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from resumable.distributed.process_group import World
-from resumable.engines.base import Batching, Engine, MakeOptimizers, require_gradient, times
-from resumable.engines.meta import InitialValues
+from resumable.engines.base import Engine, require_gradient, scale_loss
+from resumable.engines.meta_device import InitialValues
 from resumable.engines.precision import Precision
+from resumable.engines.requests import Batching, MakeOptimizers
 from resumable.errors import ResumableError
 from resumable.lifecycle.state.model_state import ModelState
 from resumable.lifecycle.state.optimizer_state import parameters_of
@@ -27,6 +28,8 @@ from resumable.lifecycle.state.sharded_models import ShardedModels
 
 
 class ShardedEngine(Engine):
+    """The base of engines that shard. A "fragment" is this rank's range of one parameter, as a flat tensor."""
+
     needs_lockstep = True
     shows_gradients = False
     models_class = ShardedModels
@@ -36,7 +39,7 @@ class ShardedEngine(Engine):
         world.ensure_group()
         self._multiplier: float | None = None  # Set during a backward.
         self._is_weightless = False
-        self._spared: set[torch.Tensor] = set()
+        self._excluded: set[torch.Tensor] = set()
         self._used: set[torch.Tensor] = set()
 
     @abstractmethod
@@ -44,7 +47,8 @@ class ShardedEngine(Engine):
         """Shard the model, and give `state` its shards."""
 
     @abstractmethod
-    def _backward(self, loss: torch.Tensor) -> None: ...
+    def _backward(self, loss: torch.Tensor) -> None:
+        """Run the backward pass of a loss that is already scaled."""
 
     def _place(
         self, state: ModelState, initial: InitialValues, make_optimizers: MakeOptimizers
@@ -60,7 +64,8 @@ class ShardedEngine(Engine):
         for optimizer in optimizers.values():
             if not names.keys() >= set(parameters_of(optimizer)):
                 raise ResumableError(
-                    f"With the {self.name} engine, an optimizer trains only the model it is built from.",
+                    f"With the {self.name} engine, an optimizer trains only the model it is built from. "
+                    'Give each model its own optimizer, or use engine="ddp".',
                     kind="foreign_parameter",
                 )
             for group in optimizer.param_groups:
@@ -78,29 +83,35 @@ class ShardedEngine(Engine):
 
     @contextlib.contextmanager
     def training(self, batching: Batching) -> Iterator[None]:
-        self._sizes = self._optimizer_sizes()
+        """Surround the loop, noting the optimizers' parameter groups, to which none may be added."""
+        self._group_counts = self._optimizer_group_counts()
         with super().training(batching):
             yield
 
-    def _optimizer_sizes(self) -> list[int]:
+    def _optimizer_group_counts(self) -> list[int]:
         return [len(optimizer.param_groups) for optimizer in self.models.optimizers.values()]
 
     def backward(self, loss: torch.Tensor, weight: float, optimizers: Sequence[Optimizer], last: bool) -> None:
+        """Add weight x gradient. All ranks must call it together. See `Engine.backward`."""
         require_gradient(loss)
-        if self._optimizer_sizes() != self._sizes:
+        if self._optimizer_group_counts() != self._group_counts:
             raise ResumableError(
-                f"With the {self.name} engine, an optimizer has all its groups from the start.", kind="groups_added"
+                f"A parameter group was added during training, which the {self.name} engine cannot do. "
+                'Give the optimizer all its groups from the start, or use engine="ddp".',
+                kind="groups_added",
             )
         # fp16 has no room for the weight, which is then applied to the fp32 gradients. A collective in the loss carries
         # gradients between ranks, so in that case the factor is the same on all.
         self._multiplier = 1.0
         if self.precision.is_scaled:
-            self._multiplier = (max(self.world.share(weight)) if self._equal_shares else weight) or 1.0
+            heaviest = max(self.world.share(weight)) if self._equal_shares else weight
+            self._multiplier = heaviest or 1.0
         others = (optimizer for optimizer in self.models.optimizers.values() if optimizer not in optimizers)
-        self._spared, self._is_weightless = {p for other in others for p in parameters_of(other)}, not weight
+        self._excluded = {p for other in others for p in parameters_of(other)}
+        self._is_weightless = not weight
         try:
             with self.precision.autocast(enabled=False):
-                self._backward(times(loss, self.precision.scale * weight / self._multiplier))
+                self._backward(scale_loss(loss, self.precision.scale * weight / self._multiplier))
         finally:
             self._multiplier = None
 
@@ -113,7 +124,7 @@ class ShardedEngine(Engine):
             raise ResumableError(
                 "These gradients came from loss.backward(). Call step.backward(loss) instead.", kind="direct_backward"
             )
-        if fragment in self._spared:
+        if fragment in self._excluded:
             return torch.zeros_like(grad)
         if self._is_weightless:
             grad = grad.nan_to_num(0.0, 0.0, 0.0)  # Its own 0/0 must not spoil the step.
@@ -122,6 +133,7 @@ class ShardedEngine(Engine):
         return grad if self._multiplier == 1 else grad * self._multiplier
 
     def _used_anywhere(self, optimizer: Optimizer) -> list[torch.Tensor]:
+        """Return the optimizer's fragments whose parameter got a gradient on any rank."""
         fragments = parameters_of(optimizer)
         counts = self.world.add_up([fragment in self._used for fragment in fragments])
         return [fragment for fragment, count in zip(fragments, counts, strict=True) if count]
@@ -132,6 +144,7 @@ class ShardedEngine(Engine):
         return self.world.size / self.precision.scale
 
     def clear(self, optimizer: Optimizer) -> None:
+        """Forget this optimizer's gradient, and which of its parameters were used."""
         for fragment in parameters_of(optimizer):
             fragment.grad = None
             self._used.discard(fragment)
@@ -142,14 +155,16 @@ def _require_elementwise(optimizer: Optimizer, group: dict[str, Any], engine: st
 
     def after_two_steps(cut: bool) -> torch.Tensor:
         values = torch.linspace(-1, 2, 24, device="cpu").square()
-        parameters = [nn.Parameter(part.clone()) for part in (values.split([7, 17]) if cut else [values.view(4, 6)])]
+        parts = values.split([7, 17]) if cut else [values.view(4, 6)]
+        parameters = [nn.Parameter(part.clone()) for part in parts]
         trial = copy.copy(optimizer)
         vars(trial).update({key: item for key, item in vars(optimizer).items() if key != "step"})
         trial.state = defaultdict(dict)
-        trial.param_groups = [
-            {**group, "params": parameters, "lr": 0.01}
-            | {key: False for key in ("fused", "capturable") if key in group}
-        ]
+        trial_group = {**group, "params": parameters, "lr": 0.01}
+        for key in ("fused", "capturable"):  # The trial runs on the CPU.
+            if key in group:
+                trial_group[key] = False
+        trial.param_groups = [trial_group]
         for number in range(2):
             for parameter in parameters:
                 parameter.grad = (parameter.detach() * 3 + number).sin()
@@ -162,7 +177,8 @@ def _require_elementwise(optimizer: Optimizer, group: dict[str, Any], engine: st
         kind="needs_whole_parameters",
     )
     try:
-        whole, cut = after_two_steps(cut=False), after_two_steps(cut=True)
+        whole = after_two_steps(cut=False)
+        cut = after_two_steps(cut=True)
     except Exception as error:
         raise refusal from error
     if not torch.allclose(whole, cut, rtol=1e-3, atol=1e-6):

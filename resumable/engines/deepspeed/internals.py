@@ -21,6 +21,7 @@ StepBlock = Callable[[float, dict[torch.Tensor, torch.Tensor]], None]
 
 
 def library(device: torch.device | None = None) -> Any:
+    """Import DeepSpeed for `device`, check its version, and return the module."""
     if device:
         os.environ.setdefault("DS_ACCELERATOR", device.type)
     try:
@@ -31,7 +32,8 @@ def library(device: torch.device | None = None) -> Any:
         ) from error
     if not deepspeed.__version__.startswith(VERSIONS):
         raise ResumableError(
-            f"This release works with DeepSpeed {VERSIONS}x, and {deepspeed.__version__} is installed.",
+            f"This release works with DeepSpeed {VERSIONS}x, and {deepspeed.__version__} is installed. "
+            f'Run: pip install "deepspeed=={VERSIONS}*"',
             kind="deepspeed_version",
         )
     # Building this operator takes half a minute, and a kill meanwhile leaves a lock that never goes.
@@ -46,13 +48,25 @@ class _StandIn(torch.optim.Optimizer):
     on_step: Callable[[list[torch.Tensor]], None]
 
     def step(self, closure: Any = None) -> Any:
+        """Hand the tensors that DeepSpeed wants stepped to `on_step`."""
         self.on_step([tensor for group in self.param_groups for tensor in group["params"]])
 
 
 class Zero:
+    """A model under DeepSpeed's ZeRO.
+
+    Args:
+        model: It is sharded in place.
+        trained: The parameters that the optimizer steps.
+        config: From `Config.for_deepspeed`.
+        world: The ranks of this run.
+    """
+
     def __init__(self, model: nn.Module, trained: list[nn.Parameter], config: dict[str, Any], world: World) -> None:
         deepspeed = library(world.device)
-        self._stage, self._rank, self._trained = config["zero_optimization"]["stage"], world.rank, trained
+        self._stage = config["zero_optimization"]["stage"]
+        self._rank = world.rank
+        self._trained = trained
         self._shapes = {parameter: tuple(parameter.shape) for parameter in model.parameters()}
         os.environ.setdefault("LOCAL_RANK", str(world.device.index or 0))
         deepspeed.init_distributed(str(torch.distributed.get_backend()), dist_init_required=False, verbose=False)
@@ -72,22 +86,27 @@ class Zero:
         # For each flat tensor that DeepSpeed steps, and each parameter in it: (offset there, start, count).
         self._blocks: dict[torch.Tensor, dict[torch.Tensor, tuple[int, int, int]]] = {}
         self._flats: dict[torch.Tensor, torch.Tensor] = {}
-        for parameter in trained if self._stage else ():
-            self._flats[parameter], *place = self._locate(parameter)
-            self._blocks.setdefault(self._flats[parameter], {})[parameter] = tuple(place)  # type: ignore[assignment]
+        if self._stage:
+            for parameter in trained:
+                flat, offset, start, count = self._locate(parameter)
+                self._flats[parameter] = flat
+                self._blocks.setdefault(flat, {})[parameter] = (offset, start, count)
 
     @property
     def blocks(self) -> int:
+        """How many flat tensors DeepSpeed steps on this rank."""
         return len(self._blocks)
 
     def _locate(self, parameter: Any) -> tuple[torch.Tensor, int, int, int]:
+        """Return the flat tensor with this rank's range, its offset there, its start in `parameter`, and its length."""
         if self._stage == 3:
             block, offset, _ = self._optimizer.grad_position[self._optimizer.get_param_id(parameter)]
             return self._optimizer.fp32_partitioned_groups_flat[block], offset, *self._range_at_stage_3(parameter)
         (flat,) = self._optimizer.single_partition_of_fp32_groups
         if (mapping := parameter._hp_mapping) is None:
             return flat, 0, 0, 0
-        there, here = mapping.hp_fragment_address, mapping.lp_fragment_address
+        there = mapping.hp_fragment_address
+        here = mapping.lp_fragment_address
         return flat, int(there.start), int(here.start), int(here.numel)
 
     def _range_at_stage_3(self, parameter: Any) -> tuple[int, int]:
@@ -103,7 +122,8 @@ class Zero:
             working = parameter.ds_tensor[:count] if self._stage == 3 else shard.of(parameter.detach())
             if not torch.equal(working.to(shard.tensor).nan_to_num(), shard.tensor.nan_to_num()):
                 raise ResumableError(
-                    "Under this zero_optimization, DeepSpeed lays out its weights in an unknown way.",
+                    "Under this zero_optimization, DeepSpeed lays out its weights in an unknown way. "
+                    "Remove the config's zero_optimization options other than stage, or use another engine.",
                     kind="deepspeed_layout",
                 )
             return shard
@@ -113,9 +133,11 @@ class Zero:
         return Shard(parameter.detach().view(-1), 0, self._shapes[parameter])
 
     def is_replicated(self, parameter: torch.Tensor) -> bool:
+        """Return whether every rank holds all of `parameter`."""
         return self._stage < 3 and parameter not in self._flats
 
     def backward(self, loss: torch.Tensor) -> None:
+        """Run DeepSpeed's backward pass."""
         # The user calls the plain model, so that all of it stays in reach. This is what the engine's forward would add.
         if self._stage:
             self._optimizer.clear_backward_seen_flag()
@@ -130,14 +152,17 @@ class Zero:
             step_block(gradients.norm(list(grads.values())), grads)
 
         def ranges(flats: list[Any]) -> None:
-            places = {p: (flat.grad, place) for flat in flats for p, place in self._blocks[flat].items()}
-            grads = {p: grad[offset : offset + count] for p, (grad, (offset, _, count)) in places.items()}
+            grads = {}
+            for flat in flats:
+                for parameter, (offset, _, count) in self._blocks[flat].items():
+                    grads[parameter] = flat.grad[offset : offset + count]
             step_block(float(self._optimizer._global_grad_norm), grads)
 
         self._stand_in.on_step = ranges if self._stage else whole
         self._engine.step()
 
     def spread_weights(self) -> None:
+        """Copy the master weights to every rank's working weights."""
         if self._stage == 3:
             self._optimizer._partition_all_parameters()
             for block in range(len(self._optimizer.fp32_partitioned_groups_flat)):
