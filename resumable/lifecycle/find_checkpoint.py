@@ -87,7 +87,7 @@ def find_origin(claim: Claim, resume: bool | int | str, world: World, goes_back_
     if faults:
         raise agreed(
             DamagedBundle(
-                f"{run} has no sound bundle to resume from: {'; '.join(faults)}. Nothing was changed. "
+                f"{run} has no sound checkpoint to resume from: {'; '.join(faults)}. Nothing was changed. "
                 "Restore the files from a copy, or start again in another folder."
             )
         )
@@ -214,7 +214,7 @@ def _verify_share(folder: Path, world: World) -> tuple[Bundle | None, str]:
         return None, f"{folder} cannot be read: {error}"
     for name, kind in _REQUIRED_INFO.items():
         if not isinstance(checkpoint.manifest.info.get(name), kind):
-            return None, f"{folder} is not a run's bundle: it has no {name}"
+            return None, f"{folder} is not a run's checkpoint: it has no {name}"
     return checkpoint, ""
 
 

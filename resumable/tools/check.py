@@ -177,7 +177,7 @@ def _exact(reference: Trace, save_steps: list[int]) -> Verdict:
 
 def _not_exact(mismatch: Mismatch, deterministic: bool) -> Verdict:
     if deterministic:
-        finding = "a resumed run differs, so there is state that no bundle holds"
+        finding = "a resumed run differs, so there is state that no checkpoint holds"
         cause = _CAUSES_OF_LOST_STATE[mismatch.stage]
     else:
         finding = "two unbroken runs differ, so the script is not deterministic"

@@ -156,7 +156,7 @@ def _plan_hugging_face_folder(run: RunView, weights: ModelWeights) -> "ExportFol
     tokenizer = _read_tokenizer(run, _checkpoint_id(weights.info), weights.name)
     plan = ExportFolder(layout, tokenizer)
     if not tokenizer:
-        plan.notes.append("The tokenizer is missing, as the loop was left before the run had saved a whole bundle.")
+        plan.notes.append("The tokenizer is missing, as the loop was left before the run had saved a whole checkpoint.")
     return plan
 
 

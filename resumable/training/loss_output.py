@@ -95,7 +95,7 @@ class Output:
 _NO_EXTRAS = Output(Sum(0))  # No metrics, and no predictions.
 
 
-def understand(
+def normalize_loss(
     result: Any, batch: Any, samples: int, rules: LossRules, model: nn.Module | None = None
 ) -> tuple[torch.Tensor, float, Output]:
     """Bring anything that a loss function may return into one form.

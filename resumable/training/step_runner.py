@@ -22,7 +22,7 @@ from resumable.lifecycle.step_result import StepResult
 from resumable.lifecycle.stop_requests import Request
 from resumable.training.grad_scaler_check import refuse_scaled_loss
 from resumable.training.gradient_guard import GradientGuard
-from resumable.training.loss_output import Mean, Number, Sum, understand
+from resumable.training.loss_output import Mean, Number, Sum, normalize_loss
 from resumable.training.loss_rules import FIRST_RULES
 from resumable.training.metrics import Tally, snapshot
 from resumable.training.optimizer_update import Clip, SkipCause, StepNumbers, check_clipping, decide_update
@@ -133,7 +133,7 @@ class StepRunner:
         else:
             samples = [index for request in self.batches.requests if request.counts for index in request.samples]
             batch = None
-        loss, weight, output = understand(result, batch, len(samples), self._setup.loss_rules)
+        loss, weight, output = normalize_loss(result, batch, len(samples), self._setup.loss_rules)
         if self.skip:
             return
         if self._is_first:

@@ -18,7 +18,7 @@ from resumable.distributed.seeding import preserved, seed_all
 from resumable.errors import ResumableError
 from resumable.lifecycle.state.validation_data import ValidationData
 from resumable.training.interrupt_check import InterruptCheck
-from resumable.training.loss_output import scalar, understand
+from resumable.training.loss_output import normalize_loss, scalar
 from resumable.training.metrics import Tally
 from resumable.training.training_setup import TrainingSetup
 from resumable.training.validation import Evaluate, Validation
@@ -98,7 +98,7 @@ class Validator:
         self._seed(*request.position("forward"))
         with self._setup.engine.precision.autocast():
             result = self._validation.loss(model, batch)
-            loss, weight, output = understand(result, batch, samples, self._setup.loss_rules, model)
+            loss, weight, output = normalize_loss(result, batch, samples, self._setup.loss_rules, model)
         if not request.counts:
             return {}
         tally.add(f"{name}/loss", loss, weight, samples)

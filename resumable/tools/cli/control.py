@@ -55,7 +55,7 @@ def _wait_and_report(view: RunView, is_done: Callable[[], bool] = lambda: False)
     status = view.status
     checkpoints = view.bundles
     newest = checkpoints[-1] if checkpoints else "none"
-    report = printable(f"{view.path} is {status}. Its newest bundle: {newest}.")
+    report = printable(f"{view.path} is {status}. Its newest checkpoint: {newest}.")
     if status in ("failed", "interrupted"):
         raise ResumableError(f"{report} `resumable status` shows how it ended.", kind="run_ended_badly")
     print(report)

@@ -64,7 +64,7 @@ def _sections(found: Difference) -> Iterator[tuple[str, list[str]]]:
         yield f"History: they part at step {found.parts_at:,}.", _table_of_pairs(found.values)
 
     if not found.bundle_steps:
-        yield "Tensors: the runs keep no bundles of the same step. `--at last` compares their last ones.", []
+        yield "Tensors: the runs keep no checkpoints of the same step. `--at last` compares their last ones.", []
         return
     first_step, second_step = found.bundle_steps
     steps = f"{first_step:,}" if first_step == second_step else f"{first_step:,} and {second_step:,}"

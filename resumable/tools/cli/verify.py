@@ -34,7 +34,7 @@ def _verify_run(run: Path) -> bool:
         if not is_sound and checkpoint in checkpoints.readable():
             checkpoints_are_sound = False
     if not needed:
-        print("no bundle yet")
+        print("no checkpoint yet")
     history_is_sound = _verify_history(run, saved_step=needed[0].step if needed else 0)
     return checkpoints_are_sound and history_is_sound
 
