@@ -2,7 +2,7 @@
 
 Tensors travel over torch's default process group. Everything that ranks only tell each other, such as metrics,
 requests and errors, travels over a gloo control group. It needs no accelerator, and cannot get in between the
-collectives of a backward pass.
+collectives of a backward pass. Only where gloo could not connect the machines does the default group do both jobs.
 """
 
 import atexit
@@ -29,6 +29,7 @@ class _Groups:
     """Process groups outlive a run, as a script may hold several runs and a group cannot always be made twice."""
 
     default_is_ours = False
+    # None means the default group. Its connections stay open while anything refers to it, so nothing else does.
     control: Any = None
     control_belongs_to: Any = None  # The default group at the time when the control group was made.
 
@@ -55,7 +56,8 @@ class World:
         self.size = dist.get_world_size() if dist.is_initialized() else 1
         self.backend = str(dist.get_backend()) if self.size > 1 else None
         self._wire = torch.device("cpu") if "gloo" in (self.backend or "gloo") else self.device
-        self._control = _control_group(self._wire) if self.size > 1 else None
+        if self.size > 1:
+            _make_control_group(self._wire, timeout)
 
     def ensure_group(self) -> None:
         """Make a process group even for one process, for libraries that need one."""
@@ -66,7 +68,6 @@ class World:
 
     def leave(self) -> None:
         """Close the connections, which also wakes the ranks that wait for this one."""
-        self._control = None  # A group's connections stay open while anything refers to it.
         _leave()
 
     def peak_gb(self) -> float:
@@ -79,21 +80,22 @@ class World:
         """Give every rank every rank's `value`."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value, group=self._control)
+            dist.all_gather_object(values, value, group=_Groups.control)
         return values
 
     def collect(self, value: T) -> list[T]:
         """Give rank 0 every rank's `value`. What the others get back means nothing."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
-            dist.gather_object(value, values if self.rank == 0 else None, dst=0, group=self._control)
+            dist.gather_object(value, values if self.rank == 0 else None, dst=0, group=_Groups.control)
         return values
 
     def gather_numbers(self, numbers: list[float]) -> NDArray[np.float64]:
         """Give every rank a row of `numbers` from each rank, in one collective. The rows must be equally long."""
-        rows = torch.empty(self.size, len(numbers), dtype=torch.float64, device="cpu")
-        dist.all_gather(list(rows), torch.tensor(numbers, dtype=torch.float64, device="cpu"), group=self._control)
-        return rows.numpy()
+        device = self._wire if _Groups.control is None else "cpu"
+        rows = torch.empty(self.size, len(numbers), dtype=torch.float64, device=device)
+        dist.all_gather(list(rows), torch.tensor(numbers, dtype=torch.float64, device=device), group=_Groups.control)
+        return rows.cpu().numpy()
 
     def share(self, number: float) -> list[float]:
         """Give every rank every rank's `number`."""
@@ -173,19 +175,28 @@ def _own_default_group() -> None:
 
 def _leave() -> None:
     if _Groups.default_is_ours and dist.is_initialized():
+        # First, to wake the ranks that wait in it. Ending an NCCL group can wait for those very ranks.
+        if _Groups.control is not None:
+            dist.destroy_process_group(_Groups.control)
         _Groups.control = None
         _Groups.control_belongs_to = None
         dist.destroy_process_group()
     _Groups.default_is_ours = False
 
 
-def _control_group(wire: torch.device) -> Any:
+def _make_control_group(wire: torch.device, timeout: float) -> None:
     default: Any = dist.group.WORLD
-    if _Groups.control_belongs_to is not default:
-        # As patient as the default group, whose timeout may be the user's own.
-        _Groups.control = dist.new_group(backend="gloo", timeout=default._get_backend(wire).options._timeout)
-        _Groups.control_belongs_to = default
-    return _Groups.control
+    if _Groups.control_belongs_to is default:
+        return
+    _Groups.control = None
+    hosts: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(hosts, rendezvous.this_host())
+    if rendezvous.gloo_can_connect(hosts):
+        # As patient as the default group, whose timeout may be the user's own. Some backends do not tell theirs.
+        options = getattr(default._get_backend(wire), "options", None)
+        patience = options._timeout if options else timedelta(seconds=timeout)
+        _Groups.control = dist.new_group(backend="gloo", timeout=patience)
+    _Groups.control_belongs_to = default
 
 
 def _pick_device(wanted: str | torch.device | None) -> torch.device:

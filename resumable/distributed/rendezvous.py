@@ -2,9 +2,12 @@
 
 import os
 import platform
+import socket
 import time
 import uuid
+from collections.abc import Sequence
 from datetime import timedelta
+from typing import NamedTuple
 
 import torch.distributed as dist
 
@@ -81,3 +84,33 @@ def _hand_out_prefix(store: dist.Store, size: int, timeout: timedelta) -> str:
             answered.add(name)
         time.sleep(_POLL_SECONDS)
     return prefix
+
+
+class Host(NamedTuple):
+    """A rank's machine.
+
+    Args:
+        name: Its host name.
+        is_reachable: Whether gloo would listen there on an address that other machines can use.
+    """
+
+    name: str
+    is_reachable: bool
+
+
+def this_host() -> Host:
+    """Describe this machine. Gloo listens on the interface that it is told, or else on the host name's address."""
+    name = socket.gethostname()
+    if os.environ.get("GLOO_SOCKET_IFNAME"):
+        return Host(name, is_reachable=True)
+    try:
+        # Debian and Ubuntu map the host name to 127.0.1.1.
+        return Host(name, is_reachable=not socket.gethostbyname(name).startswith("127."))
+    except OSError:
+        return Host(name, is_reachable=False)
+
+
+def gloo_can_connect(hosts: Sequence[Host]) -> bool:
+    """Whether a gloo group can be made of ranks on these `hosts`. NCCL finds its own way, so it may work without."""
+    is_one_machine = len({host.name for host in hosts}) == 1
+    return is_one_machine or all(host.is_reachable for host in hosts)

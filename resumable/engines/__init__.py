@@ -7,7 +7,9 @@ rank holds a whole copy of the model. If each rank holds a range of each paramet
 instead, and write `_shard`, `_backward`, `_reduce` and `_norms_of_all_shards`.
 2. Give it a constructor that takes `(world, precision, options)`.
 3. Add its options class to `options.py`, to `EngineOptions` there, and to `resumable/__init__.pyi`.
-4. Register it in `_ENGINES` below.
+4. Register it in `_ENGINES` below, and name it in the docstring of `Run`.
+
+An engine that differs little from another can subclass that one, and its options class too.
 """
 
 import importlib
@@ -53,7 +55,9 @@ def make_engine(choice: str | EngineOptions, world: World, precision: Precision)
         world: The ranks of this run.
         precision: The run's mixed precision.
     """
-    for name, (options_class, module, class_name) in _ENGINES.items():
+    # One engine's options may be a subclass of another's, so an engine with the very class comes first.
+    for name in sorted(_ENGINES, key=lambda name: _ENGINES[name][0] is not type(choice)):
+        options_class, module, class_name = _ENGINES[name]
         if choice == name or isinstance(choice, options_class):
             engine_class = getattr(importlib.import_module(module), class_name)
             options = options_class() if choice == name else choice

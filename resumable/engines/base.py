@@ -127,8 +127,11 @@ class Engine(StateProvider, ABC):
         return State(counters={"precision": self.precision.state_dict()})
 
     def restore(self, checkpoint: Bundle, changed: Set[str]) -> None:
-        """Load the loss scale from `checkpoint`, whatever has `changed`. It is called after `models` is restored."""
+        """Load the loss scale from `checkpoint`, whatever has `changed`."""
         self.precision.load_state_dict(checkpoint.load("run").get("precision", {}))
+
+    def after_restore(self) -> None:
+        """Bring each rank's working copy of the weights up to date."""
         self.spread_weights()
 
     def after_update(self, earlier_updates: int) -> None:
@@ -214,6 +217,13 @@ class Engine(StateProvider, ABC):
         """Add weight x gradient for these optimizers' parameters. A weight of 0 adds nothing, whatever the loss.
 
         `last` promises that this rank's next call is `update`, so communication may start.
+        """
+
+    def catch_up(self) -> None:
+        """Start all the communication that another rank may have started in a `last` backward.
+
+        It is called before the ranks meet for an update. A GPU that waits for a peer can block its own process, which
+        would then never come to the meeting.
         """
 
     def update(self, update: Update, decide: Decide) -> list[Optimizer]:

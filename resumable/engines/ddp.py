@@ -70,8 +70,7 @@ class DDPEngine(Engine):
             if not each.unit:
                 self._begin_accumulating(each)
             factor = each.admit(weight, heaviest, self.precision.scale)
-        # Early buckets would interleave with the loss's own collectives, or another optimizer's, in no fixed order.
-        if last and not self._equal_shares and len(self._gradients) == 1:
+        if last and self._sends_early:
             gradients[0].expect_last_backward()
         require_gradient(loss)
         parameters = [parameter for each in gradients for parameter in each.parameters]
@@ -83,6 +82,17 @@ class DDPEngine(Engine):
             scale_loss(loss, factor).backward(inputs=None if is_for_all_optimizers else parameters)
         for each in gradients:
             each.after_backward()
+
+    def catch_up(self) -> None:
+        """Send the buckets that other ranks may have sent during their backward pass."""
+        if self._sends_early:
+            (gradients,) = self._gradients.values()
+            gradients.send_early_buckets()
+
+    @property
+    def _sends_early(self) -> bool:
+        # Early buckets would interleave with the loss's own collectives, or another optimizer's, in no fixed order.
+        return not self._equal_shares and len(self._gradients) == 1
 
     def _begin_accumulating(self, gradients: Gradients) -> None:
         """Before an update's first backward, find the trainable parameters and check that none is shared."""

@@ -77,6 +77,9 @@ class Gradients:
     def expect_last_backward(self) -> None:
         """There is nothing to start early on one rank."""
 
+    def send_early_buckets(self) -> None:
+        """There is nothing to send on one rank."""
+
     def close(self) -> None:
         """Free everything, when training ends."""
         self.clear()

@@ -48,6 +48,15 @@ class SharedGradients(BucketedGradients):
         if self._may_send_early:
             self._unfilled = [set(bucket.parameters) for bucket in self._buckets]
 
+    def send_early_buckets(self) -> None:
+        """Send each bucket that may leave during the last backward and has not, as on an idle rank."""
+        if not self._may_send_early:
+            return
+        if not self.unit:
+            self.refresh()
+        while len(self._sent) < len(self._buckets) - 1:
+            self._send(self.unit, [])
+
     def _on_gradient(self, bucket: int, parameter: nn.Parameter) -> None:
         if self._unfilled is None:
             return

@@ -104,6 +104,8 @@ class Lifecycle:
                 self.progress = self.world.together(lambda: saved_progress(checkpoint))
             stack.push(lambda kind, error, trace: self._close(error))
             stack.enter_context(self.cleanup)
+            # Other ranks hear of a failure first, as the client's cleanup may be slow, or may itself fail.
+            stack.push(lambda kind, error, trace: self._close(error) if ending.is_failure(error) else None)
             self.launch.listener.signals.act_at_once()  # Until the first step has been taken, there is nothing to save.
             self._entered = stack.pop_all()
         return self
@@ -125,7 +127,7 @@ class Lifecycle:
     # Starting.
 
     def register(self, name: str, provider: StateProvider) -> None:
-        """Make `provider` part of the run's state, under a `name` of its own. They are restored in this order."""
+        """Make `provider` part of the run's state, in place of any of this `name`. They are restored in this order."""
         self._state.register(name, provider)
 
     def begin(
@@ -254,7 +256,7 @@ class Lifecycle:
         self.progress.advance(record)
         self.phase = Phase.BETWEEN_STEPS
         self.owes_validation = result.owes_validation
-        self._was_stopped = False
+        self._was_stopped = STOP in self._requests  # Already now, in case a failing validation leads to a save.
         self._last_skip = result.skip
         self._policy.note_step(self.progress.step)
 
@@ -418,6 +420,8 @@ class Lifecycle:
         return to_raise
 
     def _close(self, error: BaseException | None) -> None:
+        if self.phase is Phase.CLOSED:
+            return
         if ending.is_failure(error):
             assert error
             if (to_raise := self.handle_failure(error)) is not error:

@@ -27,8 +27,7 @@ class RunState:
         self._providers: dict[str, StateProvider] = {}
 
     def register(self, name: str, provider: StateProvider) -> None:
-        """Add a `provider` under a `name` that no other has."""
-        assert name not in self._providers, name
+        """Add a `provider`. It replaces one of the same `name`, as a script may try again after a refusal."""
         self._providers[name] = provider
 
     def settings(self) -> Settings:
@@ -67,6 +66,8 @@ class RunState:
         """Put every provider back as in `checkpoint`, apart from the `changed` settings. Every rank calls it."""
         for provider in self._providers.values():
             self._world.together(functools.partial(provider.restore, checkpoint, changed))
+        for provider in self._providers.values():
+            provider.after_restore()
         return self._world.together(lambda: saved_progress(checkpoint))
 
     def capture(self, progress: Progress, allows_own_copies: bool) -> dict[str, Any]:

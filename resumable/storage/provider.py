@@ -71,12 +71,16 @@ class StateProvider(Protocol):
         return {}
 
     def restore(self, checkpoint: Bundle, changed: Set[str]) -> None:
-        """Put the saved state back in place. Every rank calls it.
+        """Put the saved state back in place. Every rank calls it, and it must not wait for another.
 
         Args:
             checkpoint: The verified checkpoint.
             changed: The settings that differ on purpose, whose present values stay.
         """
+        return
+
+    def after_restore(self) -> None:
+        """Do what needs the other ranks, once all of them have restored all their state."""
         return
 
     def capture(self) -> State:

@@ -336,6 +336,8 @@ class StepRunner:
 
     def _meet_for_update(self) -> None:
         self._busy_seconds = self._busy_seconds or time.perf_counter() - self._began  # From here on, ranks may wait.
+        if self._uniform:
+            self._engine.catch_up()
         self._meet(f"step.update() of {' and '.join(schedule.name for schedule in self._done)}")
 
     def _meet(self, occasion: str, more_terms: Terms | None = None) -> None:

@@ -162,3 +162,21 @@ def test_only_the_top_level_config_file_is_free_to_change(tmp_path):
     with raises(rs.SettingsChanged, "config.model.config"):
         toy.train(tmp_path, run={"config": {"config": "a.yaml", "model": {"config": "tanh.yaml"}}}, max_steps=2)
     toy.train(tmp_path, run={"config": {"config": "b.yaml", "model": {"config": "relu.yaml"}}}, max_steps=2)
+
+
+def test_a_script_may_try_again_after_a_refusal(tmp_path):
+    def script(path, batch_sizes, epochs):
+        with toy.open_run(path) as run:
+            model, _ = run.prepare(toy.Net(), toy.adamw)
+            for batch_size in batch_sizes[:-1]:
+                with raises(rs.SettingsChanged, "batch_size"):
+                    run.steps(toy.loader(batch_size=batch_size), epochs=epochs)
+            for step in run.steps(toy.loader(batch_size=batch_sizes[-1]), epochs=epochs):
+                for batch in step:
+                    step.backward(toy.loss(model, batch))
+                step.update()
+
+    script(tmp_path / "whole", [4], epochs=2)
+    script(tmp_path / "cut", [4], epochs=1)
+    script(tmp_path / "cut", [2, 4], epochs=2)
+    assert toy.outcome(tmp_path / "whole") == toy.outcome(tmp_path / "cut")

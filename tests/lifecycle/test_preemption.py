@@ -311,3 +311,21 @@ def test_the_save_and_stop_commands(tmp_path):
     assert len(rs.read(tmp_path).bundles) == 2
     refusal = command("stop")
     assert refusal.returncode == 1 and shows(refusal.stderr, tmp_path, "preempted"), refusal
+
+
+def test_a_stop_is_kept_when_the_validation_after_it_fails(tmp_path):
+    def script(path, fails):
+        def loss(model, batch):
+            if fails and not model.training:
+                raise OSError("a passing fault")
+            return toy.loss(model, batch)
+
+        toy.train(path, loss=loss, validate_every=3, before=lambda run: run.progress.step == 2 and run.stop())
+
+    script(tmp_path / "whole", fails=False)
+    with pytest.raises(OSError, match="a passing fault"):
+        script(tmp_path / "cut", fails=True)
+    assert rs.read(tmp_path / "cut").bundles == ["step-00000003-start-1"]
+    script(tmp_path / "cut", fails=False)
+    assert rs.read(tmp_path / "cut").progress.step == 3
+    assert toy.outcome(tmp_path / "whole") == toy.outcome(tmp_path / "cut")

@@ -1,6 +1,7 @@
 """The file formats that `rs.Shards` reads: tar files and JSON Lines manifests.
 
-To add a format, write a subclass of `ShardFormat`, and put it in `FORMATS` before `JsonLines`.
+To add a format, write a subclass of `ShardFormat`, and put it in `FORMATS` before `JsonLines`. Name it in the
+docstring of `Shards`. The index keeps each shard's count of records, so delete .resumable-index after changing `read`.
 """
 
 import itertools
@@ -41,7 +42,7 @@ class ShardFormat(ABC):
 
     @abstractmethod
     def read(self, path: Path, span: range | None) -> Iterator[Record]:
-        """Yield the records of one shard, in the same order every time.
+        """Yield the records of one shard, which are dicts such as {"text": line}, in the same order every time.
 
         Args:
             path: The file.
