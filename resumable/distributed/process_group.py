@@ -93,8 +93,10 @@ class World:
     def gather_numbers(self, numbers: list[float]) -> NDArray[np.float64]:
         """Give every rank a row of `numbers` from each rank, in one collective. The rows must be equally long."""
         device = self._wire if _Groups.control is None else "cpu"
-        rows = torch.empty(self.size, len(numbers), dtype=torch.float64, device=device)
-        dist.all_gather(list(rows), torch.tensor(numbers, dtype=torch.float64, device=device), group=_Groups.control)
+        copies = torch.from_numpy(np.tile(np.array(numbers, dtype=np.float64), (self.size, 1))).to(device)
+        rows = torch.empty_like(copies)
+        # This takes one round, where gloo's all_gather passes the rows around a ring.
+        dist.all_to_all_single(rows, copies, group=_Groups.control)
         return rows.cpu().numpy()
 
     def share(self, number: float) -> list[float]:

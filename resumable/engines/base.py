@@ -219,11 +219,11 @@ class Engine(StateProvider, ABC):
         `last` promises that this rank's next call is `update`, so communication may start.
         """
 
-    def catch_up(self) -> None:
-        """Start all the communication that another rank may have started in a `last` backward.
+    def start_update(self) -> None:
+        """Start to sum the gradients of a step that has had its `last` backward, without waiting for any rank.
 
-        It is called before the ranks meet for an update. A GPU that waits for a peer can block its own process, which
-        would then never come to the meeting.
+        They then travel while the ranks meet. All that another rank has sent must be answered here, as a GPU that waits
+        for a peer can block its own process, which would then never come to the meeting.
         """
 
     def update(self, update: Update, decide: Decide) -> list[Optimizer]:

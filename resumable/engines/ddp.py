@@ -83,11 +83,11 @@ class DDPEngine(Engine):
         for each in gradients:
             each.after_backward()
 
-    def catch_up(self) -> None:
-        """Send the buckets that other ranks may have sent during their backward pass."""
+    def start_update(self) -> None:
+        """Send all the buckets that did not leave during the backward pass, which on an idle rank is every one."""
         if self._sends_early:
             (gradients,) = self._gradients.values()
-            gradients.send_early_buckets()
+            gradients.start_reducing()
 
     @property
     def _sends_early(self) -> bool:

@@ -77,7 +77,7 @@ class Gradients:
     def expect_last_backward(self) -> None:
         """There is nothing to start early on one rank."""
 
-    def send_early_buckets(self) -> None:
+    def start_reducing(self) -> None:
         """There is nothing to send on one rank."""
 
     def close(self) -> None:

@@ -21,7 +21,7 @@ _MOST_PADDED_RANKS = 64
 
 
 class SharedGradients(BucketedGradients):
-    """On several ranks. A bucket leaves as soon as the step's last backward has filled it, or else at `reduce`."""
+    """On several ranks. A bucket leaves as soon as the step's last backward has filled it, or else at the update."""
 
     def __init__(self, optimizer: Optimizer, sparse: set[torch.Tensor], world: World, wire: torch.dtype | None) -> None:
         super().__init__(optimizer, sparse, world)
@@ -48,14 +48,13 @@ class SharedGradients(BucketedGradients):
         if self._may_send_early:
             self._unfilled = [set(bucket.parameters) for bucket in self._buckets]
 
-    def send_early_buckets(self) -> None:
-        """Send each bucket that may leave during the last backward and has not, as on an idle rank."""
+    def start_reducing(self) -> None:
+        """Send the buckets that have not left yet, without waiting for their sums."""
         if not self._may_send_early:
             return
         if not self.unit:
             self.refresh()
-        while len(self._sent) < len(self._buckets) - 1:
-            self._send(self.unit, [])
+        self._send_remaining(total_weight=1)
 
     def _on_gradient(self, bucket: int, parameter: nn.Parameter) -> None:
         if self._unfilled is None:
@@ -64,7 +63,7 @@ class SharedGradients(BucketedGradients):
         if bucket < len(self._sent):
             self._sent_too_soon = True
         self._unfilled[bucket].discard(parameter)
-        # Buckets leave in order. The last one carries the flags, and so waits for `reduce`.
+        # Buckets leave in order. The last one carries the flags, and so waits for the backward pass to end.
         while len(self._sent) < len(self._buckets) - 1 and not self._unfilled[len(self._sent)]:
             self._send(self.unit, [])
 
@@ -73,18 +72,23 @@ class SharedGradients(BucketedGradients):
         sent = flat.to(self._wire_dtype) if self._wire_dtype and flat.is_floating_point() else flat
         self._sent.append((dist.all_reduce(sent, async_op=True), sent))
 
-    def reduce(self) -> float:
-        """Send the remaining buckets, wait for all the sums, and return their 2-norm."""
-        if not self._buckets:
-            return 0.0
+    def _send_remaining(self, total_weight: float) -> None:
+        if len(self._sent) == len(self._buckets):
+            return
         self._refuse_direct_backward()
-        total_weight: float = 1
-        if self._wire_dtype == torch.float16:
-            total_weight = sum(self._world.share(self._weight)) or 1
         used = [parameter.grad is not None for parameter in self.parameters]
         flags = np.concatenate([used, [self._sent_too_soon], np.zeros(self._padding)], dtype=np.float32)
         while len(self._sent) < len(self._buckets):
             self._send(self.unit / total_weight, flags)
+
+    def reduce(self) -> float:
+        """Send the remaining buckets, wait for all the sums, and return their 2-norm."""
+        if not self._buckets:
+            return 0.0
+        total_weight: float = 1
+        if self._wire_dtype == torch.float16:
+            total_weight = sum(self._world.share(self._weight)) or 1
+        self._send_remaining(total_weight)
         for bucket, (work, sent) in zip(self._buckets, self._sent, strict=True):
             work.wait()
             if sent is not bucket.flat:

@@ -251,7 +251,8 @@ class Run:
 
         for step in self.steps(train, validation=validation, uniform=True, **options):
             backward(step)
-            step.update(clip_norm=clip_norm, norm_type=norm_type, closure=functools.partial(backward, step))
+            closure = functools.partial(backward, step)
+            step.update(clip_norm=clip_norm, norm_type=norm_type, closure=closure, ends_step=True)
         return trained
 
     def prepare(

@@ -84,6 +84,7 @@ class Step:
         clip_norm: float | None = None,
         norm_type: float = 2,
         closure: Callable[[], None] | None = None,
+        ends_step: bool = False,
     ) -> bool:
         """Apply the gradient of the whole step, over all ranks. Call it on every rank, after `for batch in step`.
 
@@ -92,11 +93,13 @@ class Step:
             clip_norm: The largest norm that the gradient may have, or None for no clipping.
             norm_type: Which norm, from 1 up to `math.inf`.
             closure: A function that repeats the step's backward calls, for an optimizer such as LBFGS.
+            ends_step: Promises that nothing follows in this step, which spares the ranks one collective. A later
+                `log` is refused, and a later request to save or stop acts only in the next step.
 
         Returns:
             False if the step is skipped, or if its losses have no weight.
         """
-        return self._runner.update(optimizer, clip_norm, norm_type, closure)
+        return self._runner.update(optimizer, clip_norm, norm_type, closure, ends_step)
 
     def log(self, name: str, value: Number | Mean | Sum) -> None:
         """Record a metric of this step.

@@ -73,6 +73,8 @@ class StepRunner:
         self._done: list[Schedule] = []  # Those whose update has been called.
         self._stepped: list[Schedule] = []  # Those whose optimizer has then taken a step.
         self._is_abandoned = False
+        self._ends_with_update = False  # By the script's promise, so that the ranks need not meet again.
+        self._is_closed = False
 
         # What this rank has seen, and what all ranks have told each other.
         self._tally = Tally()
@@ -155,7 +157,12 @@ class StepRunner:
         self._guard.watch()
 
     def update(
-        self, optimizer: Optimizer | None, clip_norm: float | None, norm_type: float, closure: Callable[[], None] | None
+        self,
+        optimizer: Optimizer | None,
+        clip_norm: float | None,
+        norm_type: float,
+        closure: Callable[[], None] | None,
+        ends_step: bool,
     ) -> bool:
         """Apply the step's gradient, and return whether an optimizer has taken a step."""
         self._check_update_is_in_place()
@@ -165,6 +172,8 @@ class StepRunner:
         self._guard.check()
         schedules = self._choose(optimizer)
         self._done += schedules
+        # An update that follows a skipped one has no meeting of its own.
+        self._ends_with_update = ends_step and self.is_complete and not self.skip
 
         stepped: list[Schedule] = []
         if not self.skip:
@@ -172,6 +181,7 @@ class StepRunner:
             with contextlib.suppress(_NotFinite):
                 stepped = self._apply(schedules, Clip(limit, norm_type) if limit else None, closure)
         self._stepped += stepped
+        self._is_closed = ends_step
         for schedule in schedules:
             self._pending.pop(schedule, None)
             self._engine.clear(schedule.optimizer)
@@ -183,6 +193,11 @@ class StepRunner:
 
     def log(self, name: str, value: Number | Mean | Sum) -> None:
         """Add `value` to the metric `train/name`."""
+        if self._is_closed:
+            raise ResumableError(
+                f"step.log({name!r}) was called after step.update(ends_step=True). Log first, or leave out ends_step.",
+                kind="step_has_ended",
+            )
         # Outside the batches every rank logs the same, which would count once for each of them.
         is_echo = self._engine.is_rank_independent and not self._request and self._setup.world.rank > 0
         if not (self.is_filler or is_echo):
@@ -195,7 +210,8 @@ class StepRunner:
         schedules = self._setup.schedules
         for schedule in schedules:
             schedule.refuse_extra_step()
-        self._meet("the end of the step", {(schedule.name, "pending"): [1.0] for schedule in self._pending})
+        if not self._ends_with_update:
+            self._meet("the end of the step", {(schedule.name, "pending"): [1.0] for schedule in self._pending})
         if not (self._uniform and self._done):  # A forward pass may have followed the update.
             self._engine.settle()
         if not self._done and any(part == "pending" for _, part in self._totals):
@@ -337,8 +353,9 @@ class StepRunner:
     def _meet_for_update(self) -> None:
         self._busy_seconds = self._busy_seconds or time.perf_counter() - self._began  # From here on, ranks may wait.
         if self._uniform:
-            self._engine.catch_up()
-        self._meet(f"step.update() of {' and '.join(schedule.name for schedule in self._done)}")
+            self._engine.start_update()
+        call = "step.update(ends_step=True)" if self._ends_with_update else "step.update()"
+        self._meet(f"{call} of {' and '.join(schedule.name for schedule in self._done)}")
 
     def _meet(self, occasion: str, more_terms: Terms | None = None) -> None:
         """Add up the metrics so far over the ranks, and pool their requests."""

@@ -12,6 +12,7 @@ from resumable.distributed.metric_reduction import MetricReducer
 from resumable.distributed.rendezvous import Host
 from tests.support import toy
 from tests.support.constants import set_constant, several_buckets
+from tests.support.errors import all_fail, raises
 from tests.support.ranks import on_ranks, rank, wait_until
 
 
@@ -92,3 +93,54 @@ def fail_in_the_second_run(path):
 @pytest.mark.slow
 def test_an_earlier_run_keeps_no_rank_from_hearing_of_a_failure(tmp_path):
     assert on_ranks(2, fail_in_the_second_run, tmp_path) == [1, 1]
+
+
+def count_meetings(path):
+    meetings = []
+    meet = MetricReducer.meet
+
+    def counting(reducer, occasion, step, *arguments, **options):
+        meetings.append(step)
+        return meet(reducer, occasion, step, *arguments, **options)
+
+    set_constant(MetricReducer, "meet", counting)
+    toy.train(path, max_steps=3, valid=None)
+    return meetings
+
+
+@pytest.mark.slow
+def test_the_ranks_meet_once_in_each_step_of_fit(tmp_path):
+    assert on_ranks(2, count_meetings, tmp_path) == [[1, 2, 3]] * 2
+
+
+def uniform_loop(path, end_of_step):
+    with toy.open_run(path) as run:
+        model, _ = run.prepare(toy.Net(), toy.adamw)
+        for step in run.steps(toy.loader(), uniform=True, max_steps=3):
+            for batch in step:
+                step.backward(toy.loss(model, batch))
+            end_of_step(step)
+
+
+def test_logging_after_the_promised_end_of_a_step_is_refused(tmp_path):
+    def end_of_step(step):
+        step.update(ends_step=True)
+        step.log("late", 1.0)
+
+    with raises("step_has_ended", "late", "ends_step"):
+        uniform_loop(tmp_path, end_of_step)
+
+
+def one_rank_promises(step):
+    step.update(ends_step=rank() == 0)
+
+
+def one_rank_updates(step):
+    if rank() == 0:
+        step.update(ends_step=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("end_of_step", [one_rank_promises, one_rank_updates])
+def test_ranks_that_end_a_step_differently_get_an_error(tmp_path, end_of_step):
+    all_fail(2, ["ranks_out_of_sync", "ends_step=True"], uniform_loop, tmp_path, end_of_step, timeout=30)
