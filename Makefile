@@ -13,9 +13,10 @@ demo: .venv/has-library
 
 test: lint
 	$(PYTEST) --numprocesses $(WORKERS)
+	$(PYTEST) --numprocesses $(WORKERS) --device sim
 
 quick: lint
-	$(PYTEST) --numprocesses auto --maxprocesses $(WORKERS) -m "not slow and not gpu"
+	$(PYTEST) --numprocesses auto --maxprocesses $(WORKERS) -m "not slow"
 
 soak: .venv/has-tools
 	$(PYTEST) --numprocesses $(WORKERS) --exhaustive -m exhaustive

@@ -1,4 +1,5 @@
 import gc
+import importlib
 import os
 
 import hypothesis
@@ -19,25 +20,53 @@ os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SIL
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 
+# The devices that a test with this marker runs on. A test with none of them runs on the CPU.
+DEVICES_BY_MARKER = {
+    "gpu": ["cuda"],
+    "simulated": ["sim"],
+    "accelerator": ["sim", "cuda"],
+    "device": ["cpu", "sim", "cuda"],
+}
+
 
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="also run the cases that are left to `make soak`")
+    parser.addoption("--device", choices=["cpu", "sim", "cuda"], default="cpu", help="run this device's tests on it")
+
+
+def pytest_configure(config):
+    device = config.getoption("device")
+    if device == "cuda" and not torch.cuda.device_count():
+        raise pytest.UsageError("--device cuda needs a CUDA GPU, but torch finds none. Try --device sim.")
+    os.environ["TEST_DEVICE"] = device
+    # It reads the variable, so it cannot be imported earlier.
+    importlib.import_module("tests.support.devices")
 
 
 def pytest_collection_modifyitems(config, items):
-    left_out = [] if config.getoption("exhaustive") else [item for item in items if is_marked(item, "exhaustive")]
-    config.hook.pytest_deselected(items=left_out)
+    config.hook.pytest_deselected(items=[item for item in items if not is_selected(item, config)])
     # With the slow tests first, no worker is left alone with a long one at the end.
-    items[:] = sorted((item for item in items if item not in left_out), key=lambda item: not is_marked(item, "slow"))
+    items[:] = sorted(
+        (item for item in items if is_selected(item, config)), key=lambda item: not is_marked(item, "slow")
+    )
+
+
+def is_selected(item, config):
+    if is_marked(item, "exhaustive") and not config.getoption("exhaustive"):
+        return False
+    return config.getoption("device") in devices_of(item)
+
+
+def devices_of(item):
+    """The narrowest marker counts, so a test may have fewer devices than its file."""
+    for marker, devices in DEVICES_BY_MARKER.items():
+        if is_marked(item, marker):
+            return devices
+    return ["cpu"]
 
 
 def is_marked(item, name):
     return item.get_closest_marker(name) is not None
-
-
-def pytest_runtest_setup(item):
-    if is_marked(item, "gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA GPU")
 
 
 def pytest_collection_finish():

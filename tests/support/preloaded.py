@@ -6,6 +6,7 @@ import importlib
 import torch
 
 import resumable as rs
+from tests.support.devices import DEVICE
 
 _LIBRARIES = ["torch._dynamo", "torch._inductor.config", "torch.distributed.fsdp", "hypothesis.strategies", "pytest"]
 _SUPPORT = ["tests.support.errors", "tests.support.launchers", "tests.support.reference", "tests.support.toy"]
@@ -14,7 +15,8 @@ for name in _LIBRARIES + _SUPPORT:
     importlib.import_module(name)
 for name in rs.__all__:
     getattr(rs, name)
-if not torch.cuda.is_available():  # Importing DeepSpeed starts CUDA, after which a process cannot be forked.
+# Importing DeepSpeed starts CUDA, after which a process cannot be forked.
+if DEVICE == "cpu" and not torch.cuda.is_available():
     # It imports the other two at its first use, which would take seconds on every rank.
     for name in "deepspeed", "torch._inductor.compile_fx", "torch.utils.cpp_extension":
         importlib.import_module(name)

@@ -14,6 +14,7 @@ from torch import nn
 
 import resumable as rs
 from samplers import DistributedDynamicBatchSampler, StatefulDistributedSampler
+from tests.support.devices import DEVICE
 from tests.support.ranks import rank
 
 OWN_PREEMPTION = "run.preempt() was called"  # The cause, as the ledger stores it.
@@ -81,7 +82,7 @@ def adamw(model, lr=0.02):
 def open_run(path, **options):
     # A scale that soon overflows and soon grows, so that short fp16 runs depend on it.
     scale = rs.LossScale(initial=2.0**17, growth_interval=2)
-    defaults = {"seed": 1, "resume": True, "verbose": False, "device": "cpu", "loss_scale": scale}
+    defaults = {"seed": 1, "resume": True, "verbose": False, "device": DEVICE, "loss_scale": scale}
     return rs.Run(path, **defaults | options)
 
 
