@@ -23,7 +23,7 @@ def measure(setup: Setup) -> Result:
     bare = BareLoop(job, setup.device)
     accelerate = None
     with result.attempt("Accelerate"):
-        loop = AccelerateLoop(job, setup.device_of("Accelerate"))
+        loop = AccelerateLoop(job, setup.device)
         next(loop)  # Starts its loader's workers.
         accelerate = loop
     times: dict[str, list[float]] = {OURS: []}
@@ -70,7 +70,6 @@ def measure(setup: Setup) -> Result:
         f"device, take turns in {rounds} rounds of {steps} steps. A figure is the median of the rounds, with the "
         "lowest and the highest in brackets."
     )
-    result.notes += setup.notes_on("Accelerate")
     _report(times, result)
     return result
 

@@ -20,7 +20,7 @@ from experiments.benchmarks.gpu.results import Goal, Result
 
 ROOT = Path(__file__).parents[3]
 # The benchmarks, and the seconds after which each is ended.
-TIME_LIMITS = {"gpt2": 75, "small": 45, "save": 120, "waits": 45}
+TIME_LIMITS = {"gpt2": 100, "small": 60, "waits": 60, "save": 130}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,13 +32,11 @@ class Options:
         small: Whether to shrink everything, only to see that it runs.
         prepare: The name of a function, as "module:function", that each process calls before anything else. It may
             install a device, and returns the `WaitCounter` for that.
-        on_cpu: The peers that cannot run on the device, out of "Accelerate" and "async_save".
     """
 
     device: str = "cuda"
     small: bool = False
     prepare: str | None = None
-    on_cpu: Sequence[str] = ()
 
     @property
     def times_count(self) -> bool:

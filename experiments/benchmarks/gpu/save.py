@@ -20,9 +20,8 @@ from experiments.benchmarks.gpu.savers import (
 )
 from experiments.benchmarks.gpu.setup import Setup
 
-# Saves after the first. No round beyond the second begins once the benchmark has taken so many seconds.
-MAX_ROUNDS = 5
-ENOUGH_SECONDS = 35
+# For each round, the seconds after which it is no longer begun. The first round is reported apart.
+ROUND_DEADLINES = [math.inf, math.inf, 60, 35, 35, 35]
 # A peer that loses this many seconds more than `async_save`'s best gets no further turn.
 HOPELESS_SECONDS = 0.3
 MAX_WRITING_SECONDS = 40
@@ -42,8 +41,8 @@ class Cost:
 def measure(setup: Setup) -> Result:
     """Let each contender save in turn, first once to warm up and then in rounds."""
     job = gpt2_job(setup.small)
-    result = Result("save", "The time lost to a save", notes=setup.notes_on("async_save"))
-    bare = BareLoop(job, setup.device_of("async_save"))
+    result = Result("save", "The time lost to a save")
+    bare = BareLoop(job, setup.device)
     state_bytes = 3 * sum(parameter.nbytes for parameter in bare.model.parameters())  # With AdamW's two moments.
     result.method = (
         f"The loop of the GPT-2 benchmark saves its weights and AdamW's state, {state_bytes / 1e6:,.1f} MB in all, and "
@@ -71,8 +70,8 @@ def _take_turns(
         savers: dict[str, Saver] = {OURS: ours, **_peers(setup, bare, state_bytes, result)}
 
         began = time.monotonic()
-        for number in range(1 + (1 if setup.small else MAX_ROUNDS)):
-            if number > 2 and time.monotonic() - began > ENOUGH_SECONDS:
+        for number, deadline in enumerate(ROUND_DEADLINES[:2] if setup.small else ROUND_DEADLINES):
+            if time.monotonic() - began > deadline:
                 break
             for name in turn_order(list(savers), number):
                 cost = None

@@ -4,7 +4,7 @@ import contextlib
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
@@ -25,22 +25,12 @@ class Setup:
         small: Whether to shrink everything.
         scratch: A folder on a disk, which is deleted afterwards.
         count_waits: The device's counter, or None for the CPU, which nothing waits for.
-        on_cpu: The names of the peers that cannot run on the device.
     """
 
     device: torch.device
     small: bool
     scratch: Path
     count_waits: WaitCounter | None = None
-    on_cpu: Sequence[str] = ()
-
-    def device_of(self, peer: str) -> torch.device:
-        """Where this `peer` trains."""
-        return torch.device("cpu") if peer in self.on_cpu else self.device
-
-    def notes_on(self, peer: str) -> list[str]:
-        """What a reader must know about where this `peer` has trained."""
-        return [f"{peer} cannot use this device, so it ran on the CPU."] if peer in self.on_cpu else []
 
     def now(self) -> float:
         """Wait until the device has done all its work, and read the clock."""

@@ -21,7 +21,7 @@ def measure(setup: Setup) -> Result:
     peers: dict[str, Iterator[None]] = {}
     for kind, reads_loss in KINDS.items():
         peers[f"bare, {kind}"] = BareLoop(job, setup.device, reads_loss)
-        peers[f"Accelerate, {kind}"] = AccelerateLoop(job, setup.device_of("Accelerate"), reads_loss)
+        peers[f"Accelerate, {kind}"] = AccelerateLoop(job, setup.device, reads_loss)
 
     _, kernels = _time_fit(setup, job, setup.scratch / "warm-up", warm_up, steps=1)
     times: dict[str, list[float]] = {name: [] for name in [OURS, *peers]}
@@ -35,7 +35,7 @@ def measure(setup: Setup) -> Result:
                     seconds = setup.time_steps(peers[name], steps)
             times[name].append(seconds)
 
-    result = Result("small", "A launch-bound small model", figures=times, notes=setup.notes_on("Accelerate"))
+    result = Result("small", "A launch-bound small model", figures=times)
     result.method = (
         f"A perceptron of two layers trains on batches of {job.batch_size} from a `Dataset` class without workers, "
         f"with fused AdamW, clipping and deterministic kernels, in {rounds} rounds of {steps} steps. `run.fit` records "

@@ -24,7 +24,7 @@ def measure(name: str, options: Options, scratch: Path) -> Result:
         raise RuntimeError("torch finds no CUDA GPU. To try the benchmarks without one, pass --device cpu --small.")
     if options.small:
         torch.set_num_threads(1)
-    setup = Setup(torch.device(options.device), options.small, scratch, counter, options.on_cpu)
+    setup = Setup(torch.device(options.device), options.small, scratch, counter)
     return importlib.import_module(f"{__package__}.{name}").measure(setup)
 
 
