@@ -6,7 +6,7 @@ PYTEST := $(BIN)/pytest --dist loadgroup
 WORKERS ?= 4
 INSTALL := install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test quick soak lint bench bench-engines
+.PHONY: demo test quick soak lint bench bench-engines gpu-report
 
 demo: .venv/has-library
 	$(BIN)/python experiments/demo.py
@@ -29,6 +29,10 @@ bench: .venv-bench/has-peers
 
 bench-engines: .venv/has-tools
 	$(BIN)/python -m experiments.benchmarks engines memory
+
+# It must work without a network, so it installs nothing: without .venv, PYTHON needs the dev extra's packages.
+gpu-report:
+	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m tests.gpu_report $(ARGS)
 
 lint: .venv/has-tools
 	$(BIN)/ruff check .
