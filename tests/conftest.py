@@ -1,6 +1,7 @@
 import gc
 import importlib
 import os
+import re
 
 import hypothesis
 import pytest
@@ -27,6 +28,7 @@ DEVICES_BY_MARKER = {
     "accelerator": ["sim", "cuda"],
     "device": ["cpu", "sim", "cuda"],
 }
+NAMES_A_DEVICE = re.compile(rf"mark\.({'|'.join(DEVICES_BY_MARKER)})\b|on_devices\(")
 
 
 def pytest_addoption(parser):
@@ -41,6 +43,14 @@ def pytest_configure(config):
     os.environ["TEST_DEVICE"] = device
     # It reads the variable, so it cannot be imported earlier.
     importlib.import_module("tests.support.devices")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Do not even import the CPU's own tests for another device. A GPU machine may lack the packages that they need."""
+    is_for_cpu_only = collection_path.match("test_*.py") and not NAMES_A_DEVICE.search(collection_path.read_text())
+    if is_for_cpu_only and config.getoption("device") != "cpu":
+        return True
+    return None
 
 
 def pytest_collection_modifyitems(config, items):

@@ -12,7 +12,7 @@ import resumable as rs
 from resumable.distributed.process_group import slots_of
 from resumable.engines.elastic import _Tree
 from tests.support import toy
-from tests.support.cases import exhaustive
+from tests.support.cases import exhaustive, on_devices
 from tests.support.constants import several_buckets
 from tests.support.errors import raises
 from tests.support.ranks import on_ranks
@@ -45,7 +45,9 @@ def elastic(path, precision, micro_batches, stop_at=None):
 
 
 @slow
-@pytest.mark.parametrize(("precision", "micro_batches"), [("fp32", 7), exhaustive("bf16", 3), ("fp16", 5)])
+@pytest.mark.parametrize(
+    ("precision", "micro_batches"), on_devices([("fp32", 7), exhaustive("bf16", 3), ("fp16", 5)], ("bf16", 3))
+)
 def test_elastic_gives_the_same_bits_on_any_ranks(tmp_path, precision, micro_batches):
     on_ranks(1, elastic, tmp_path / "stayed", precision, micro_batches)
     for ranks, stop_at in (3, 2), (1, 4), (2, 7):
@@ -103,7 +105,7 @@ class Caching(toy.Net):
 
     def forward(self, frames):
         if len(frames) > len(self.cache):
-            self.cache = torch.arange(len(frames)) / 10
+            self.cache = torch.arange(len(frames), device=frames.device) / 10
         return super().forward(frames + self.cache[: len(frames), None])
 
 

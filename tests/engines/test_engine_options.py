@@ -7,7 +7,8 @@ from torch import nn
 
 import resumable as rs
 from tests.support import toy
-from tests.support.cases import exhaustive
+from tests.support.cases import exhaustive, on_devices
+from tests.support.devices import DEVICE
 from tests.support.errors import all_fail, raises
 from tests.support.ranks import on_ranks, rank
 from tests.support.reference import values
@@ -21,11 +22,11 @@ def two_models(path, engine, stops=False):
         critic, critic_optimizer = run.prepare(toy.Net(), toy.adamw, name="critic")
         for step in run.steps(toy.loader(), max_steps=5, micro_batches=3):
             for batch in step:
-                fake = generator(torch.randn(4, 2))
+                fake = generator(torch.randn(4, 2, device=DEVICE))
                 step.backward(critic(fake).mean() - critic(batch["frames"]).mean(), critic_optimizer)
             step.update(critic_optimizer)
             for _ in step:
-                score = critic(generator(torch.randn(4, 2))).mean()
+                score = critic(generator(torch.randn(4, 2, device=DEVICE))).mean()
                 step.backward(-score / (step.number != 3), generator_optimizer)
                 step.log("score", score)
             step.update(generator_optimizer)
@@ -34,6 +35,7 @@ def two_models(path, engine, stops=False):
                 run.preempt()
 
 
+@pytest.mark.device
 @slow
 def test_two_optimizers_are_elastic_too(tmp_path):
     for ranks in 1, 3:
@@ -69,9 +71,9 @@ def with_less_precise_traffic(folder, run):
 @pytest.mark.parametrize(
     "run",
     [
-        {"engine": rs.DDP(compress="bf16")},
+        pytest.param({"engine": rs.DDP(compress="bf16")}, marks=pytest.mark.device),
         {"engine": rs.DDP(compress="fp16")},
-        {"engine": rs.FSDP(gather_in_bf16=True), "precision": "bf16"},
+        pytest.param({"engine": rs.FSDP(gather_in_bf16=True), "precision": "bf16"}, marks=pytest.mark.device),
     ],
     ids=["bf16", "fp16", "fsdp"],
 )
@@ -104,7 +106,10 @@ def mixing_ranks(path, engine, precision, whole):
 @slow
 @pytest.mark.parametrize(
     ("engine", "precision"),
-    [(rs.DDP(sync_batch_norm=True), "fp32"), ("ddp", "fp32"), ("fsdp", "fp16"), ("deepspeed", "fp32")],
+    on_devices(
+        [(rs.DDP(sync_batch_norm=True), "fp32"), ("ddp", "fp32"), ("fsdp", "fp16"), ("deepspeed", "fp32")],
+        (rs.DDP(sync_batch_norm=True), "fp32"),
+    ),
 )
 def test_collectives_in_the_pass_give_the_gradient_of_one_large_batch(tmp_path, engine, precision):
     on_ranks(2, mixing_ranks, tmp_path / "two", engine, precision, whole=False)
@@ -153,7 +158,7 @@ def test_optimizers_that_treat_each_element_alone_can_be_sharded(tmp_path, name)
 
 
 @slow
-@pytest.mark.parametrize("name", ["Adafactor", "Muon", "LBFGS"])
+@pytest.mark.parametrize("name", on_devices(["Adafactor", "Muon", "LBFGS"], "Adafactor"))
 def test_other_optimizers_are_refused(tmp_path, name):
     all_fail(1, ["needs_whole_parameters", name], with_optimizer, tmp_path, "fsdp", name)
 

@@ -10,7 +10,8 @@ from torch import nn
 
 import resumable as rs
 from tests.support import toy
-from tests.support.cases import cross, exhaustive
+from tests.support.cases import cross, exhaustive, on_devices
+from tests.support.devices import DEVICE, needs_deepspeed
 from tests.support.ranks import KILLED, attempt, die_at_call, on_ranks, rank
 from tests.support.reference import assert_agrees_with_torch, values
 
@@ -36,7 +37,6 @@ VARIANTS = {
         stage=3, config={"zero_optimization": {"offload_param": {"device": "cpu"}}}, offload=True
     ),
 }
-EVERY = pytest.mark.parametrize("engine", ENGINES)
 
 
 def run_on(engine, **more):
@@ -54,6 +54,8 @@ def conform(folder, engine, precision):
 
 
 def assert_conforms(folder, engine, ranks, precision):
+    if engine.startswith("zero"):
+        needs_deepspeed()
     on_ranks(ranks, conform, folder, engine, precision)
     outcome = toy.outcome(folder / "stopped")
     assert outcome == toy.outcome(folder / "unbroken")
@@ -65,14 +67,20 @@ def assert_conforms(folder, engine, ranks, precision):
 
 PRECISION_BY_RANKS = {1: "bf16", 2: "fp16", 3: "fp32"}
 ALWAYS = [("ddp", 2), ("elastic", 3), ("fsdp", 2), ("fsdp", 3), ("zero0", 1), ("zero1", 2), ("zero2", 3), ("zero3", 2)]
+ON_DEVICES = [(engine, ranks) for engine in ("ddp", "elastic", "fsdp") for ranks in (1, 2)]
+ON_DEVICES += [("zero0", 1), ("zero1", 2), ("zero2", 1), ("zero3", 2)]
 
 
-@pytest.mark.parametrize(("engine", "ranks"), cross(ENGINES, PRECISION_BY_RANKS, always=ALWAYS))
+@pytest.mark.parametrize(
+    ("engine", "ranks"), on_devices(cross(ENGINES, PRECISION_BY_RANKS, always=ALWAYS), *ON_DEVICES)
+)
 def test_exact_resume_and_agreement_with_plain_torch(tmp_path, engine, ranks):
     assert_conforms(tmp_path, engine, ranks, PRECISION_BY_RANKS[ranks])
 
 
-@pytest.mark.parametrize("engine", VARIANTS)
+@pytest.mark.parametrize(
+    "engine", on_devices(VARIANTS, "fsdp, gradients, offload", "fsdp, checkpoints", "zero2, offload")
+)
 def test_variants(tmp_path, engine):
     assert_conforms(tmp_path, engine, 2, "bf16")
 
@@ -87,7 +95,7 @@ def interrupted(path, engine, how=None):
     toy.train(path, run=run_on(engine), before=before, micro_batches=3, save_every=2, epochs=2)
 
 
-@pytest.mark.parametrize("engine", ["elastic", "fsdp", exhaustive("zero2"), "zero3"])
+@pytest.mark.parametrize("engine", on_devices(["elastic", "fsdp", exhaustive("zero2"), "zero3"], "fsdp"))
 def test_sigkill_and_sigterm(tmp_path, engine):
     assert attempt(2, interrupted, tmp_path / "run", engine, "kill")[1] == KILLED
     assert [error.code for error in attempt(2, interrupted, tmp_path / "run", engine, "signal")] == [75, 75]
@@ -98,8 +106,9 @@ def test_sigkill_and_sigterm(tmp_path, engine):
 
 def awkward_steps(path, engine):
     """In fp16: weights from 0 to 100,000; a gradient, and then a loss, not finite on one rank; a step left undone."""
-    weights, slopes = {0: 100_000, 1: 0, 2: 3}, torch.tensor([[1.0], [2.0], [4.0]])
+    weights = {0: 100_000, 1: 0, 2: 3}
     with toy.open_run(path, **run_on(engine, precision="fp16", loss_scale=rs.LossScale(initial=1024))) as run:
+        slopes = torch.tensor([[1.0], [2.0], [4.0]], device=DEVICE)
         model, _ = run.prepare(nn.Linear(1, 1, bias=False), lambda model: torch.optim.SGD(model.parameters(), 0.125))
         for step in run.steps(rs.Loader(range(3), batch_size=1), epochs=5, micro_batches=3, save_every=1, keep_last=5):
             for batch in step:
@@ -112,7 +121,7 @@ def awkward_steps(path, engine):
                 step.update()
 
 
-@EVERY
+@pytest.mark.parametrize("engine", on_devices(ENGINES, "ddp", "elastic", "fsdp"))
 def test_weights_skips_and_continue(tmp_path, engine):
     on_ranks(2, awkward_steps, tmp_path, engine)
     view, gradient = rs.read(tmp_path), (100_000 + 4 * 3) / 100_003
@@ -179,7 +188,9 @@ def from_meta(path, engine):
         return run.validate(model, loss, toy.loader())["valid/loss"]
 
 
-@pytest.mark.parametrize(("engine", "ranks"), [("fsdp, root only", 3), ("zero2", 2), ("zero3", 2)])
+@pytest.mark.parametrize(
+    ("engine", "ranks"), on_devices([("fsdp, root only", 3), ("zero2", 2), ("zero3", 2)], ("fsdp, root only", 3))
+)
 def test_a_model_built_on_meta_starts_alike_everywhere_and_takes_weights_back(tmp_path, engine, ranks):
     score = on_ranks(ranks, from_meta, tmp_path / "sharded", engine)[0]
     from_meta(tmp_path / "whole", "ddp")

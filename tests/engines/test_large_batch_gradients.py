@@ -11,8 +11,9 @@ from torch.utils.checkpoint import checkpoint
 
 import resumable as rs
 from tests.support import reference, toy
-from tests.support.cases import exhaustive
+from tests.support.cases import exhaustive, on_devices, slow
 from tests.support.constants import several_buckets
+from tests.support.devices import DEVICE
 from tests.support.errors import all_fail, raises
 from tests.support.ranks import on_ranks
 from tests.support.reference import values
@@ -35,14 +36,14 @@ def train_plainly(path, batch_size=2, sampler="fixed", **options):
 
 def train_in_buckets(path, bucket_bytes, **options):
     with several_buckets(bucket_bytes):
-        return train_plainly(path, **options)
+        return rs.bundle.digest(dict(train_plainly(path, **options)))
 
 
 def assert_agrees_with_torch(path, model=exact_net):
     reference.assert_agrees_with_torch(path, model, rtol=1e-10, atol=1e-12)
 
 
-@pytest.mark.parametrize("sampler", ["fixed", "dynamic"])
+@pytest.mark.parametrize("sampler", on_devices(["fixed", "dynamic"], "dynamic"))
 @pytest.mark.parametrize(("batch_size", "micro_batches"), [(6, 1), (3, 2), (2, 5)])
 def test_any_split_gives_the_gradient_of_one_large_batch(tmp_path, sampler, batch_size, micro_batches):
     train_plainly(tmp_path, batch_size, sampler, micro_batches=micro_batches, epochs=4)
@@ -50,19 +51,22 @@ def test_any_split_gives_the_gradient_of_one_large_batch(tmp_path, sampler, batc
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("ranks", "micro_batches"), [exhaustive(2, 2), (2, 3), (3, 2), (3, 4)])
+@pytest.mark.parametrize(("ranks", "micro_batches"), on_devices([exhaustive(2, 2), (2, 3), (3, 2), (3, 4)], (2, 3)))
 def test_ranks_give_the_gradient_of_one_large_batch(tmp_path, ranks, micro_batches):
-    weights = on_ranks(ranks, train_in_buckets, tmp_path, 100, micro_batches=micro_batches, epochs=4)
+    digests = on_ranks(ranks, train_in_buckets, tmp_path, 100, micro_batches=micro_batches, epochs=4)
     assert_agrees_with_torch(tmp_path)
-    assert all(toy.same_bits(weights[0], theirs) for theirs in weights)
+    assert len(set(digests)) == 1
     assert any("idle" in note for note in rs.read(tmp_path).starts[0]["notes"]) == (micro_batches < ranks)
 
 
 def summed(model, batch):
     output = in_float64(model, batch)
-    return rs.Output(rs.Sum(output.loss * output.weight), torch.tensor(output.weight), metrics=output.metrics)
+    return rs.Output(
+        rs.Sum(output.loss * output.weight), torch.tensor(output.weight, device=DEVICE), metrics=output.metrics
+    )
 
 
+@pytest.mark.device
 def test_a_summed_loss(tmp_path):
     train_plainly(tmp_path, loss=summed)
     assert_agrees_with_torch(tmp_path)
@@ -75,12 +79,14 @@ def checkpointed_twice(model, batch):
     return in_float64(lambda _: model.head(hidden), batch)
 
 
+@pytest.mark.device
 @pytest.mark.slow
 def test_activation_checkpointing_of_tied_weights(tmp_path):
     on_ranks(2, train_in_buckets, tmp_path, 1, loss=checkpointed_twice)
     assert_agrees_with_torch(tmp_path)
 
 
+@pytest.mark.device
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize("weights", [(1, 100_000, 0), (100_000, 0, 3), (0, 1, 1)])
 def test_weights_from_nothing_to_very_many(tmp_path, precision, weights):
@@ -107,6 +113,7 @@ def test_weights_from_nothing_to_very_many(tmp_path, precision, weights):
     assert rs.read(tmp_path).progress.weight == sum(weights)
 
 
+@pytest.mark.device
 def test_a_step_without_weight_changes_nothing_and_is_no_skip(tmp_path):
     toy.train(tmp_path, loss=lambda model, batch: rs.Output(toy.loss(model, batch).loss * math.nan, 0), max_skips=1)
     progress = rs.read(tmp_path).progress
@@ -126,6 +133,7 @@ def test_fp16_gradients_are_unscaled_before_they_are_clipped(tmp_path):
     assert not toy.same_bits(half, full)
 
 
+@pytest.mark.device
 def test_the_rate_moves_only_on_an_update(tmp_path):
     toy.train(tmp_path, run={"precision": "fp16"})
     skipped, rates = {skip["step"] for skip in rs.read(tmp_path).skips}, values(tmp_path, "train/lr")
@@ -153,8 +161,8 @@ def spoiled(path, how):
     return states, ids
 
 
-@pytest.mark.parametrize("how", ["nan", "inf", "gradient"])
-@pytest.mark.parametrize("ranks", [1, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("how", on_devices(["nan", "inf", "gradient"], "nan", "gradient"))
+@pytest.mark.parametrize("ranks", [1, slow(3 if DEVICE == "cpu" else 2)])
 def test_one_rank_that_is_not_finite_makes_all_skip_without_a_trace(tmp_path, ranks, how):
     results = on_ranks(ranks, spoiled, tmp_path, how) if ranks > 1 else [spoiled(tmp_path, how)]
     states, ids = results[-1]
@@ -166,6 +174,7 @@ def test_one_rank_that_is_not_finite_makes_all_skip_without_a_trace(tmp_path, ra
     assert math.isnan(values(tmp_path, "train/grad_norm" if how == "gradient" else "train/loss")[2])
 
 
+@pytest.mark.device
 def test_resuming_after_skips_is_exact(tmp_path):
     train = toy.loader(toy.Sequences(poisoned={4, 9}))
     weights = toy.train(tmp_path / "unbroken", train=train)
@@ -179,6 +188,7 @@ def diverge(path, **options):
     toy.train(path, train=toy.loader(toy.Sequences(poisoned=range(23))), max_skips=4, **options)
 
 
+@pytest.mark.device
 def test_skips_in_a_row_end_the_run_also_across_resumes(tmp_path):
     with raises(rs.Diverged, 4, "max_skips"):
         toy.with_stops(diverge, tmp_path, stop_at="every step")

@@ -15,8 +15,13 @@ from tests.support import toy
 from tests.support.ranks import on_ranks
 
 
+def untracked_alias(tensor):
+    """A write to it does not raise the version of `tensor`. On the CPU it goes by way of NumPy, to a new storage."""
+    return torch.from_numpy(np.from_dlpack(tensor)) if tensor.is_cpu else tensor.data
+
+
 def overwriting_its_optimizer(path, steps, fused, after_step_3=lambda: None):
-    """Step 3 wipes Adam's moments through an array that it took before the save, and which torch knows nothing of."""
+    """Step 3 wipes Adam's moments through an alias that it took before the save, and which autograd does not track."""
     with toy.open_run(path) as run:
         model, optimizer = run.prepare(
             nn.Linear(200, 200), lambda model: torch.optim.Adam(model.parameters(), fused=fused)
@@ -24,15 +29,16 @@ def overwriting_its_optimizer(path, steps, fused, after_step_3=lambda: None):
         moments = None
         for step in run.steps(rs.Loader(torch.randn(8, 200), batch_size=2), max_steps=steps, save_every=2):
             if step.number == 3:
-                moments.fill(0)
+                moments.zero_()
             for batch in step:
                 step.backward(model(batch).square().mean())
             step.update()
-            moments = np.from_dlpack(optimizer.state[model.weight]["exp_avg"])
+            moments = untracked_alias(optimizer.state[model.weight]["exp_avg"])
             if step.number == 3:
                 after_step_3()
 
 
+@pytest.mark.device
 @pytest.mark.parametrize("fused", [False, True])
 def test_a_checkpoint_holds_its_own_step_however_late_it_is_written(tmp_path, monkeypatch, fused):
     overwriting_its_optimizer(tmp_path / "short", 2, fused)
@@ -48,6 +54,7 @@ def test_a_checkpoint_holds_its_own_step_however_late_it_is_written(tmp_path, mo
     assert rs.read(tmp_path / "long").digest(2) == rs.read(tmp_path / "short").digest()
 
 
+@pytest.mark.device
 def test_saving_goes_on_in_the_background_and_sees_none_of_the_later_steps(tmp_path, monkeypatch):
     expected = toy.train(tmp_path / "short", max_steps=3)
     reached, write = threading.Event(), tensor_file.write

@@ -11,7 +11,8 @@ from resumable.data import workers as worker_code
 from resumable.engines.precision import Precision
 from resumable.lifecycle.state.schedule import Schedule
 from tests.support import toy
-from tests.support.cases import cross, exhaustive, sample
+from tests.support.cases import cross, exhaustive, on_devices, sample
+from tests.support.devices import DEVICE
 from tests.support.ranks import KILLED, attempt, die_at_call, on_ranks, rank
 
 PRECISIONS = ["fp32", "bf16", "fp16"]
@@ -30,7 +31,7 @@ def job(precision, sampler, workers, **more):
     return {"run": {"precision": precision}, "train": toy.loader(sampler=sampler, num_workers=workers), **more}
 
 
-@pytest.mark.parametrize("sampler", sample(SAMPLERS, quick=["dynamic"]))
+@pytest.mark.parametrize("sampler", on_devices(sample(SAMPLERS, quick=["dynamic"]), "dynamic"))
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_a_stop_after_every_step(tmp_path, precision, sampler):
     stopped, unbroken = stopped_and_unbroken(tmp_path, lambda: job(precision, sampler, 0, validate_every=4))
@@ -44,7 +45,7 @@ def test_a_stop_after_every_step(tmp_path, precision, sampler):
         assert 0 < unbroken["progress"].skipped_steps < unbroken["progress"].updates
 
 
-@pytest.mark.parametrize("step", sample(range(1, 18), quick=[1, 6, 7, 17]))
+@pytest.mark.parametrize("step", on_devices(sample(range(1, 18), quick=[1, 6, 7, 17]), 6, 7))
 def test_one_stop_at_each_step(tmp_path, unbroken, step):
     toy.train_until(tmp_path, step)
     toy.train(tmp_path)
@@ -65,16 +66,19 @@ def stop_after_every_step(folder, precision, sampler, micro_batches):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "case",
-    [
+    ("ranks", "precision", "sampler", "micro_batches"),
+    on_devices(
+        [
+            (2, "fp16", "dynamic", 3),
+            exhaustive(3, "fp32", "fixed", 3),
+            (3, "bf16", "dynamic", 4),
+            (3, "fp32", "fixed", 2),
+        ],
         (2, "fp16", "dynamic", 3),
-        exhaustive((3, "fp32", "fixed", 3)),
-        (3, "bf16", "dynamic", 4),
-        (3, "fp32", "fixed", 2),
-    ],
+    ),
 )
-def test_a_stop_after_every_step_on_several_ranks(tmp_path, case):
-    launches = on_ranks(case[0], stop_after_every_step, tmp_path, *case[1:])
+def test_a_stop_after_every_step_on_several_ranks(tmp_path, ranks, precision, sampler, micro_batches):
+    launches = on_ranks(ranks, stop_after_every_step, tmp_path, precision, sampler, micro_batches)
     assert launches[0] == rs.read(tmp_path / "stopped").progress.step
     assert toy.outcome(tmp_path / "stopped") == toy.outcome(tmp_path / "unbroken")
 
@@ -89,10 +93,13 @@ def killable(path, precision, sampler, workers, victim=None, step=0, calls=0):
     toy.train(path, before=arm, **job(precision, sampler, workers, micro_batches=3, epochs=6, save_every=2))
 
 
+KILLED_JOBS = [(1, "fp16", "fixed"), (2, "bf16", "dynamic"), (3, "fp32", "fixed")]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "precision", "sampler"),
-    cross([1, 2, 3], PRECISIONS, SAMPLERS, always=[(1, "fp16", "fixed"), (2, "bf16", "dynamic"), (3, "fp32", "fixed")]),
+    on_devices(cross([1, 2, 3], PRECISIONS, SAMPLERS, always=KILLED_JOBS), *KILLED_JOBS[:2]),
 )
 def test_sigkill_at_arbitrary_instants(tmp_path, ranks, precision, sampler):
     dice = random.Random(f"{ranks}{precision}{sampler}")
@@ -116,7 +123,7 @@ WITHHELD = {
 }
 
 
-@pytest.mark.parametrize("part", sample(WITHHELD, quick=["scaler"]))
+@pytest.mark.parametrize("part", on_devices(sample(WITHHELD, quick=["scaler"]), "scaler"))
 def test_the_proof_fails_when_state_is_withheld(tmp_path, monkeypatch, part):
     monkeypatch.setattr(*WITHHELD[part], lambda *_: None)
     # The check of the data would notice missing sample keys first.
@@ -129,17 +136,18 @@ def test_the_proof_fails_when_state_is_withheld(tmp_path, monkeypatch, part):
 @pytest.mark.parametrize(
     "options",
     [
-        {"save_every": 1, "keep_last": 5},
+        pytest.param({"save_every": 1, "keep_last": 5}, marks=pytest.mark.device),
         {"save_every": "0.001s", "log_every": 5},
         {"train": toy.loader(num_workers=1)},
         {"train": toy.loader(num_workers=3, prefetch_factor=8)},
-        {"train": toy.loader(num_workers=2, persistent_workers=True)},
+        pytest.param({"train": toy.loader(num_workers=2, persistent_workers=True)}, marks=pytest.mark.device),
+        pytest.param({"train": toy.loader(num_workers=1, pin_memory=True)}, marks=pytest.mark.accelerator),
         pytest.param(
             {"train": toy.loader(num_workers=1, persistent_workers=True, multiprocessing_context="spawn")},
             marks=pytest.mark.slow,
         ),
     ],
-    ids=["saves", "clock", "one worker", "deep prefetch", "persistent", "spawned"],
+    ids=["saves", "clock", "one worker", "deep prefetch", "persistent", "pinned", "spawned"],
 )
 def test_workers_and_cadences_change_nothing(tmp_path, unbroken, options):
     toy.train_until(tmp_path, 8, **options)
@@ -147,6 +155,7 @@ def test_workers_and_cadences_change_nothing(tmp_path, unbroken, options):
     assert toy.outcome(tmp_path) == unbroken
 
 
+@pytest.mark.device
 def test_how_often_it_validates_does_not_change_training(tmp_path):
     often = toy.train(tmp_path / "often", valid=toy.loader(), validate_every=1)
     assert toy.same_bits(often, toy.train(tmp_path / "never", valid=None))
@@ -159,6 +168,18 @@ def test_the_folder_may_move(tmp_path, unbroken):
     assert toy.outcome(there) == unbroken
 
 
+@pytest.mark.accelerator
+def test_a_run_moves_between_the_cpu_and_an_accelerator(tmp_path):
+    toy.train_until(tmp_path, 4, run={"device": "cpu"})
+    toy.train_until(tmp_path, 8)
+    toy.train(tmp_path, run={"device": "cpu"})
+    starts = rs.read(tmp_path).starts
+    name = torch.get_device_module(DEVICE).get_device_properties(0).name
+    assert [start["environment"]["device"] for start in starts] == ["cpu", name, "cpu"]
+    assert all("device changed" in " ".join(start["notes"]) for start in starts[1:])
+
+
+@pytest.mark.device
 def test_resumes_with_no_step_between_them(tmp_path, unbroken):
     def crash(run):
         raise OSError("no step")
@@ -215,7 +236,7 @@ SCHEDULERS = {
 }
 
 
-@pytest.mark.parametrize("name", sample(SCHEDULERS, quick=["lambda", "plateau", "sequential"]))
+@pytest.mark.parametrize("name", on_devices(sample(SCHEDULERS, quick=["lambda", "plateau", "sequential"]), "plateau"))
 def test_any_scheduler(tmp_path, name):
     options = {"scheduler": SCHEDULERS[name], "max_steps": 8, "validate_every": 2}
     stopped, unbroken = stopped_and_unbroken(tmp_path, lambda: options)
@@ -230,7 +251,10 @@ OPTIMIZERS = {
 } | {"SGD": {"momentum": 0.9}, "Adam": {"amsgrad": True, "fused": True}, "LBFGS": {"max_iter": 3, "history_size": 4}}
 
 
-@pytest.mark.parametrize("name", sample(OPTIMIZERS, quick=["SGD", "Adam", "LBFGS"]))
+@pytest.mark.parametrize(
+    "name",
+    on_devices(sample(OPTIMIZERS, quick=["SGD", "Adam", "LBFGS"]), "SGD", "Adam", "NAdam", "Adagrad", "ASGD", "LBFGS"),
+)
 def test_any_optimizer(tmp_path, name):
     def optimizer(model):
         parameters = [p for p in model.parameters() if p.requires_grad and (p.ndim == 2 or name != "Muon")]
@@ -241,6 +265,7 @@ def test_any_optimizer(tmp_path, name):
     assert len({score for _, score in unbroken["valid/loss"]}) == 2
 
 
+@pytest.mark.device
 def test_weights_in_half_precision(tmp_path):
     def loss(model, batch):
         return toy.loss(model, {**batch, "frames": batch["frames"].bfloat16()})

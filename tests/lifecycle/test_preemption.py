@@ -15,7 +15,7 @@ import pytest
 import resumable as rs
 from resumable.storage.bundle import tensor_file
 from tests.support import toy
-from tests.support.cases import cross, exhaustive
+from tests.support.cases import cross, exhaustive, on_devices
 from tests.support.errors import all_fail, shows
 from tests.support.ranks import KILLED, attempt, die, is_alive, on_ranks, rank, wait_until
 
@@ -65,11 +65,15 @@ def signalled_mid_step(path, number, context):
 
 @pytest.mark.parametrize(
     ("ranks", "name", "context"),
-    [
+    on_devices(
+        [
+            (1, "SIGTERM", "fork"),
+            (2, "SIGTERM", "spawn"),
+            *((2, name, "fork") for name in ("SIGUSR1", "SIGUSR2", "SIGINT", "SIGHUP")),
+        ],
         (1, "SIGTERM", "fork"),
-        (2, "SIGTERM", "spawn"),
-        *((2, name, "fork") for name in ("SIGUSR1", "SIGUSR2", "SIGINT", "SIGHUP")),
-    ],
+        (2, "SIGUSR1", "fork"),
+    ),
 )
 def test_a_signal_to_one_rank_and_its_workers(tmp_path, unbroken, ranks, name, context):
     results = attempt(ranks, signalled_mid_step, tmp_path, signal.Signals[name], context)
@@ -89,7 +93,10 @@ def slow_start(path, when):
 
 @pytest.mark.parametrize(
     ("ranks", "when"),
-    cross([1, 2], ["building", "first step"], always=[(2, "building"), (1, "first step"), (2, "first step")]),
+    on_devices(
+        cross([1, 2], ["building", "first step"], always=[(2, "building"), (1, "first step"), (2, "first step")]),
+        (2, "first step"),
+    ),
 )
 def test_a_signal_during_start_up(tmp_path, unbroken, ranks, when):
     assert_preempted(attempt(ranks, slow_start, tmp_path, when, timeout=40), tmp_path, "SIGTERM", step=0)
@@ -105,24 +112,29 @@ def long_validation(path, step, **options):
         if not model.training and now[-1] == step:
             if is_last():
                 os.kill(os.getpid(), signal.SIGTERM)
-            time.sleep(0.2)
+            time.sleep(0.5)  # So the 100 batches of even one of two ranks outlast the test's timeout.
         return toy.loss(model, batch)
 
     def before(run):
         now.append(run.progress.step + 1)
 
-    toy.train(path, loss=loss, before=before, valid=toy.loader(toy.Sequences(2000)), **options)
+    toy.train(path, loss=loss, before=before, valid=toy.loader(toy.Sequences(400)), **options)
 
 
 def quick_validation(path, **options):
-    toy.train(path, valid=toy.loader(toy.Sequences(2000)), **options)
+    toy.train(path, valid=toy.loader(toy.Sequences(400)), **options)
 
 
 VALIDATIONS = {"midway": (6, 6), "last step": (9, 3), "closing": (9, 6)}
 
 
 @pytest.mark.parametrize(
-    ("ranks", "which"), cross([1, 2], VALIDATIONS, always=[(2, "midway"), (1, "last step"), (2, "closing")])
+    ("ranks", "which"),
+    on_devices(
+        cross([1, 2], VALIDATIONS, always=[(2, "midway"), (1, "last step"), (2, "closing")]),
+        (2, "midway"),
+        (1, "last step"),
+    ),
 )
 def test_a_signal_during_a_long_validation(tmp_path, ranks, which):
     step, every = VALIDATIONS[which]
@@ -149,6 +161,7 @@ def counting_validation(path):
             step.update()
 
 
+@pytest.mark.device
 def test_a_validation_that_writes_to_tracked_state_is_not_left_half_done(tmp_path):
     assert_preempted(attempt(1, counting_validation, tmp_path), tmp_path, "SIGTERM")
     assert rs.read(tmp_path).state()["tracked.seen"] == list(range(23))
@@ -166,6 +179,7 @@ def signalled_while_saving(path):
     toy.train(path, train=toy.loader(num_workers=1), save_every=2)
 
 
+@pytest.mark.device
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_repeated_signals_during_saves(tmp_path, unbroken, ranks):
     assert_preempted(attempt(ranks, signalled_while_saving, tmp_path), tmp_path, "SIGTERM")
@@ -208,6 +222,7 @@ def test_a_notebook_survives_a_second_ctrl_c(tmp_path, unbroken):
     assert toy.outcome(tmp_path) == unbroken[1]
 
 
+@pytest.mark.device
 def test_handlers_are_put_back_and_threads_need_none(tmp_path, unbroken):
     before = {number: signal.getsignal(number) for number in signal.Signals}
     toy.train_until(tmp_path, 2)
@@ -313,6 +328,7 @@ def test_the_save_and_stop_commands(tmp_path):
     assert refusal.returncode == 1 and shows(refusal.stderr, tmp_path, "preempted"), refusal
 
 
+@pytest.mark.device
 def test_a_stop_is_kept_when_the_validation_after_it_fails(tmp_path):
     def script(path, fails):
         def loss(model, batch):

@@ -14,10 +14,12 @@ from torch.nn.utils import prune
 
 import resumable as rs
 from tests.support import toy
+from tests.support.cases import on_devices, slow
+from tests.support.devices import DEVICE
 from tests.support.errors import all_fail, in_order, raises
 from tests.support.ranks import attempt, on_ranks
 
-RANKS = pytest.mark.parametrize("ranks", [1, pytest.param(3, marks=pytest.mark.slow)])
+RANKS = pytest.mark.parametrize("ranks", [1, slow(3 if DEVICE == "cpu" else 2)])
 
 
 def both_ways(script, folder):
@@ -45,12 +47,14 @@ def gan(path, stops=False):
         states = []
         for step in run.steps(toy.loader(), max_steps=6, micro_batches=3):
             for batch in step:
-                fake = generator(torch.randn(4, 2)).detach()
+                fake = generator(torch.randn(4, 2, device=DEVICE)).detach()
                 step.backward(critic(fake).mean() - critic(batch["frames"]).mean(), critic_optimizer)
             step.update(critic_optimizer)
             for _ in step:
                 spoiler = math.nan if step.number == 4 else 1
-                step.backward(-critic(generator(torch.randn(4, 2))).mean() * spoiler, generator_optimizer)
+                step.backward(
+                    -critic(generator(torch.randn(4, 2, device=DEVICE))).mean() * spoiler, generator_optimizer
+                )
             step.update(generator_optimizer)
             states.append(rs.bundle.digest([critic.state_dict(), critic_optimizer.state_dict(), generator.weight]))
             if stops:
@@ -58,6 +62,7 @@ def gan(path, stops=False):
     return states
 
 
+@pytest.mark.device
 @RANKS
 def test_two_optimizers(tmp_path, ranks):
     view = assert_exact(gan, tmp_path, ranks)
@@ -65,6 +70,7 @@ def test_two_optimizers(tmp_path, ranks):
     assert set(view.weights(model="generator")) == {"weight", "bias"}
 
 
+@pytest.mark.device
 def test_a_skip_takes_back_the_other_optimizers_update(tmp_path):
     states = gan(tmp_path)
     assert states[1] != states[2] == states[3] != states[4]
@@ -75,7 +81,7 @@ def with_tracked_state(path, stops):
         model, optimizer = run.prepare(toy.Net(), toy.adamw)
         scheduler = run.track("scheduler", torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9))
         average = run.track("average", torch.optim.swa_utils.AveragedModel(model))
-        window, queue = run.track("window", []), run.track("queue", torch.zeros(3))
+        window, queue = run.track("window", []), run.track("queue", torch.zeros(3, device=DEVICE))
         vocabulary = run.track("vocabulary", {"<pad>": 0})
         own = [random.Random(1), np.random.default_rng(2), np.random.RandomState(3), torch.Generator().manual_seed(4)]
         for number, generator in enumerate(own):
@@ -89,7 +95,7 @@ def with_tracked_state(path, stops):
             step.update()
             scheduler.step()
             average.update_parameters(model)
-            queue += torch.randn(3) * random.random() * np.random.rand()
+            queue += torch.randn(3, device=DEVICE) * random.random() * np.random.rand()
             vocabulary[f"word {len(vocabulary)}"] = step.number
             step.log("own", own[0].random() + own[1].random() + own[2].rand() + torch.rand((), generator=own[3]))
             if step.every(3):
@@ -104,6 +110,7 @@ def with_tracked_state(path, stops):
                 run.preempt()
 
 
+@pytest.mark.device
 @RANKS
 def test_tracked_state_and_randomness_between_steps(tmp_path, ranks):
     state = assert_exact(with_tracked_state, tmp_path, ranks).state()
@@ -123,7 +130,7 @@ def test_tracked_state_is_restored_at_once(tmp_path):
 def holding_on_to_members(path, stops):
     with toy.open_run(path) as run:
         model, _ = run.prepare(toy.Net(), toy.adamw)
-        average = nn.Linear(7, 3)
+        average = nn.Linear(7, 3, device=DEVICE)
         run.track("average", average.state_dict())
         notes = run.track("notes", {"snapshot": model.state_dict(), "counts": np.zeros(2)})
         losses, counts = notes.setdefault("losses", []), notes["counts"]
@@ -138,6 +145,7 @@ def holding_on_to_members(path, stops):
                 run.preempt()
 
 
+@pytest.mark.device
 def test_members_of_tracked_containers_keep_their_identity(tmp_path):
     assert assert_exact(holding_on_to_members, tmp_path).state()["tracked.notes"]["losses"] == [1, 2, 3, 4, 5]
 
@@ -155,6 +163,7 @@ def pruning(path, stops, rebuilds=True):
                 run.preempt()
 
 
+@pytest.mark.device
 def test_a_model_whose_tensors_change_must_be_rebuilt(tmp_path):
     with raises(rs.SettingsChanged, in_order("head.weight_orig", "tensor", "not set")):
         toy.with_stops(pruning, tmp_path / "forgetful", stops=True, rebuilds=False)
@@ -204,6 +213,7 @@ def changing_as_it_goes(path, stops):
                 run.preempt()
 
 
+@pytest.mark.device
 def test_a_model_and_optimizer_that_change_on_the_way(tmp_path):
     assert assert_exact(changing_as_it_goes, tmp_path).history("train/lr/1")[0] == (2, 0.1)
 
@@ -246,6 +256,7 @@ def leaving(path, how=None, at=4):
     return model.state_dict()
 
 
+@pytest.mark.device
 @pytest.mark.parametrize(("how", "kept"), [("break early", 3), ("break late", 4)])
 def test_a_break_keeps_whole_steps_only(tmp_path, how, kept):
     weights = leaving(tmp_path / "left", how)
@@ -256,6 +267,7 @@ def test_a_break_keeps_whole_steps_only(tmp_path, how, kept):
     assert toy.outcome(tmp_path / "left") == toy.outcome(tmp_path / "unbroken")
 
 
+@pytest.mark.device
 def test_an_exception_is_recorded_and_saves_no_half_step(tmp_path):
     with pytest.raises(ZeroDivisionError):
         leaving(tmp_path / "failed", "raise")
@@ -266,6 +278,7 @@ def test_an_exception_is_recorded_and_saves_no_half_step(tmp_path):
     assert toy.outcome(tmp_path / "failed") == toy.outcome(tmp_path / "unbroken")
 
 
+@pytest.mark.device
 def test_continue_skips_the_step(tmp_path):
     assert toy.same_bits(leaving(tmp_path / "a", "continue", 6), leaving(tmp_path / "b", "stop", 5))
     assert [skip["step"] for skip in rs.read(tmp_path / "a").skips] == [6]
@@ -284,7 +297,9 @@ def contrastive(path, stops):
 
         def loss(model, batch):
             own = model(batch)
-            return F.cross_entropy(own @ torch.cat(collectives.all_gather(own)).T, torch.arange(len(own)))
+            return F.cross_entropy(
+                own @ torch.cat(collectives.all_gather(own)).T, torch.arange(len(own), device=DEVICE)
+            )
 
         for step in run.steps(data, epochs=2, micro_batches=6, equal_shares=True):
             for batch in step:
@@ -320,7 +335,7 @@ def parting(path, how):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("how", ["continue", "break", "validate"])
+@pytest.mark.parametrize("how", on_devices(["continue", "break", "validate"], "continue"))
 def test_ranks_that_part_ways_get_an_error_and_no_hang(tmp_path, how):
     all_fail(2, ["ranks_out_of_sync"], parting, tmp_path, how, timeout=60)
 
@@ -336,6 +351,7 @@ def clip_by_hand(step, model):
     step.update()
 
 
+@pytest.mark.device
 @pytest.mark.parametrize(
     ("body", "expected"),
     [

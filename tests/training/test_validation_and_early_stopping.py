@@ -9,7 +9,8 @@ from torch import nn
 import resumable as rs
 from samplers import StatefulDistributedSampler
 from tests.support import toy
-from tests.support.cases import cross
+from tests.support.cases import cross, on_devices
+from tests.support.devices import DEVICE
 from tests.support.errors import all_fail, raises
 from tests.support.ranks import on_ranks
 
@@ -38,13 +39,15 @@ BY_HAND = {"near/loss": 5, "near/count": 11, "near/odd": 5, "near/in_order": 1, 
 BY_HAND |= {"tiny/loss": 0.5, "tiny/count": 2, "tiny/odd": 1, "tiny/in_order": 1, "tiny/nonfinite": 0}
 
 
+@pytest.mark.device
 def test_each_sample_counts_once(tmp_path):
     assert indices_as_scores(tmp_path) == BY_HAND
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("ranks", "equal_shares"), cross([2, 3], [False, True], always=[(3, False), (2, True), (3, True)])
+    ("ranks", "equal_shares"),
+    on_devices(cross([2, 3], [False, True], always=[(3, False), (2, True), (3, True)]), (2, False), (2, True)),
 )
 def test_each_sample_counts_once_on_any_number_of_ranks(tmp_path, ranks, equal_shares):
     assert on_ranks(ranks, indices_as_scores, tmp_path, equal_shares) == [BY_HAND] * ranks
@@ -58,13 +61,13 @@ def scripted(path, scores, **options):
         if model.training:
             return toy.loss(model, batch)
         score = scores[now[-1]]
-        return torch.tensor(score[batch] if isinstance(score, tuple) else score, dtype=torch.float64)
+        return torch.tensor(score[batch] if isinstance(score, tuple) else score, dtype=torch.float64, device=DEVICE)
 
     options = {"valid": rs.Loader(range(2), batch_size=1), "validate_every": 1, "max_steps": len(scores), **options}
     toy.train(path, loss=loss, before=lambda run: now.append(run.progress.step), **options)
 
 
-@pytest.mark.parametrize("stop_at", [None, "every step"])
+@pytest.mark.parametrize("stop_at", on_devices([None, "every step"], "every step"))
 @pytest.mark.parametrize(
     ("early_stop", "options", "last", "best"),
     [
@@ -93,13 +96,14 @@ def test_more_patience_continues_a_run_that_stopped_early(tmp_path):
     assert toy.outcome(tmp_path / "extended") == toy.outcome(tmp_path / "unbroken")
 
 
-@pytest.mark.parametrize("stop_at", [None, "every step"])
+@pytest.mark.parametrize("stop_at", on_devices([None, "every step"], "every step"))
 def test_the_kept_bundles_are_the_true_best_and_last(tmp_path, stop_at):
     toy.with_stops(scripted, tmp_path, [5, 2, 7, 1, 8, 3, 9, 4, 6, 9], keep_best=3, keep_last=1, stop_at=stop_at)
     assert [int(path.name.split("-")[1]) for path in sorted(tmp_path.glob("bundles/*"))] == [2, 4, 6, 10]
     assert rs.read(tmp_path).state("best")["run"]["progress"]["step"] == 4
 
 
+@pytest.mark.device
 def test_a_broken_model_cannot_be_the_best(tmp_path):
     scripted(tmp_path, [3, (0.1, math.nan), -math.inf, math.nan, 4])
     view = rs.read(tmp_path)
@@ -108,6 +112,7 @@ def test_a_broken_model_cannot_be_the_best(tmp_path):
     assert view.history("valid/loss")[1] == (2, 0.1)
 
 
+@pytest.mark.device
 def test_a_validation_that_is_cut_short_is_done_again_in_full(tmp_path):
     calls = iter(range(100))
 
@@ -125,6 +130,7 @@ def test_a_validation_that_is_cut_short_is_done_again_in_full(tmp_path):
     assert rs.read(tmp_path / "cut").history("valid/ids") == [(step, 2**11 - 1) for step in (6, 12, 18)]
 
 
+@pytest.mark.device
 def test_a_finished_run_is_scored_and_can_be_extended_as_if_it_had_never_ended(tmp_path):
     toy.train(tmp_path / "extended", max_steps=8)
     view = rs.read(tmp_path / "extended")
@@ -155,6 +161,7 @@ def stop_at_a_target(path, stop_at=None):
     toy.train(path, evaluate=evaluate, before=runs.append, stop_at=stop_at)
 
 
+@pytest.mark.device
 def test_evaluate_can_stop_the_run(tmp_path):
     toy.with_stops(stop_at_a_target, tmp_path, "every step")
     assert (rs.read(tmp_path).status, rs.read(tmp_path).progress.step) == ("early_stopped", 6)
@@ -170,7 +177,7 @@ def with_a_mistake(path, where=None):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("where", ["loss", "evaluate"])
+@pytest.mark.parametrize("where", on_devices(["loss", "evaluate"], "loss"))
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_an_error_in_a_validation_loses_no_step(tmp_path, ranks, where):
     all_fail(ranks, [Exception, "a mistake"], with_a_mistake, tmp_path / "mended", where)
@@ -192,6 +199,7 @@ def test_a_closing_score_can_be_read_at_once_even_from_an_object_store(tmp_path)
     assert best_as_read_at_once(f"memory://{tmp_path.name}") == (7, 7)
 
 
+@pytest.mark.device
 def test_a_finished_run_can_be_scored_later(tmp_path):
     for test in False, True, True:
         best_as_read_at_once(tmp_path, test)
@@ -218,6 +226,7 @@ def test_a_plateau_scheduler_agrees_with_the_run_and_keeps_its_cuts(tmp_path):
     assert [rate for _, rate in rs.read(tmp_path).history("train/lr")] == [0.02, 0.02, 0.5, 0.25]
 
 
+@pytest.mark.device
 def test_one_loader_can_train_and_validate(tmp_path):
     shared = toy.loader(num_workers=1, persistent_workers=True)
     weights = toy.train(tmp_path / "shared", train=shared, valid=shared, validate_every=4, epochs=1)

@@ -15,6 +15,7 @@ Each process sees one device, number 0, as under a scheduler that binds a GPU to
     process_group.py    a back end with NCCL's rules
     gloo.py             lets gloo carry the device's tensors, as it does CUDA's
     device_module.py    torch.sim and torch.accelerator
+    for_deepspeed.py    makes it DeepSpeed's accelerator too, in the ranks of tests/support/ranks.py
 
 Not simulated: the rounding and speed of CUDA's kernels, kernels that run late (only copies do), the reuse of memory
 that `record_stream` guards against, running out of memory, sparse tensors, graphs, torch.compile, the generic classes

@@ -15,6 +15,7 @@ _COLLECTIVES = [
     "allgather_",
     "_allgather_base_",
     "_reduce_scatter_base_",
+    "alltoall_",
     "alltoall_base_",
     "gather_",
     "scatter_",

@@ -96,6 +96,9 @@ class StrictGroup(dist.ProcessGroup):
     def scatter(self, *args, **kwargs):
         return self._start("scatter", *args, **kwargs)
 
+    def alltoall(self, *args, **kwargs):
+        return self._start("alltoall", *args, **kwargs)
+
     def all_to_all_single(self, *args, **kwargs):
         return self._start("alltoall_base", *args, **kwargs)
 
