@@ -295,6 +295,18 @@ def test_ranks_cannot_share_a_device():
     on_ranks(2, share_a_device)
 
 
+def device_before_and_after_a_new_local_rank():
+    before = torch.sim.get_device_properties(0).uuid
+    os.environ["LOCAL_RANK"] = "0"
+    return before, torch.sim.get_device_properties(0).uuid
+
+
+@simulated
+def test_each_rank_keeps_a_device_of_its_own():
+    first, second = on_ranks(2, device_before_and_after_a_new_local_rank)
+    assert first[0] == first[1] != second[0] == second[1]
+
+
 def outlive_a_rank(way_out):
     join(seconds=3 if way_out == "timeout" else 600)
     dist.barrier()

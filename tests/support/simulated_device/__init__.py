@@ -19,7 +19,7 @@ Each process sees one device, number 0, as under a scheduler that binds a GPU to
 
 Not simulated: the rounding and speed of CUDA's kernels, kernels that run late (only copies do), the reuse of memory
 that `record_stream` guards against, running out of memory, sparse tensors, graphs, torch.compile, the generic classes
-`torch.Stream` and `torch.Event`, and `tensor.is_cuda`.
+`torch.Stream`, `torch.Event` and `torch.Generator`, and `tensor.is_cuda`.
 """
 
 import functools

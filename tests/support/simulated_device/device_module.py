@@ -1,6 +1,7 @@
 """`torch.sim`, with the names of `torch.cuda`, and the parts of `torch.accelerator` that need a back end in C++."""
 
 import contextlib
+import functools
 import os
 import types
 import uuid
@@ -22,8 +23,14 @@ class Properties(NamedTuple):
 def get_device_properties(device=None):
     """Each rank has a device of its own, unless SIMULATED_DEVICE_IS_SHARED is set."""
     memory.initialize()
-    number = 0 if os.environ.get("SIMULATED_DEVICE_IS_SHARED") else int(os.environ.get("LOCAL_RANK", "0"))
+    number = 0 if os.environ.get("SIMULATED_DEVICE_IS_SHARED") else _first_local_rank()
     return Properties(_PRODUCT_NAME, uuid.UUID(int=number + 1), memory.TOTAL_BYTES)
+
+
+@functools.cache
+def _first_local_rank():
+    """A process keeps its device when LOCAL_RANK is rewritten later, as it is for DeepSpeed."""
+    return int(os.environ.get("LOCAL_RANK", "0"))
 
 
 def set_device(device):
