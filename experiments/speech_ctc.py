@@ -50,7 +50,9 @@ def loader(folder: Path, split: str, max_frames: int, workers: int) -> rs.Loader
         return speech.spectrogram(sound, augment).T, WORDS[int(record["key"][0])]
 
     shards = rs.Shards(folder.glob(f"{split}-*.tar"), decode, length=frames_in)
-    return rs.Loader(shards, shards.sampler(max_tokens=max_frames), collate_fn=collate, num_workers=workers)
+    sampler = shards.sampler(max_tokens=max_frames)
+    # CTC reads the lengths, which are the batch's second part, on the host.
+    return rs.Loader(shards, sampler, collate_fn=collate, keep_on_host=[1], num_workers=workers)
 
 
 def collate(samples: list[Sample]) -> tuple[Tensor, Tensor, list[str]]:
@@ -73,14 +75,13 @@ class Speller(nn.Module):
 
 def loss(model: nn.Module, batch: tuple[Tensor, Tensor, list[str]]) -> rs.Output:
     features, frames, words = batch
-    # On the CPU, as CUDA has no deterministic backward for CTC.
-    scores, steps = model(features).cpu(), (frames.cpu() + 1) // 2
-    targets, sizes = (
-        torch.tensor([LETTERS.index(c) for word in words for c in word]),
-        torch.tensor(list(map(len, words))),
-    )
+    scores = model(features)
+    steps = (frames + 1) // 2
+    targets = torch.tensor([LETTERS.index(c) for word in words for c in word], device=scores.device)
+    sizes = torch.tensor(list(map(len, words)))
+    # CUDA's own gradient of this is not deterministic. Inside a run, one that is takes its place.
     total = F.ctc_loss(scores.transpose(0, 1), targets, steps, sizes, reduction="sum")
-    heard = () if model.training else (decoded(row[:count]) for row, count in zip(scores, steps, strict=True))
+    heard = () if model.training else (decoded(row[:count]) for row, count in zip(scores.cpu(), steps, strict=True))
     return rs.Output(rs.Sum(total), weight=sizes.sum(), predictions=list(zip(heard, words, strict=False)))
 
 

@@ -1,33 +1,128 @@
-"""Moving a batch to the device."""
+"""Moving a batch to the device, whatever it is made of."""
 
-from collections.abc import Mapping
-from dataclasses import fields, is_dataclass, replace
+import argparse
+import copy
+import dataclasses
+import functools
+import inspect
+import types
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 
+from resumable.devices.traits import has_streams
+from resumable.devices.upload import Uploader
 
-def to_device(batch: Any, device: torch.device) -> Any:
-    """Return a batch with its tensors on a device.
+_KEEP_THEM_IN_ATTRIBUTES = (types.SimpleNamespace, argparse.Namespace, Mapping)
+_PLAIN = (str, bytes, int, float, type(None), type)
+
+
+class BatchMover:
+    """Gives a batch with its tensors on a device. Containers keep their types, and the host's batch stays as it is.
+
+    It finds the tensors in lists, tuples, mappings, dataclasses and namespaces, and in the attributes of a batch of any
+    other class. An object that has a `.to` moves itself.
 
     Args:
-        batch: A tensor, any object that has a `.to`, or lists, tuples, dicts and dataclasses of these. Other values
-            stay as they are.
         device: Where the model is.
+        keep_on_host: The keys, attribute names and places in a tuple whose values stay where they are.
     """
-    if device.type == "cpu":
-        return batch
-    if isinstance(batch, torch.Tensor):
-        return batch.to(device, non_blocking=True)
-    if hasattr(batch, "to"):
-        return batch.to(device)
-    if isinstance(batch, Mapping):
-        return {key: to_device(item, device) for key, item in batch.items()}
-    if isinstance(batch, list | tuple):
-        items = [to_device(item, device) for item in batch]
-        is_named_tuple = hasattr(batch, "_fields")
-        return type(batch)(*items) if is_named_tuple else type(batch)(items)
-    if is_dataclass(batch) and not isinstance(batch, type):
-        moved = {field.name: to_device(getattr(batch, field.name), device) for field in fields(batch) if field.init}
-        return replace(batch, **moved)
-    return batch
+
+    def __init__(self, device: torch.device, keep_on_host: Collection[str | int] = ()) -> None:
+        self._device = device
+        self._keep_on_host = keep_on_host
+        self._uploader = Uploader(device)
+        self._ahead: tuple[Any, Any] | None = None  # A host's batch, and its copy.
+
+    def start(self, batch: Any) -> None:
+        """Begin to copy the `batch` that the next call of `move` will ask for."""
+        if not (self._ahead and self._ahead[0] is batch):
+            self._ahead = batch, self._moved(batch, is_whole_batch=True)
+
+    def move(self, batch: Any) -> Any:
+        """Return `batch` on the device, ready for use."""
+        if self._device.type == "cpu":
+            return batch
+        self.start(batch)
+        assert self._ahead
+        _, moved = self._ahead
+        self._ahead = None
+        self._uploader.finish()
+        return moved
+
+    def _moved(self, value: Any, is_whole_batch: bool = False) -> Any:
+        if isinstance(value, torch.Tensor):
+            return self._uploader.start(value)
+        if isinstance(value, _PLAIN):
+            return value
+        if hasattr(type(value), "to") and not (self._keep_on_host and isinstance(value, Mapping)):
+            return self._moved_by_itself(value)
+        if isinstance(value, dict):
+            return _with_items(value, self._moved_items(value))
+        if isinstance(value, types.MappingProxyType):
+            return types.MappingProxyType(self._moved(dict(value)))
+        if isinstance(value, list | tuple):
+            return self._moved_sequence(value, is_whole_batch)
+        # Deeper inside, an object of any class may be a whole data set or a tokenizer.
+        if is_whole_batch or dataclasses.is_dataclass(value) or isinstance(value, _KEEP_THEM_IN_ATTRIBUTES):
+            return _with_attributes(value, self._moved_items(_attributes(value)))
+        return value
+
+    def _moved_items(self, items: Mapping[Any, Any]) -> dict[Any, Any]:
+        """Only those that are not as they were."""
+        moved = {key: (item, self._moved(item)) for key, item in items.items() if key not in self._keep_on_host}
+        return {key: after for key, (before, after) in moved.items() if after is not before}
+
+    def _moved_sequence(self, sequence: list[Any] | tuple[Any, ...], is_whole_batch: bool) -> Any:
+        names = getattr(sequence, "_fields", ())
+        items = []
+        for place, item in enumerate(sequence):
+            stays = (is_whole_batch and place in self._keep_on_host) or (names and names[place] in self._keep_on_host)
+            items.append(item if stays else self._moved(item))
+        if isinstance(sequence, list):
+            moved = copy.copy(sequence)
+            moved[:] = items
+            return moved
+        return type(sequence)(*items) if names else type(sequence)(items)
+
+    def _moved_by_itself(self, value: Any) -> Any:
+        twin = copy.copy(value)  # Some classes move in place.
+        if has_streams(self._device) and _takes_non_blocking(type(value).to):
+            moved = twin.to(self._device, non_blocking=True)
+        else:
+            moved = twin.to(self._device)
+        return twin if moved is None else moved
+
+
+@functools.cache
+def _takes_non_blocking(method: Any) -> bool:
+    if not inspect.isfunction(method):
+        return False
+    parameters = inspect.signature(method).parameters.values()
+    return any(each.name == "non_blocking" or each.kind is each.VAR_KEYWORD for each in parameters)
+
+
+def _with_items(original: dict[Any, Any], changed: dict[Any, Any]) -> dict[Any, Any]:
+    if type(original) is dict:
+        return original | changed
+    twin = copy.copy(original)
+    if getattr(original, "__dict__", None) is original:  # A common way to make keys work as attributes.
+        twin.__dict__ = twin
+    for key, item in changed.items():
+        twin[key] = item
+    return twin
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    slots = getattr(type(value), "__slots__", ())
+    return {name: getattr(value, name) for name in slots if hasattr(value, name)} | getattr(value, "__dict__", {})
+
+
+def _with_attributes(value: Any, changed: dict[str, Any]) -> Any:
+    if not changed:
+        return value
+    twin = copy.copy(value)
+    for name, item in changed.items():
+        object.__setattr__(twin, name, item)  # Also in a frozen dataclass.
+    return twin

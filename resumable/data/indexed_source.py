@@ -46,6 +46,7 @@ class IndexedSource(BatchSource):
         self._plan = StepPlan(loader.sampler, seeds, micro_batches, world.size if equal_shares else 1)
         self._steps: Generator[StepBatches, None, None] | None = None
         self._next: StepBatches | Exception | None = None
+        self._is_within_epoch = False  # Whether the next step is of the same epoch as the last.
 
     def settings(self) -> Settings:
         """What the data is, and how it is cut into steps."""
@@ -72,7 +73,18 @@ class IndexedSource(BatchSource):
         self._next = None
         if isinstance(batches, Exception):
             raise batches
+        self._is_within_epoch = not batches.ends_epoch
         return batches
+
+    def upcoming_batch(self) -> Any:
+        """The next step's first micro-batch, if workers have been asked for it anyway.
+
+        Without workers, or in a new epoch, it depends on what the rest of this step does to the data set.
+        """
+        if not (self._loader.workers and self._is_within_epoch):
+            return None
+        batches = self._peek()
+        return None if isinstance(batches, Exception) or not batches.requests else batches.batch(0)
 
     def steps_until(self, epochs: int, position: Position) -> int:
         """Count the steps from `position` until `epochs` epochs are finished."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from typing import Any, cast
 
 import torch
@@ -14,7 +14,7 @@ from resumable.data.forked_call import call_in_fork
 from resumable.data.shards.corpus import Shards
 from resumable.data.workers import BatchRequest, Failure, Fetcher, unchanged
 from resumable.distributed import signals
-from resumable.distributed.seeding import preserved
+from resumable.distributed.seeding import device_for_loading, preserved
 from resumable.errors import ResumableError, SampleError
 from resumable.samplers import BatchSampler, ShardSampler, epoch_receivers, forward_epoch
 
@@ -34,6 +34,8 @@ class Loader:
         sampler: A sampler from `samplers`, which decides the order and the batches. Give this or `batch_size`.
         batch_size: The samples in one micro-batch. It is short for a shuffling `StatefulDistributedSampler`.
         collate_fn: Makes a batch from a list of samples. By default it is torch's `default_collate`.
+        keep_on_host: The parts of a batch that a run does not move to the device, such as ["lengths"] for
+            `pack_padded_sequence`. Each is a key, an attribute's name, or a place in a batch that is a tuple or a list.
         **options: `DataLoader`'s other options, such as `num_workers` and `pin_memory`. Those that decide the order
             (`shuffle`, `drop_last`, `batch_sampler`, `generator` and `in_order`) are refused, as the sampler does that.
 
@@ -61,11 +63,13 @@ class Loader:
         *,
         batch_size: int | None = None,
         collate_fn: Callable[[list[Any]], Any] | None = None,
+        keep_on_host: Collection[str | int] = (),
         **options: Any,
     ) -> None:
         self.dataset = dataset
         self.batch_size = batch_size
         self.collate = collate_fn or default_collate
+        self.keep_on_host = frozenset([keep_on_host] if isinstance(keep_on_host, str | int) else keep_on_host)
         self.is_stream = isinstance(dataset, IterableDataset)
         self.epoch: int | None = None  # What the data set was last told.
         if self.is_stream:
@@ -95,7 +99,7 @@ class Loader:
         )
         batches = self.fetch(requests)
         while True:
-            with preserved(torch.device("cpu")):
+            with preserved(device_for_loading()):
                 batch = next(batches, _NO_MORE_BATCHES)
             if batch is _NO_MORE_BATCHES:
                 return

@@ -76,6 +76,10 @@ class BatchSource(StateProvider, Protocol):
         """Take the next step's batches. Every rank calls it."""
         ...
 
+    def upcoming_batch(self) -> Any:
+        """In a step, the first micro-batch of the next one, or None if reading ahead could change anything."""
+        return None
+
     def steps_until(self, epochs: int, position: Position) -> int | None:
         """Count the steps from `position` until `epochs` epochs are finished. None if that cannot be known."""
         ...

@@ -15,7 +15,7 @@ from resumable.data.loader import Loader
 from resumable.data.source import BatchSource, Position, StepBatches, data_settings
 from resumable.data.workers import BatchRequest, one_thread
 from resumable.distributed.process_group import World, agreed
-from resumable.distributed.seeding import Seeds, seed_host
+from resumable.distributed.seeding import Seeds, seed_for_loading
 from resumable.errors import ResumableError
 from resumable.storage.bundle.reader import Bundle
 from resumable.storage.plain_values import Settings
@@ -117,6 +117,10 @@ class StreamSource(BatchSource):
         all_samples = [samples for theirs in samples_by_rank for samples in theirs]
         return StepBatches(all_samples, requests, iter(batches), ends_epoch)
 
+    def upcoming_batch(self) -> Any:
+        """The first micro-batch of those that have been read ahead."""
+        return self._ahead.batches[0] if self._ahead and self._ahead.batches else None
+
     def steps_until(self, epochs: int, position: Position) -> None:
         """A stream's length is not known, so neither are the steps from `position` to `epochs`."""
         return None
@@ -203,10 +207,10 @@ class _SizedBatches(IterableDataset[tuple[int, Any]]):
 
     def __iter__(self) -> Iterator[tuple[int, Any]]:
         worker = getattr(get_worker_info(), "id", 0)
-        seed_host(*self._key, worker, "start")
+        seed_for_loading(*self._key, worker, "start")
         samples = iter(self._dataset)
         while not self._has_ended:
-            seed_host(*self._key, worker, self._count)
+            seed_for_loading(*self._key, worker, self._count)
             with one_thread():
                 batch = list(itertools.islice(samples, self._size))
                 self._count += 1

@@ -7,6 +7,9 @@ from collections.abc import Iterator
 import torch
 import torch._dynamo
 
+from resumable.devices import exact_kernels
+from resumable.distributed.inexact_kernels import InexactKernels
+
 # With one graph for each input shape, this many shapes of one function are compiled before the run gives up.
 _MAX_COMPILED_SHAPES = 128
 # Left alone, torch.compile picks a kernel by the shapes that this process happened to see first.
@@ -16,31 +19,49 @@ _ONE_GRAPH_PER_SHAPE = {
     "accumulated_recompile_limit": 100 * _MAX_COMPILED_SHAPES,
     "fail_on_recompile_limit_hit": True,
 }
+# For the libraries that do not follow torch's setting: transformers' flash-attn, and Transformer Engine.
+_VARIABLES = {"FLASH_ATTENTION_DETERMINISTIC": "1", "NVTE_ALLOW_NONDETERMINISTIC_ALGO": "0"}
 
 
 @contextlib.contextmanager
-def pinned(deterministic: bool, threads: int) -> Iterator[None]:
+def pinned(deterministic: bool | None, threads: int, device: torch.device, inexact: InexactKernels) -> Iterator[None]:
     """Fix the settings of torch that affect a result's bits, and put the process's own settings back afterwards.
 
     Args:
-        deterministic: Whether torch may only use deterministic kernels, chosen by their inputs alone.
+        deterministic: None uses deterministic kernels where they exist. True also refuses the others, as does None
+            if the script has told torch so. False leaves the choice to torch.
         threads: How many threads torch computes on.
+        device: Where the run computes.
+        inexact: Gets the kernels that run although they have no deterministic form.
     """
     with contextlib.ExitStack() as undo:
         undo.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(threads)
-        undo.callback(
-            torch.use_deterministic_algorithms,
-            torch.are_deterministic_algorithms_enabled(),
-            warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
-        )
-        torch.use_deterministic_algorithms(deterministic)
-        if deterministic:
-            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-            undo.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
-            torch.backends.cudnn.benchmark = False
-            undo.enter_context(torch._dynamo.config.patch(_ONE_GRAPH_PER_SHAPE))
+        was_on = torch.are_deterministic_algorithms_enabled()
+        was_lenient = torch.is_deterministic_algorithms_warn_only_enabled()
+        undo.callback(torch.use_deterministic_algorithms, was_on, warn_only=was_lenient)
+        if deterministic is None or deterministic:
+            is_strict = deterministic or (was_on and not was_lenient)
+            torch.use_deterministic_algorithms(True, warn_only=not is_strict)
+            _choose_kernels_by_inputs(undo)
+            undo.enter_context(exact_kernels.installed(device))
+            undo.enter_context(inexact.listening())
+        else:
+            torch.use_deterministic_algorithms(False)
         yield
+
+
+def _choose_kernels_by_inputs(undo: contextlib.ExitStack) -> None:
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # It stays, as cuBLAS reads it once.
+    for name in _VARIABLES.keys() - os.environ.keys():
+        os.environ[name] = _VARIABLES[name]
+        undo.callback(os.environ.pop, name, None)
+    undo.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
+    torch.backends.cudnn.benchmark = False
+    # cuDNN's attention has no deterministic form. torch passes it over only where it is strict.
+    undo.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    undo.enter_context(torch._dynamo.config.patch(_ONE_GRAPH_PER_SHAPE))
 
 
 def advice(error: BaseException) -> str | None:
@@ -54,12 +75,15 @@ def advice(error: BaseException) -> str | None:
     """
     if isinstance(error, RuntimeError) and "does not have a deterministic implementation" in str(error):
         kernel, _, _ = str(error).partition(" does not have")
-        cause = f"The kernel {kernel} has no deterministic form. Avoid it"
-    elif isinstance(error, torch._dynamo.exc.FailOnRecompileLimitHit):
-        cause = f"torch.compile met over {_MAX_COMPILED_SHAPES} input shapes. Pad batches to fewer shapes"
-    else:
-        return None
-    return (
-        f"{cause}, or pass deterministic=False to Run. That is recorded; a resume then restores all state "
-        "and the data order, but rounding may differ."
-    )
+        return (
+            f"The kernel {kernel} has no deterministic form. Avoid it, or leave out deterministic=True and "
+            "torch.use_deterministic_algorithms(True). It then runs, and the run records that its bits cannot be "
+            "promised."
+        )
+    if isinstance(error, torch._dynamo.exc.FailOnRecompileLimitHit):
+        return (
+            f"torch.compile met over {_MAX_COMPILED_SHAPES} input shapes. Pad batches to fewer shapes, or pass "
+            "deterministic=False to Run. That is recorded; a resume then restores all state and the data order, but "
+            "rounding may differ."
+        )
+    return None

@@ -5,7 +5,7 @@ requests and errors, travels over a gloo control group. It needs no accelerator,
 collectives of a backward pass. Only where gloo could not connect the machines does the default group do both jobs.
 """
 
-import atexit
+import contextlib
 import math
 import os
 from collections.abc import Callable, Sequence
@@ -17,7 +17,11 @@ import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
 
+from resumable.devices.numbers import Number, as_number, as_tensor
+from resumable.devices.readout import Readout
+from resumable.devices.traits import has_streams, widest_float
 from resumable.distributed import rendezvous, slurm
+from resumable.distributed.groups import groups
 from resumable.errors import ResumableError
 
 T = TypeVar("T")
@@ -25,22 +29,16 @@ T = TypeVar("T")
 _BROADCAST_BYTES = 64 << 20
 
 
-class _Groups:
-    """Process groups outlive a run, as a script may hold several runs and a group cannot always be made twice."""
-
-    default_is_ours = False
-    # None means the default group. Its connections stay open while anything refers to it, so nothing else does.
-    control: Any = None
-    control_belongs_to: Any = None  # The default group at the time when the control group was made.
-
-
 class World:
     """This process's place among the ranks. It joins the launcher's process group, or uses the user's own as it is.
 
     Args:
         device: The device to compute on. None means torch's accelerator if there is one, and otherwise the CPU.
-        backend: Of the default process group. None means torch's choice for the device.
+        backend: Of the default process group. None means torch's choice for the device, or gloo if ranks share one.
         timeout: How many seconds to wait for another rank.
+
+    Attributes:
+        readout: Everything that a step reads from the device goes through it, so that the step waits only once.
     """
 
     def __init__(
@@ -49,30 +47,35 @@ class World:
         slurm.adopt_ranks()
         self.device = _pick_device(device)
         self.timeout = timeout
+        self.readout = Readout()
         if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
-            rendezvous.join(backend or dist.get_default_backend_for_device(self.device), timedelta(seconds=timeout))
-            _own_default_group()
+            rendezvous.join(backend, self.device, timedelta(seconds=timeout))
+            groups.own_default()
         self.rank = dist.get_rank() if dist.is_initialized() else 0
         self.size = dist.get_world_size() if dist.is_initialized() else 1
         self.backend = str(dist.get_backend()) if self.size > 1 else None
         self._wire = torch.device("cpu") if "gloo" in (self.backend or "gloo") else self.device
         if self.size > 1:
-            _make_control_group(self._wire, timeout)
+            groups.make_control(self._wire, timeout)
 
     def ensure_group(self) -> None:
         """Make a process group even for one process, for libraries that need one."""
         if not dist.is_initialized():
             backend = dist.get_default_backend_for_device(self.device)
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-            _own_default_group()
+            groups.own_default()
 
     def leave(self) -> None:
-        """Close the connections, which also wakes the ranks that wait for this one."""
-        _leave()
+        """After a failure, close the connections. That wakes the ranks that wait for this one, and waits for none."""
+        groups.leave_after_failure()
+
+    def watching_for_failure(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context in which another rank's `leave` also ends this rank's wait for its device."""
+        return groups.watching_for_failure()
 
     def peak_gb(self) -> float:
         """The most memory that this rank's accelerator has held, in GB. NaN without one."""
-        if self.device.type not in ("cuda", "xpu"):
+        if not has_streams(self.device):
             return math.nan
         return torch.accelerator.max_memory_allocated(self.device) / 1e9
 
@@ -80,23 +83,23 @@ class World:
         """Give every rank every rank's `value`."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value, group=_Groups.control)
+            dist.all_gather_object(values, value, group=groups.control)
         return values
 
     def collect(self, value: T) -> list[T]:
         """Give rank 0 every rank's `value`. What the others get back means nothing."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
-            dist.gather_object(value, values if self.rank == 0 else None, dst=0, group=_Groups.control)
+            dist.gather_object(value, values if self.rank == 0 else None, dst=0, group=groups.control)
         return values
 
     def gather_numbers(self, numbers: list[float]) -> NDArray[np.float64]:
         """Give every rank a row of `numbers` from each rank, in one collective. The rows must be equally long."""
-        device = self._wire if _Groups.control is None else "cpu"
-        copies = torch.from_numpy(np.tile(np.array(numbers, dtype=np.float64), (self.size, 1))).to(device)
+        copies = torch.from_numpy(np.tile(np.array(numbers, dtype=np.float64), (self.size, 1)))
+        copies = copies.to(self._control_device)
         rows = torch.empty_like(copies)
         # This takes one round, where gloo's all_gather passes the rows around a ring.
-        dist.all_to_all_single(rows, copies, group=_Groups.control)
+        dist.all_to_all_single(rows, copies, group=groups.control)
         return rows.cpu().numpy()
 
     def share(self, number: float) -> list[float]:
@@ -105,10 +108,33 @@ class World:
 
     def add_up(self, numbers: list[float]) -> list[float]:
         """Add each of `numbers` over the ranks."""
-        total = torch.tensor(numbers, dtype=torch.float64, device=self._wire)
-        if self.size > 1:
-            dist.all_reduce(total)
+        if self.size == 1:
+            return numbers
+        total = torch.tensor(numbers, dtype=torch.float64, device=self._control_device)
+        dist.all_reduce(total, group=groups.control)
         return total.tolist()
+
+    def add_up_on_device(self, numbers: torch.Tensor) -> torch.Tensor:
+        """Add each of `numbers` over the ranks, in place. It and the next three do not wait for the device."""
+        if self.size > 1:
+            dist.all_reduce(numbers)
+        return numbers
+
+    def share_on_device(self, number: Number) -> torch.Tensor:
+        """Give every rank every rank's `number`."""
+        if self.device.type == "cpu":
+            return torch.tensor(self.share(float(number)), dtype=torch.float64, device="cpu")
+        numbers = torch.zeros(self.size, dtype=widest_float(self.device), device=self.device)
+        numbers[self.rank] = as_tensor(number, self.device)
+        return self.add_up_on_device(numbers)
+
+    def largest(self, number: Number) -> Number:
+        """Return the largest of the ranks' `number`."""
+        return as_number(self.share_on_device(number).max()) if self.size > 1 else number
+
+    def total(self, number: Number) -> Number:
+        """Return the sum of the ranks' `number`."""
+        return as_number(self.share_on_device(number).sum()) if self.size > 1 else number
 
     def broadcast(self, tensors: Sequence[torch.Tensor]) -> None:
         """Write rank 0's values into every rank's `tensors`."""
@@ -130,6 +156,10 @@ class World:
         """Do `work` on every rank, like `together`, and give every rank all the results."""
         _, results = self._agree(work, shares_result=True)
         return results
+
+    @property
+    def _control_device(self) -> torch.device:
+        return self._wire if groups.control is None else torch.device("cpu")
 
     def _agree(self, work: Callable[[], Any], shares_result: bool) -> tuple[Any, Any]:
         try:
@@ -170,37 +200,6 @@ def is_agreed(error: BaseException | None) -> bool:
     return hasattr(error, "all_ranks_know")
 
 
-def _own_default_group() -> None:
-    _Groups.default_is_ours = True
-    atexit.register(_leave)
-
-
-def _leave() -> None:
-    if _Groups.default_is_ours and dist.is_initialized():
-        # First, to wake the ranks that wait in it. Ending an NCCL group can wait for those very ranks.
-        if _Groups.control is not None:
-            dist.destroy_process_group(_Groups.control)
-        _Groups.control = None
-        _Groups.control_belongs_to = None
-        dist.destroy_process_group()
-    _Groups.default_is_ours = False
-
-
-def _make_control_group(wire: torch.device, timeout: float) -> None:
-    default: Any = dist.group.WORLD
-    if _Groups.control_belongs_to is default:
-        return
-    _Groups.control = None
-    hosts: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(hosts, rendezvous.this_host())
-    if rendezvous.gloo_can_connect(hosts):
-        # As patient as the default group, whose timeout may be the user's own. Some backends do not tell theirs.
-        options = getattr(default._get_backend(wire), "options", None)
-        patience = options._timeout if options else timedelta(seconds=timeout)
-        _Groups.control = dist.new_group(backend="gloo", timeout=patience)
-    _Groups.control_belongs_to = default
-
-
 def _pick_device(wanted: str | torch.device | None) -> torch.device:
     device = torch.device(wanted or torch.accelerator.current_accelerator(check_available=True) or "cpu")
     if device.type in ("cpu", "mps"):
@@ -210,7 +209,7 @@ def _pick_device(wanted: str | torch.device | None) -> torch.device:
         if "LOCAL_RANK" not in os.environ:
             index = torch.accelerator.current_device_index()
         else:
-            # A scheduler that binds one device to each task shows it as number 0.
+            # A scheduler that binds one device to each task shows it as number 0. Otherwise the ranks share it.
             index = int(os.environ["LOCAL_RANK"]) if count > 1 else 0
         device = torch.device(device.type, index)
     if device.index >= count:

@@ -9,8 +9,10 @@ from collections.abc import Sequence
 from datetime import timedelta
 from typing import NamedTuple
 
+import torch
 import torch.distributed as dist
 
+from resumable.devices.traits import unique_id
 from resumable.errors import ResumableError
 
 _REQUIRED_VARIABLES = ("RANK", "MASTER_ADDR", "MASTER_PORT")
@@ -18,11 +20,12 @@ _RESTART_COUNTERS = {"torchrun": "TORCHELASTIC_RESTART_COUNT", "slurm": "SLURM_R
 _POLL_SECONDS = 0.005
 
 
-def join(backend: str, timeout: timedelta) -> None:
+def join(backend: str | None, device: torch.device, timeout: timedelta) -> None:
     """Make torch's default process group from the environment variables that torchrun sets. Call it on every rank.
 
     Args:
-        backend: torch's name for the backend, such as "gloo" or "nccl".
+        backend: torch's name for the backend, such as "gloo" or "nccl". None chooses one that suits the devices.
+        device: This rank's.
         timeout: How long to wait for the other ranks, now and in each later collective.
 
     Raises:
@@ -42,6 +45,9 @@ def join(backend: str, timeout: timedelta) -> None:
     # The restart count cannot serve as one, as each node counts only its own failures.
     prefix = _hand_out_prefix(store, size, timeout) if rank == 0 else _ask_for_prefix(store, rank)
     fresh_store = dist.PrefixStore(prefix, store)
+    backend = backend or _choose_backend(device, fresh_store, rank, size)
+    # Once NCCL has seen a rank go, torch keeps the process alive for four times this long, by default a minute.
+    os.environ.setdefault("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "2000")
     dist.init_process_group(backend, store=fresh_store, rank=rank, world_size=size, timeout=timeout)
 
 
@@ -56,6 +62,18 @@ def restarted_by() -> str | None:
 def launcher() -> str:
     """Return a name for the process that started this one: its host and its process id."""
     return f"{platform.node()}:{os.getppid()}"
+
+
+def _choose_backend(device: torch.device, store: dist.Store, rank: int, size: int) -> str:
+    """torch's choice for the device, unless ranks share one. NCCL refuses that, and gloo takes a GPU's tensors too."""
+    usual = dist.get_default_backend_for_device(device)
+    if not (own_id := unique_id(device)):
+        return usual
+    store.set(f"device/{rank}", own_id)
+    if rank == 0:
+        ids = store.multi_get([f"device/{other}" for other in range(size)])
+        store.set("backend", usual if len(set(ids)) == size else "gloo")
+    return store.get("backend").decode()
 
 
 def _ask_for_prefix(store: dist.Store, rank: int) -> str:

@@ -9,9 +9,13 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
+from torch.utils.data import get_worker_info
 
+from resumable.devices.traits import has_streams, module_of
 from resumable.errors import ResumableError
 from resumable.samplers import derive_key, whole_number
+
+_CPU = torch.device("cpu")
 
 
 class Seeds(NamedTuple):
@@ -64,7 +68,24 @@ def seed_all(device: torch.device, *position: int | str) -> None:
     """Key the host's generators and that of `device` by `position`."""
     key = seed_host(*position)
     if device.type != "cpu":
-        torch.get_device_module(device).manual_seed(key)
+        module_of(device).manual_seed(key)
+
+
+def seed_for_loading(*position: int | str) -> None:
+    """Key by `position` all the generators that a data set or a collate function can draw from in this process."""
+    seed_all(device_for_loading(), *position)
+
+
+def device_for_loading() -> torch.device:
+    """The accelerator, if code that loads data may use it here, and otherwise the CPU."""
+    device = torch.accelerator.current_accelerator()
+    if device is None:
+        return _CPU
+    module = module_of(device)
+    has_started = module.is_initialized() if has_streams(device) else not _Generators.is_in_fork
+    # A forked worker cannot use it. A spawned one may start it in the middle of a sample.
+    is_spawned_worker = get_worker_info() is not None and not _Generators.is_in_fork
+    return device if has_started or is_spawned_worker else _CPU
 
 
 @contextlib.contextmanager
@@ -73,7 +94,7 @@ def preserved(device: torch.device) -> Iterator[None]:
     python_state = random.getstate()
     numpy_state = np.random.get_state()
     torch_state = torch.get_rng_state()
-    accelerator = None if device.type == "cpu" else torch.get_device_module(device)
+    accelerator = None if device.type == "cpu" else module_of(device)
     device_state = accelerator.get_rng_state(device) if accelerator else None
     try:
         yield
@@ -91,9 +112,15 @@ class _Generators:
     threads: ClassVar[list[int]] = []  # One entry for each run that is open.
     outer_seed: int | None = None
     seed_left_by_run: int | None = None
+    is_in_fork = False
+
+    @classmethod
+    def after_fork(cls) -> None:
+        cls.threads.clear()
+        cls.is_in_fork = True
 
 
-os.register_at_fork(after_in_child=_Generators.threads.clear)
+os.register_at_fork(after_in_child=_Generators.after_fork)
 
 
 @contextlib.contextmanager

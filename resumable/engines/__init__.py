@@ -4,7 +4,7 @@ To add an engine (`ddp.py` is the shortest one to read):
 
 1. Subclass `base.Engine`, set `name`, and write `backward`, `_reduce` and `clear`. Override `_place` unless each
 rank holds a whole copy of the model. If each rank holds a range of each parameter, subclass `sharded.ShardedEngine`
-instead, and write `_shard`, `_backward`, `_reduce` and `_norms_of_all_shards`.
+instead, and write `_fragments_device`, `_shard`, `_backward`, `_reduce` and `_norms_of_all_shards`.
 2. Give it a constructor that takes `(world, precision, options)`.
 3. Add its options class to `options.py`, to `EngineOptions` there, and to `resumable/__init__.pyi`.
 4. Register it in `_ENGINES` below, and name it in the docstring of `Run`.

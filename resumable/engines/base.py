@@ -15,6 +15,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from resumable.devices.numbers import Number, as_number, as_tensor, choose
+from resumable.devices.traits import widest_float
 from resumable.distributed.process_group import World, agreed
 from resumable.engines.decoy import Decoy
 from resumable.engines.gradients import multiply
@@ -26,9 +28,7 @@ from resumable.errors import ResumableError
 from resumable.lifecycle.state.buffers import BufferCopy
 from resumable.lifecycle.state.model_state import ModelState, buffers_in
 from resumable.lifecycle.state.models import Models
-from resumable.lifecycle.state.optimizer_state import (
-    parameters_of,
-)
+from resumable.lifecycle.state.optimizer_state import parameters_of
 from resumable.storage.bundle.reader import Bundle
 from resumable.storage.bundle.state_tree import digest
 from resumable.storage.provider import State, StateProvider
@@ -96,7 +96,7 @@ class Engine(StateProvider, ABC):
             if nn.parameter.is_lazy(tensor):
                 raise ResumableError(f"{key} has no values yet. Call a lazy model once first.", kind="lazy_model")
         initial = InitialValues(model, (seed, "init", name), given)
-        state = ModelState(model)
+        state = ModelState(model, self.world.device)
         self.models.states[name] = state
         shape_digests = self.world.gather(digest(state.shapes))
         if len(set(shape_digests)) > 1:
@@ -197,6 +197,9 @@ class Engine(StateProvider, ABC):
     def enter_batch(self, slot: int | None) -> None:
         """Before each of this rank's micro-batches, with its place in the step; and with None after the last."""
 
+    def secure_gradients(self) -> None:
+        """On an accelerator, before a further micro-batch: put the gradients so far out of a CUDA graph's reach."""
+
     def close(self) -> None:
         """When the run ends: undo whatever the engine has changed in the process."""
 
@@ -210,12 +213,14 @@ class Engine(StateProvider, ABC):
         writes = sum(grad._version + 1 for grad in grads)
         if not (compares_values and self.shows_gradients):
             return writes
-        return writes, [repr(grad.detach().sum().item()) for grad in grads]
+        sums = [self.world.readout.start(grad.detach().sum()) for grad in grads]
+        return writes, [repr(reading.tensor().item()) for reading in sums]
 
     @abstractmethod
-    def backward(self, loss: torch.Tensor, weight: float, optimizers: Sequence[Optimizer], last: bool) -> None:
+    def backward(self, loss: torch.Tensor, weight: Number, optimizers: Sequence[Optimizer], last: bool) -> None:
         """Add weight x gradient for these optimizers' parameters. A weight of 0 adds nothing, whatever the loss.
 
+        It must not wait for the device, where the weight may be.
         `last` promises that this rank's next call is `update`, so communication may start.
         """
 
@@ -265,14 +270,15 @@ class Engine(StateProvider, ABC):
         """By a norm other than the 2-norm, once `update` has put the gradient in place."""
         parameters = [parameter for optimizer in optimizers for parameter in parameters_of(optimizer)]
         grads = [grad for p in parameters if (grad := p.grad) is not None and grad.numel()]
-        own_norm = torch.nn.utils.get_total_norm([grad.to_dense().double() for grad in grads], order).item()
-        shard_norms = self._norms_of_all_shards(own_norm)
-        norm = torch.tensor(shard_norms, dtype=torch.float64).norm(order).item()
-        multiply(grads, min(1.0, limit / (norm + 1e-6)))
+        precise = [grad.to_dense().to(widest_float(grad.device)) for grad in grads]
+        own_norm = torch.nn.utils.get_total_norm(precise, order)
+        norm = as_number(self._norms_of_all_shards(own_norm).norm(order))
+        factor = limit / (norm + 1e-6)
+        multiply(grads, choose(factor < 1, factor, 1.0))
 
-    def _norms_of_all_shards(self, number: float) -> list[float]:
-        """Return the norm of each distinct shard of the gradient, given this rank's as `number`."""
-        return [number]
+    def _norms_of_all_shards(self, own: Number) -> torch.Tensor:
+        """Return the norm of each distinct shard of the gradient, given this rank's `own`."""
+        return as_tensor(own, self.world.device)[None]
 
     def _step(self, optimizer: Optimizer, revocable: bool, closure: Callable[[], float] | None) -> None:
         """Step the optimizer, in a way that `roll_back` can undo if `revocable`."""
@@ -339,10 +345,3 @@ def require_gradient(loss: torch.Tensor) -> None:
             "The loss does not depend on any trainable parameter. Was it detached, or are all frozen?",
             kind="loss_without_gradient",
         )
-
-
-def scale_loss(loss: torch.Tensor, factor: float) -> torch.Tensor:
-    """Return `loss` times `factor`, multiplied in at least fp32 so that a half-precision loss cannot overflow."""
-    if factor == 1:
-        return loss
-    return loss.to(torch.promote_types(loss.dtype, torch.float32)) * factor

@@ -14,8 +14,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
+from resumable.devices.numbers import Number
 from resumable.distributed.process_group import World, agreed, slots_of
-from resumable.engines import gradients
 from resumable.engines.ddp import DDPEngine
 from resumable.engines.gradients import Bucket, BucketedGradients, Gradients
 from resumable.engines.options import DDP, Elastic
@@ -105,7 +105,7 @@ class ElasticEngine(DDPEngine):
             self._buffers_before_pass.put_back()
         self.slot = slot
 
-    def backward(self, loss: torch.Tensor, weight: float, optimizers: Sequence[Optimizer], last: bool) -> None:
+    def backward(self, loss: torch.Tensor, weight: Number, optimizers: Sequence[Optimizer], last: bool) -> None:
         """Add weight x gradient to the current micro-batch's leaf. See `Engine.backward`."""
         if self.slot is None:
             raise _refusal(
@@ -173,15 +173,20 @@ class _TreeGradients(BucketedGradients):
         self._next_slot = 0
         self._pass = 0
 
-    def admit(self, weight: float, heaviest: float, scale: float) -> float:
+    def admit(self, weight: Number, heaviest: Number, scale: float) -> Number:
         """Return the loss scale alone. The weight is applied in `after_backward`."""
-        if not self.unit:
+        if not self.has_begun:
+            self.has_begun = True
             self._next_slot = self._own_slots().start
             self._pass = self._engine.passes
         elif self._pass != self._engine.passes:
             raise _refusal("two passes of step.backward() for one update. Add the losses in one pass", agree=False)
         self.unit = weight / scale
         return scale
+
+    def keeps_apart(self, is_last: bool) -> bool:
+        """Every micro-batch's gradient is weighted alone, whether it `is_last` or not."""
+        return True
 
     def after_backward(self) -> None:
         """Move the weighted gradients off the parameters, into the current leaf."""
@@ -201,20 +206,19 @@ class _TreeGradients(BucketedGradients):
             self._leaf = None
             self._next_slot = slot + 1
 
-    def reduce(self) -> float:
-        """Finish the tree over all ranks, and return the 2-norm of its sum."""
+    def reduce(self) -> None:
+        """Finish the tree over all ranks, and queue the reading of its sum."""
         if not self._buckets:
-            return 0.0
+            return
         self._refuse_direct_backward()
-        if not self.unit:  # This rank has run no backward.
+        if not self.has_begun:  # This rank has run no backward.
             self._next_slot = self._own_slots().start
         self._close_leaves(self._own_slots().stop)
         if self._world.size == 1:
             torch._foreach_copy_([bucket.flat for bucket in self._buckets], self._tree.total())
         else:
             self._reduce_across_ranks()
-        self._note_used()
-        return gradients.norm([bucket.gradients for bucket in self._buckets])
+        self._read_sums()
 
     def _reduce_across_ranks(self) -> None:
         ranks = self._world.size

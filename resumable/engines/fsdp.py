@@ -15,6 +15,8 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.utils.checkpoint import checkpoint
 
+from resumable.devices.numbers import Number, as_tensor
+from resumable.devices.traits import has_streams
 from resumable.distributed.process_group import World
 from resumable.engines import gradients
 from resumable.engines.options import FSDP
@@ -67,6 +69,10 @@ class FSDPEngine(ShardedEngine):
         self._units: list[FSDPModule] = []
         self._intercepted: set[torch.Tensor] = set()
 
+    @property
+    def _fragments_device(self) -> torch.device:
+        return torch.device("cpu") if self._options.offload else self.world.device
+
     def _shard(self, state: ModelState, optimizers: Sequence[Optimizer]) -> None:
         options = self._options
         model = state.model
@@ -77,7 +83,7 @@ class FSDPEngine(ShardedEngine):
                     kind="scalar_parameter",
                 )
         half = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
-        pinned = self.world.device.type == "cuda"
+        pinned = has_streams(self.world.device)
         policies: dict[str, Any] = {
             "mesh": self._mesh,
             "offload_policy": CPUOffloadPolicy(pin_memory=pinned) if options.offload else OffloadPolicy(),
@@ -155,7 +161,8 @@ class FSDPEngine(ShardedEngine):
             for fragment in fragments:
                 fragment.grad = self._sharded[fragment].grad.to_local().view(-1)
         grads = {optimizer: [f.grad for f in fragments if f.grad is not None] for optimizer, fragments in used.items()}
-        squares = self.world.add_up([gradients.norm(each) ** 2 for each in grads.values()])
+        own_norms = torch.stack([as_tensor(gradients.norm(each), self.world.device) for each in grads.values()])
+        squares = self.world.readout.start(self.world.add_up_on_device(own_norms.square())).tensor().tolist()
         norms = {optimizer: self._unit * math.sqrt(square) for optimizer, square in zip(grads, squares, strict=True)}
         factors = decide(norms)
         for optimizer, factor in factors.items():
@@ -163,8 +170,8 @@ class FSDPEngine(ShardedEngine):
         if factors:
             apply(list(factors))
 
-    def _norms_of_all_shards(self, number: float) -> list[float]:
-        return self.world.share(number)
+    def _norms_of_all_shards(self, own: Number) -> torch.Tensor:
+        return self.world.share_on_device(own)
 
     def clear(self, optimizer: Optimizer) -> None:
         """Forget this optimizer's gradient, on the fragments and on FSDP's own parameters."""

@@ -16,11 +16,14 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from resumable.devices.numbers import Condition, Number, or_one
+from resumable.devices.traits import is_device_error
 from resumable.distributed.process_group import World
-from resumable.engines.base import Engine, require_gradient, scale_loss
+from resumable.engines.base import Engine, require_gradient
 from resumable.engines.meta_device import InitialValues
 from resumable.engines.precision import Precision
 from resumable.engines.requests import Batching, MakeOptimizers
+from resumable.engines.weighting import heaviest_weight, scale_loss, without_nan
 from resumable.errors import ResumableError
 from resumable.lifecycle.state.model_state import ModelState
 from resumable.lifecycle.state.optimizer_state import parameters_of
@@ -37,10 +40,15 @@ class ShardedEngine(Engine):
     def __init__(self, world: World, precision: Precision) -> None:
         super().__init__(world, precision)
         world.ensure_group()
-        self._multiplier: float | None = None  # Set during a backward.
-        self._is_weightless = False
+        self._multiplier: Number | None = None  # Set during a backward.
+        self._is_weightless: Condition = False
         self._excluded: set[torch.Tensor] = set()
         self._used: set[torch.Tensor] = set()
+
+    @property
+    @abstractmethod
+    def _fragments_device(self) -> torch.device:
+        """Where the optimizer will step."""
 
     @abstractmethod
     def _shard(self, state: ModelState, optimizers: Sequence[Optimizer]) -> None:
@@ -69,7 +77,7 @@ class ShardedEngine(Engine):
                     kind="foreign_parameter",
                 )
             for group in optimizer.param_groups:
-                _require_elementwise(optimizer, group, self.name)
+                _require_elementwise(optimizer, group, self.name, self._fragments_device)
         for parameter in names:
             parameter.data = parameter.data.contiguous()
         self._shard(state, list(optimizers.values()))
@@ -91,7 +99,7 @@ class ShardedEngine(Engine):
     def _optimizer_group_counts(self) -> list[int]:
         return [len(optimizer.param_groups) for optimizer in self.models.optimizers.values()]
 
-    def backward(self, loss: torch.Tensor, weight: float, optimizers: Sequence[Optimizer], last: bool) -> None:
+    def backward(self, loss: torch.Tensor, weight: Number, optimizers: Sequence[Optimizer], last: bool) -> None:
         """Add weight x gradient. All ranks must call it together. See `Engine.backward`."""
         require_gradient(loss)
         if self._optimizer_group_counts() != self._group_counts:
@@ -100,15 +108,13 @@ class ShardedEngine(Engine):
                 'Give the optimizer all its groups from the start, or use engine="ddp".',
                 kind="groups_added",
             )
-        # fp16 has no room for the weight, which is then applied to the fp32 gradients. A collective in the loss carries
-        # gradients between ranks, so in that case the factor is the same on all.
+        # fp16 has no room for the weight, which is then applied to the fp32 gradients.
         self._multiplier = 1.0
         if self.precision.is_scaled:
-            heaviest = max(self.world.share(weight)) if self._equal_shares else weight
-            self._multiplier = heaviest or 1.0
+            self._multiplier = or_one(heaviest_weight(weight, self.world, self._equal_shares))
         others = (optimizer for optimizer in self.models.optimizers.values() if optimizer not in optimizers)
         self._excluded = {p for other in others for p in parameters_of(other)}
-        self._is_weightless = not weight
+        self._is_weightless = weight == 0
         try:
             with self.precision.autocast(enabled=False):
                 self._backward(scale_loss(loss, self.precision.scale * weight / self._multiplier))
@@ -126,11 +132,11 @@ class ShardedEngine(Engine):
             )
         if fragment in self._excluded:
             return torch.zeros_like(grad)
-        if self._is_weightless:
-            grad = grad.nan_to_num(0.0, 0.0, 0.0)  # Its own 0/0 must not spoil the step.
-        else:
+        if self._is_weightless is not True:
             self._used.add(fragment)
-        return grad if self._multiplier == 1 else grad * self._multiplier
+        grad = without_nan(grad, self._is_weightless, self._equal_shares)
+        is_known_one = not isinstance(self._multiplier, torch.Tensor) and self._multiplier == 1
+        return grad if is_known_one else grad * self._multiplier
 
     def _used_anywhere(self, optimizer: Optimizer) -> list[torch.Tensor]:
         """Return the optimizer's fragments whose parameter got a gradient on any rank."""
@@ -150,20 +156,19 @@ class ShardedEngine(Engine):
             self._used.discard(fragment)
 
 
-def _require_elementwise(optimizer: Optimizer, group: dict[str, Any], engine: str) -> None:
+def _require_elementwise(optimizer: Optimizer, group: dict[str, Any], engine: str, device: torch.device) -> None:
     """Try it: an optimizer that looks at whole matrices would go wrong on ranges, without any error."""
 
     def after_two_steps(cut: bool) -> torch.Tensor:
-        values = torch.linspace(-1, 2, 24, device="cpu").square()
+        values = torch.linspace(-1, 2, 24, device=device).square()
         parts = values.split([7, 17]) if cut else [values.view(4, 6)]
         parameters = [nn.Parameter(part.clone()) for part in parts]
         trial = copy.copy(optimizer)
         vars(trial).update({key: item for key, item in vars(optimizer).items() if key != "step"})
         trial.state = defaultdict(dict)
         trial_group = {**group, "params": parameters, "lr": 0.01}
-        for key in ("fused", "capturable"):  # The trial runs on the CPU.
-            if key in group:
-                trial_group[key] = False
+        if device.type == "cpu":
+            trial_group |= {key: False for key in ("fused", "capturable") if key in group}
         trial.param_groups = [trial_group]
         for number in range(2):
             for parameter in parameters:
@@ -180,6 +185,8 @@ def _require_elementwise(optimizer: Optimizer, group: dict[str, Any], engine: st
         whole = after_two_steps(cut=False)
         cut = after_two_steps(cut=True)
     except Exception as error:
+        if is_device_error(error):
+            raise
         raise refusal from error
     if not torch.allclose(whole, cut, rtol=1e-3, atol=1e-6):
         raise refusal

@@ -11,8 +11,9 @@ from numpy.typing import ArrayLike
 from torch import nn
 from torch.optim import Optimizer
 
+from resumable.devices.numbers import Number, or_one
 from resumable.distributed.process_group import World
-from resumable.engines.gradients import BucketedGradients, norm
+from resumable.engines.gradients import BucketedGradients
 
 # Zeros behind the gradients, for each rank. They carry nothing, but a bucket's length orders its sums, so stored runs
 # would go on to other bits without them.
@@ -52,7 +53,7 @@ class SharedGradients(BucketedGradients):
         """Send the buckets that have not left yet, without waiting for their sums."""
         if not self._may_send_early:
             return
-        if not self.unit:
+        if not self.has_begun:
             self.refresh()
         self._send_remaining(total_weight=1)
 
@@ -67,12 +68,12 @@ class SharedGradients(BucketedGradients):
         while len(self._sent) < len(self._buckets) - 1 and not self._unfilled[len(self._sent)]:
             self._send(self.unit, [])
 
-    def _send(self, unit: float, flags: ArrayLike) -> None:
+    def _send(self, unit: Number, flags: ArrayLike) -> None:
         flat = self._buckets[len(self._sent)].gather(unit, flags)
         sent = flat.to(self._wire_dtype) if self._wire_dtype and flat.is_floating_point() else flat
         self._sent.append((dist.all_reduce(sent, async_op=True), sent))
 
-    def _send_remaining(self, total_weight: float) -> None:
+    def _send_remaining(self, total_weight: Number) -> None:
         if len(self._sent) == len(self._buckets):
             return
         self._refuse_direct_backward()
@@ -81,13 +82,13 @@ class SharedGradients(BucketedGradients):
         while len(self._sent) < len(self._buckets):
             self._send(self.unit / total_weight, flags)
 
-    def reduce(self) -> float:
-        """Send the remaining buckets, wait for all the sums, and return their 2-norm."""
+    def reduce(self) -> None:
+        """Send the remaining buckets, and queue the reading of their sums."""
         if not self._buckets:
-            return 0.0
-        total_weight: float = 1
+            return
+        total_weight: Number = 1
         if self._wire_dtype == torch.float16:
-            total_weight = sum(self._world.share(self._weight)) or 1
+            total_weight = or_one(self._world.total(self._weight))
         self._send_remaining(total_weight)
         for bucket, (work, sent) in zip(self._buckets, self._sent, strict=True):
             work.wait()
@@ -96,10 +97,11 @@ class SharedGradients(BucketedGradients):
         self._sent = []
         self._unfilled = None
         self._sent_too_soon = False
-        if self._note_used():
-            self._may_send_early = False
-            return self.reduce()
-        return norm([bucket.gradients for bucket in self._buckets])
+        self._read_sums()
+
+    def _reduce_again(self) -> None:
+        self._may_send_early = False
+        self.reduce()
 
     def close(self) -> None:
         """Free the buckets, and remove the hooks from the parameters."""

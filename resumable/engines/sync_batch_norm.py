@@ -24,7 +24,7 @@ class SyncedBatchNorm(nn.SyncBatchNorm):
         values = input.to(torch.promote_types(input.dtype, torch.float32))
         axes = [0, *range(2, input.ndim)]
         channels = (-1, *[1] * (input.ndim - 2))
-        sums = _SumOverRanks.apply(torch.cat([values.sum(axes), values.new_tensor([values[:, 0].numel()])]))
+        sums = _SumOverRanks.apply(torch.cat([values.sum(axes), values.new_full((1,), values[:, 0].numel())]))
         count = sums[-1].detach()
         mean = sums[:-1] / sums[-1].detach()
         centred = values - mean.view(channels)

@@ -14,7 +14,7 @@ import os
 import re
 import time
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, cast
 
@@ -116,15 +116,18 @@ def report_ending(run: Path, start: int, rank: int, status: str, cause: str) -> 
     write_atomically(_path(run, start, f"rank-{rank}.json"), to_line(stop_record(status, cause)))
 
 
-def add_note(run: Path, start: int, text: str) -> None:
+def add_note(run: Path, start: int, text: str, inexact_kernels: Sequence[str] = ()) -> None:
     """Store a start's note. It has a file of its own, so that a reader need not search the segment for it.
 
     Args:
         run: The run's folder.
         start: The start's number.
         text: The note, which replaces that start's earlier one.
+        inexact_kernels: Those with no deterministic form that the start has run.
     """
     record: NoteRecord = {"kind": "note", "text": text}
+    if inexact_kernels:
+        record["inexact_kernels"] = list(inexact_kernels)
     write_atomically(_path(run, start, "note.json"), to_line(record))
 
 
@@ -188,6 +191,14 @@ class Ledger:
             start: The start's number.
         """
         return [record["text"] for record in self._side_records(start, "note")]
+
+    def inexact_kernels(self, start: int) -> list[str]:
+        """Return the kernels with no deterministic form that a start has run.
+
+        Args:
+            start: The start's number.
+        """
+        return [kernel for record in self._side_records(start, "note") for kernel in record.get("inexact_kernels", [])]
 
     def _side_records(self, start: int, kind: str) -> list[Record]:
         paths = [_path(self._run, start, suffix) for number, suffix in self._side_files if number == start]

@@ -111,6 +111,7 @@ class NoteRecord(TypedDict):
 
     kind: Literal["note"]
     text: str
+    inexact_kernels: NotRequired[list[str]]
 
 
 RECORD_TYPES: dict[str, Any] = {

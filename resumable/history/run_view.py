@@ -110,6 +110,12 @@ class RunView:
         return starts
 
     @property
+    def inexact_kernels(self) -> list[str]:
+        """The kernels with no deterministic form that the run has used. With any, its bits cannot be promised."""
+        ledger = self._ledger
+        return sorted({kernel for start in ledger.starts for kernel in ledger.inexact_kernels(start)})
+
+    @property
     def parent(self) -> dict[str, Any] | None:
         """Where a fork came from, or None if the run is not a fork.
 

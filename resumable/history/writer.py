@@ -40,6 +40,7 @@ class StartFacts(NamedTuple):
         parent: The checkpoint that it goes on from, or None at the beginning.
         goes_back: Whether the user chose that checkpoint, and so gives up what came after it.
         is_unchanged: Whether settings and data are as they were, so that replayed steps must come out the same.
+        may_sum_otherwise: Whether it has other nodes than the checkpoint had, on which NCCL may round otherwise.
         notes: For the user.
         description: The settings, the environment and the models, as in each manifest.
         code: A hash of each of the user's source files.
@@ -49,6 +50,7 @@ class StartFacts(NamedTuple):
     parent: CheckpointId | None
     goes_back: bool
     is_unchanged: bool
+    may_sum_otherwise: bool
     notes: list[str]
     description: Mapping[str, Any]
     code: Mapping[str, str]
@@ -93,6 +95,8 @@ class HistoryWriter:
         self._start = 0
         self._first_fingerprints: dict[int, str] = {}  # By step, of those that this start replays.
         self._notes: list[str] = []
+        self._inexact_kernels: list[str] = []
+        self._is_on_other_nodes = False
         self._note_writer: threading.Thread | None = None
 
     @property
@@ -116,6 +120,7 @@ class HistoryWriter:
         line = first_line(record)
         with_retries(take_over)
         self._start = facts.number
+        self._is_on_other_nodes = facts.may_sum_otherwise
         if facts.is_unchanged:
             self._first_fingerprints = with_retries(
                 lambda: recorded_fingerprints(folder, record["parent"], progress.step, facts.description)
@@ -207,6 +212,7 @@ class HistoryWriter:
         self._console.warning(text)
         self._notes.append(text)
         all_notes = " ".join(self._notes)
+        kernels = list(self._inexact_kernels)
         earlier_writer = self._note_writer
 
         def write() -> None:
@@ -214,10 +220,21 @@ class HistoryWriter:
                 earlier_writer.join()
             with contextlib.suppress(Exception):  # The next save reports a fault that lasts.
                 self._claim.require_intact()
-                add_note(self._claim.run, self._start, all_notes)
+                add_note(self._claim.run, self._start, all_notes, kernels)
 
         self._note_writer = threading.Thread(target=write, name="resumable-note", daemon=True)
         self._note_writer.start()
+
+    def inexact_kernel(self, name: str) -> None:
+        """Record that a kernel of this `name` has run although it has no deterministic form, and say so once."""
+        if name in self._inexact_kernels:
+            return
+        self._inexact_kernels.append(name)
+        self._first_fingerprints.clear()  # A replayed step that differs would be no news.
+        self.note(
+            f"The kernel {name} has no deterministic form, so this run's bits cannot be promised. A resume still "
+            "restores all state and the data order. With deterministic=True, the traceback shows what calls it."
+        )
 
     def show(self, method: str, step: int, *arguments: Any) -> None:
         """Call the `method` of that name on every tracker, with `step` and the other `arguments`."""
@@ -274,6 +291,12 @@ class HistoryWriter:
 
     def _report_inexact_replay(self, step: int) -> None:
         self._first_fingerprints.clear()
+        if self._is_on_other_nodes:
+            self.note(
+                f"NOT EXACT: step {step:,} differs from when it was first run, on other nodes. NCCL orders its sums by "
+                'how the GPUs are connected. With engine="elastic", the bits do not depend on that.'
+            )
+            return
         self.note(
             f"NOT EXACT: step {step:,} differs from when it was first run. The code or the data has changed, or the "
             "script keeps state that no checkpoint holds. `resumable check` finds out which."

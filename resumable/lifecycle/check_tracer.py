@@ -3,7 +3,7 @@
 import json
 import os
 import signal
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +20,14 @@ class CheckTracer:
     Args:
         start: This start's number, which says where the check wants it killed.
         rank: This process's rank.
+        inexact_kernels: Holds, at any time, the kernels with no deterministic form that this process has run.
     """
 
-    def __init__(self, start: int, rank: int) -> None:
+    def __init__(self, start: int, rank: int, inexact_kernels: Set[str]) -> None:
         plan = json.loads(os.environ[VARIABLE])
         self._start = start
         self._rank = rank
+        self._inexact_kernels = inexact_kernels
         self._folder = Path(plan["folder"])
         self._last_step = plan["steps"]
         self._save_step = plan["saves"][start - 1] if start <= len(plan["saves"]) else None
@@ -52,8 +54,9 @@ class CheckTracer:
             else:
                 hashes[name] = digest(part)
         place = {"start": self._start, "rank": self._rank, "step": progress.step, "epoch": progress.epoch}
+        record = {**place, "begins": not self._of_last_step, "parts": hashes, "kernels": sorted(self._inexact_kernels)}
         with (self._folder / f"trace-{self._rank}.jsonl").open("a") as file:
-            print(json.dumps({**place, "begins": not self._of_last_step, "parts": hashes}), file=file)
+            print(json.dumps(record), file=file)
 
     def follow_plan(self, step: int, finish_saving: Callable[[], None]) -> set[Request]:
         """Do what the check wants after `step`: die once `finish_saving` has returned, or give the requests for it."""

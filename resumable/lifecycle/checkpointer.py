@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from resumable import garbage_collection
+from resumable.devices.traits import has_streams
 from resumable.distributed.process_group import World
 from resumable.errors import ResumableError
 from resumable.history.checkpoints import Checkpoints
@@ -19,7 +20,7 @@ from resumable.storage.bundle import manifest
 from resumable.storage.bundle.index import CheckpointId
 from resumable.storage.bundle.retention import Kept, Retention, Standing
 from resumable.storage.bundle.snapshot import Snapshot
-from resumable.storage.bundle.writer import Part, Receipt, collect, commit, hand_in
+from resumable.storage.bundle.writer import Part, Receipt, collect, commit, hand_in, require_whole
 from resumable.storage.retry import is_storage_fault, with_retries
 
 T = TypeVar("T")
@@ -70,7 +71,8 @@ class Checkpointer:
         # Files that a later checkpoint may name again. They are known to be sound: just verified, or written by us.
         self._sound_files = origin.checkpoint.manifest.files if origin.checkpoint else {}
 
-        self._snapshot = Snapshot()
+        self._snapshot = Snapshot(world.device)
+        self.needs_memory = has_streams(world.device)  # Until `reserve_memory`.
         self._thread = ThreadPoolExecutor(1, "resumable-save")
         self._give_up = threading.Event()
         self._pending: tuple[Path, Future[None]] | None = None
@@ -88,6 +90,15 @@ class Checkpointer:
     def forget_scores(self) -> None:
         """Treat the kept checkpoints as unscored, as later scores cannot be compared with theirs."""
         self._kept = [[start, step, None] for start, step, _ in self._kept]
+
+    def reserve_memory(self, state: dict[str, Any]) -> None:
+        """Pin the memory for copies of this rank's `state`, after the first update. Call it on every rank.
+
+        Otherwise the first save would take seconds longer, or fail for lack of memory, and it may be a preemption's.
+        """
+        self.wait()
+        self._world.together(lambda: Part(state, self._world.rank).reserve(self._snapshot))
+        self.needs_memory = False
 
     @garbage_collection.paused()
     def save(
@@ -185,6 +196,7 @@ class Checkpointer:
 
     def _write(self, save: _Save) -> Receipt:
         """Write this rank's part, and wait for the receipts of the ranks that report to this one."""
+        self._snapshot.finish()
         # In a folder that was deleted and used again, this checkpoint's name may be another run's.
         self._retrying(save, self._folder.claim.require_intact)
         own = self._retrying(save, functools.partial(save.part.write, save.folder))
@@ -199,6 +211,8 @@ class Checkpointer:
     def _write_and_commit(self, save: _Save) -> None:
         try:
             receipt = self._write(save)
+            if len(save.writers) > 1:
+                require_whole(receipt)
             # History up to this step is on the disk before anything can resume from it.
             self._retrying(save, self._history.sync)
             self._retrying(save, self._folder.confirm)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
+from resumable.devices.traits import is_device_error
 from resumable.distributed import determinism, slurm
 from resumable.distributed.process_group import World, is_agreed
 from resumable.distributed.signals import BY_CTRL_C
@@ -22,6 +23,7 @@ from resumable.storage.secrets import Redactor
 _LONGEST_CAUSE = 10_000  # An error may quote a whole batch, and the ledger's lines have a limit.
 _RANK_0_GOES_FIRST = 5.0
 _FEW_SKIPS = 5
+_WRONG_DEVICE_FOR_LENGTHS = "'lengths' argument should be a 1D CPU int64 tensor"  # From pack_padded_sequence.
 _NEVER_REQUEUED = (BY_COMMAND, BY_CHECK, BY_CTRL_C)
 # Whatever the job's record says, these ask Slurm for another turn.
 _ALWAYS_REQUEUED = (BY_CALL, BY_CLOCK, "SIGUSR1", "SIGUSR2")
@@ -112,7 +114,8 @@ def explain_failure(
         with contextlib.suppress(Exception):  # The storage may be what failed, and that error is the one to see.
             claim.require_intact()
             # All that this rank has seen of another's ending is a broken connection.
-            if outcome.status == "failed" and (report := Ledger(claim.run).reported_ending(start)):
+            is_own_fault = is_device_error(error)
+            if outcome.status == "failed" and not is_own_fault and (report := Ledger(claim.run).reported_ending(start)):
                 outcome = Outcome(report["status"], report["cause"])
                 if outcome.status == "preempted":
                     to_raise = Preempted(outcome.cause)
@@ -155,6 +158,10 @@ def _outcome_of(error: BaseException, clearer: BaseException) -> Outcome:
 
 
 def _clearer(error: BaseException, world: World) -> BaseException:
+    if is_device_error(error):  # Also where NCCL reports it, it is this rank's own.
+        return error
+    if _WRONG_DEVICE_FOR_LENGTHS in str(error):
+        error.add_note('To leave a part of each batch on the CPU, name it: rs.Loader(..., keep_on_host=["lengths"]).')
     if advice := determinism.advice(error):
         return ResumableError(advice, kind="not_deterministic")
     if isinstance(error, dist.DistError) or (type(error) is RuntimeError and "gloo/transport" in str(error)):

@@ -6,6 +6,7 @@ from os import PathLike
 import torch
 
 from resumable.distributed import determinism
+from resumable.distributed.inexact_kernels import InexactKernels
 from resumable.distributed.process_group import World
 from resumable.distributed.rendezvous import restarted_by
 from resumable.distributed.seeding import owning_generators, seed_all
@@ -42,6 +43,7 @@ class Launch:
         self.folder = RunFolder(self.path, world)
         time_limit = None if options.time_limit is None else seconds("time_limit", options.time_limit)
         self.listener = Listener(self.path, time_limit)
+        self.inexact_kernels = InexactKernels()
         self._world = world
         self._resume = False if options.resume is None else options.resume
 
@@ -49,6 +51,7 @@ class Launch:
         """Take the folder and seed the generators. `cleanup` gets all that undoes it. Every rank calls it."""
         world = self._world
         cleanup.enter_context(owning_generators())
+        cleanup.enter_context(world.watching_for_failure())
         cleanup.callback(self.listener.close)
         self.listener.open(requeue=lambda cause: requeue(Preempted(cause), world))
         # Once the folder is free, and while the signal that a requeue brings is still harmless.
@@ -64,7 +67,9 @@ class Launch:
         self.settings.follow(self.origin.settings)
         world.on_first(lambda: self.settings.check_early(self.origin.settings))
 
-        cleanup.enter_context(determinism.pinned(self.options.deterministic, self._threads()))
+        cleanup.enter_context(
+            determinism.pinned(self.options.deterministic, self._threads(), world.device, self.inexact_kernels)
+        )
         seed_all(world.device, self.settings.seeds.init, "init")
 
     def go_back_again(self) -> None:

@@ -46,7 +46,7 @@ from resumable.lifecycle.run_state import RunState, saved_progress
 from resumable.lifecycle.save_policy import SavePolicy, choose_retention
 from resumable.lifecycle.scoreboard import Scoreboard
 from resumable.lifecycle.step_result import StepResult
-from resumable.lifecycle.stop_requests import SAVE, STOP, Request, preemption_in
+from resumable.lifecycle.stop_requests import SAVE, STOP, Action, Request, preemption_in
 from resumable.storage.bundle.index import CheckpointId
 from resumable.storage.bundle.reader import Bundle
 from resumable.storage.bundle.retention import Standing
@@ -175,7 +175,9 @@ class Lifecycle:
         self._checkpointer = Checkpointer(launch, retention, self.world, self._history)
         if self._scoreboard.is_upset_by(changes):
             self._checkpointer.forget_scores()
-        self._tracer = CheckTracer(launch.origin.start, self.world.rank) if is_checking(launch.path) else None
+        self._tracer = None
+        if is_checking(launch.path):
+            self._tracer = CheckTracer(launch.origin.start, self.world.rank, launch.inexact_kernels.names)
         self.phase = Phase.BETWEEN_STEPS
 
         self._is_relaunch = bool(self.outcome and not changes and self._adopt_ending())
@@ -215,6 +217,7 @@ class Lifecycle:
     def next_step(self) -> StepBatches:
         """Begin a step, and return this rank's batches for it."""
         self._step_began = time.perf_counter()
+        self.launch.inexact_kernels.stay_first()
         try:
             self._batches = self._source.next_step()
         except SampleError:
@@ -226,6 +229,10 @@ class Lifecycle:
         self.phase = Phase.IN_STEP
         return self._batches
 
+    def upcoming_batch(self) -> Any:
+        """In a step, the next one's first micro-batch, to copy to the device early. None if it must wait its turn."""
+        return self._source.upcoming_batch()
+
     def request(self, request: Request) -> None:
         """Ask all ranks to obey `request` when this step ends. It is enough that one rank does."""
         self._own_requests.add(request)
@@ -234,13 +241,19 @@ class Lifecycle:
         """Take this rank's requests, its own and those from outside, for the caller to pool among the ranks."""
         requests = self._own_requests | self.launch.listener.poll()
         self._own_requests = set()
+        for kernel in self.launch.inexact_kernels.take_new():
+            requests.add(Request(Action.NAME_KERNEL, kernel))
         if self.world.rank == 0 and self._policy.is_time():
             requests.add(SAVE)
         return requests
 
     def hear(self, requests: Set[Request]) -> None:
         """Note `requests` that the ranks have pooled, for `checkpoint_or_stop` to obey."""
+        assert self._history
         self._requests |= requests
+        for request in requests:
+            if request.action is Action.NAME_KERNEL:
+                self._history.inexact_kernel(request.cause)
 
     def record_step(self, result: StepResult) -> float | None:
         """Move the cursor past the step that has this `result`, and put it in the ledger.
@@ -328,6 +341,8 @@ class Lifecycle:
         standing = self._scoreboard.standing
         is_ending = bool(self.outcome or must_fail)
         is_among_best = self._checkpointer.would_keep(standing)
+        if self._checkpointer.needs_memory and not (is_ending or self.progress.skips_in_a_row):
+            self._checkpointer.reserve_memory(self._capture())
         if self._policy.should_save(is_ending, is_among_best, self._checkpointer.wait_unless_stuck):
             self._save(standing)
         else:

@@ -21,7 +21,7 @@ class LaunchOptions:
     config: Any = None
     resume: bool | int | str | None = False
     may_change: Iterable[str] | None = None
-    deterministic: bool = True
+    deterministic: bool | None = None
     threads: int | None = None  # By default, as many as the run had before.
     time_limit: str | None = None
     storage_options: Mapping[str, Any] | None = None

@@ -135,12 +135,15 @@ def describe_start(
         world: The ranks.
     """
     origin = launch.origin
-    where = environment.describe(world, plan.engine, plan.is_rank_independent, launch.options.deterministic)
+    where = environment.describe(
+        world, plan.engine, plan.is_rank_independent, launch.options.deterministic is not False
+    )
     code = source_code.code() if world.rank == 0 else {}
     notes = [*origin.notes, *plan.notes, *launch.settings.seed_notes(is_first_start=not origin.past)]
     notes += [f"As intended, {change}." for change in changes.values()]
     if origin.checkpoint:
         notes += environment.differences(origin.past["environment"], where)
+    notes += environment.notes(where)
     notes += notes_on_code(origin, code)
     identity = None if origin.goes_back else origin.past.get("identity")
     description = RunDescription(
@@ -156,6 +159,7 @@ def describe_start(
         parent=CheckpointId(origin.past["start"], origin.past["step"]) if origin.checkpoint else None,
         goes_back=origin.goes_back,
         is_unchanged=not changes,
+        may_sum_otherwise=environment.may_sum_otherwise(origin.past.get("environment", {}), where),
         notes=[launch.settings.redactor.text(note) for note in notes],
         description={**description, **state.describe()},
         code=code,

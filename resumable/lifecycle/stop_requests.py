@@ -33,6 +33,7 @@ class Action(enum.Enum):
     SAVE = "save, and go on"
     STOP = "finish the run, as early stopping does"
     PREEMPT = "save, and exit with 75"
+    NAME_KERNEL = "record that a kernel with no deterministic form has run"
 
 
 class Request(NamedTuple):
@@ -40,7 +41,7 @@ class Request(NamedTuple):
 
     Args:
         action: What to do.
-        cause: Why, for a preemption.
+        cause: Why, for a preemption; or the kernel's name.
     """
 
     action: Action

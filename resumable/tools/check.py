@@ -42,7 +42,8 @@ class Verdict:
         message: The finding in words. If the script is not exact, it names the likely cause.
         step: The first step that differs, where 0 is the initial state. It is None if the script is exact.
         parts: What differs at that step, such as "batch", "train/loss" or "model weight".
-        deterministic: False if even two unbroken runs differ. Resuming was then not tried.
+        deterministic: False if even two unbroken runs differ, or may differ because a kernel has no deterministic
+            form. Resuming was then not tried.
 
     Example:
         >>> verdict = rs.testing.check("python forgetful.py --out {out} --resume")  # doctest: +SKIP
@@ -114,6 +115,9 @@ def check(command: Command, *, steps: int = 20, say: Callable[[str], None] = lam
             kind="too_few_steps",
         )
 
+    if verdict := _not_promised(reference):
+        return verdict
+
     say("Again, unbroken...")
     if mismatch := first_mismatch(reference, trace_script(words, steps, save_steps=[])):
         return _not_exact(mismatch, deterministic=False)
@@ -173,6 +177,20 @@ def _exact(reference: Trace, save_steps: list[int]) -> Verdict:
     if unseen:
         message += f" These steps did not include {' or '.join(unseen)}; more steps would check that too."
     return Verdict(exact=True, message=message)
+
+
+def _not_promised(trace: Trace) -> Verdict | None:
+    """A kernel that adds in any order may give the same bits a few times, so comparing runs would prove nothing."""
+    kernels = sorted({kernel for record in trace for kernel in record["kernels"]})
+    if not kernels:
+        return None
+    step = min(record["step"] for record in trace if record["kernels"])
+    message = (
+        f"NOT EXACT: this script's bits cannot be promised, as it runs a kernel with no deterministic form.\n"
+        f"  First at step {step}, in: {printable(', '.join(kernels))}.\n"
+        "  Replace the operation that calls it. With deterministic=True, the traceback shows where that is."
+    )
+    return Verdict(exact=False, message=message, step=step, parts=tuple(kernels), deterministic=False)
 
 
 def _not_exact(mismatch: Mismatch, deterministic: bool) -> Verdict:

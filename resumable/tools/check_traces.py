@@ -2,7 +2,7 @@
 
 A trace has a record for each rank and step, which `lifecycle/check_tracer.py` writes from inside the script. A record
 holds the "start", "rank", "step" and "epoch", whether it is the state that a start "begins" with, and under "parts" a
-hash of the batch, of each metric and of each piece of state.
+hash of the batch, of each metric and of each piece of state. Its "kernels" are those with no deterministic form.
 """
 
 import contextlib

@@ -29,6 +29,11 @@ class GradientGuard:
         else:
             self._stamp = self._engine.gradient_stamp(self._compares_values)
 
+    @property
+    def is_watching(self) -> bool:
+        """Whether `watch` has been called since the last `release` or `check`."""
+        return self._decoy is not None or self._stamp is not None
+
     def release(self) -> bool:
         """Stop watching, and return whether the gradients were written to."""
         was_written = False

@@ -5,6 +5,7 @@ import time
 from collections.abc import Generator, Mapping
 from typing import Any
 
+from resumable.data.device_transfer import BatchMover
 from resumable.data.indexed_source import IndexedSource
 from resumable.data.loader import Loader
 from resumable.data.source import BatchSource
@@ -61,6 +62,7 @@ class Loop:
         given = optional_count("micro_batches", options.get("micro_batches"))
         micro_batches = engine.micro_batches(given or lifecycle.launch.origin.settings.get("micro_batches"))
         source = self._source_for(train, micro_batches)
+        self._mover = BatchMover(setup.world.device, train.keep_on_host)
 
         workers = [loader.workers for loader in (train, *sets.values())]
         plan = self._plan(options, {**option_values, "workers": workers, "num_workers": workers})
@@ -88,7 +90,7 @@ class Loop:
         while not lifecycle.outcome:
             batches = lifecycle.next_step()
             is_first = lifecycle.progress.step == self._first_step
-            self._runner = StepRunner(self._setup, batches, self._uniform, is_first)
+            self._runner = StepRunner(self._setup, batches, self._mover, self._uniform, is_first)
             yield from self._hand_to_user(self._runner)
             self._record(self._runner, owes_validation=self._is_validation_due(self._runner))
             if lifecycle.owes_validation:

@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from resumable.devices.numbers import Number, as_number, or_one
 from resumable.errors import ResumableError
 from resumable.training.loss_rules import LossRules
-
-Number = torch.Tensor | float
 
 
 @dataclass(frozen=True)
@@ -97,7 +96,7 @@ _NO_EXTRAS = Output(Sum(0))  # No metrics, and no predictions.
 
 def normalize_loss(
     result: Any, batch: Any, samples: int, rules: LossRules, model: nn.Module | None = None
-) -> tuple[torch.Tensor, float, Output]:
+) -> tuple[torch.Tensor, Number, Output]:
     """Bring anything that a loss function may return into one form.
 
     Args:
@@ -108,7 +107,8 @@ def normalize_loss(
         model: The model behind the result, where it is known.
 
     Returns:
-        The mean loss, its weight, and an `Output` from which to take only the metrics and predictions.
+        The mean loss, its weight, and an `Output` from which to take only the metrics and predictions. A weight on
+        the accelerator stays there, and the caller must give it to `check_weight` once it has been read.
 
     Raises:
         ResumableError: The result has no loss, the loss is not one number, or the weight is not a count.
@@ -117,13 +117,13 @@ def normalize_loss(
         return result, samples, _NO_EXTRAS
     output = result if isinstance(result, Output) else _as_output(result, batch, rules, model)
 
-    weight = samples if output.weight is None else scalar("The weight", output.weight)
-    if not 0 <= weight < math.inf:
-        raise ResumableError(
-            f"The weight is {weight}, but it must be finite and 0 or greater. Pass the number of samples, tokens or "
-            "frames that the loss is the mean of.",
-            kind="bad_weight",
-        )
+    weight: Number = samples
+    if isinstance(output.weight, torch.Tensor):
+        weight = as_number(one_element("The weight", output.weight))
+    elif output.weight is not None:
+        weight = scalar("The weight", output.weight)
+    if not isinstance(weight, torch.Tensor):
+        check_weight(weight)
 
     loss = output.loss.value if isinstance(output.loss, Sum) else output.loss
     if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
@@ -132,8 +132,28 @@ def normalize_loss(
             f"The loss {found}. It must be a tensor of one number: the mean, or rs.Sum(total).", kind="loss_not_scalar"
         )
     if isinstance(output.loss, Sum):
-        loss = loss / (weight or 1)  # A batch with no items counts for nothing, but must not give NaN.
+        count = or_one(weight)  # A batch with no items counts for nothing, but must not give NaN.
+        if isinstance(count, torch.Tensor):
+            count = count.to(loss.device, torch.promote_types(loss.dtype, torch.float32))
+        loss = loss / count
     return loss, weight, output
+
+
+def check_weight(weight: float) -> None:
+    """Raise a ResumableError unless a loss's `weight` is a count."""
+    if not 0 <= weight < math.inf:
+        raise ResumableError(
+            f"The weight is {weight}, but it must be finite and 0 or greater. Pass the number of samples, tokens or "
+            "frames that the loss is the mean of.",
+            kind="bad_weight",
+        )
+
+
+def one_element(what: str, tensor: torch.Tensor) -> torch.Tensor:
+    """Return `tensor` if it holds one real number, which shows without waiting for it. The error calls it `what`."""
+    if tensor.numel() != 1 or tensor.is_complex():
+        raise _not_one_number(what, f"a tensor of shape {tuple(tensor.shape)} and type {tensor.dtype}")
+    return tensor
 
 
 def scalar(what: str, value: Any) -> float:
@@ -146,14 +166,19 @@ def scalar(what: str, value: Any) -> float:
     Raises:
         ResumableError: The value is not one number.
     """
+    if isinstance(value, torch.Tensor):
+        return float(one_element(what, value).item())
     try:
-        return float(value.item() if isinstance(value, torch.Tensor) else value)
-    except (TypeError, ValueError, RuntimeError):
-        found = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, torch.Tensor) else repr(value)
-        raise ResumableError(
-            f"{what} must be one number, not {found}. Reduce several numbers to one, as with .mean() or .sum().",
-            kind="not_one_number",
-        ) from None
+        return float(value)
+    except (TypeError, ValueError):
+        raise _not_one_number(what, repr(value)) from None
+
+
+def _not_one_number(what: str, found: str) -> ResumableError:
+    return ResumableError(
+        f"{what} must be one number, not {found}. Reduce several numbers to one, as with .mean() or .sum().",
+        kind="not_one_number",
+    )
 
 
 def _as_output(result: Any, batch: Any, rules: LossRules, model: nn.Module | None) -> Output:

@@ -55,9 +55,11 @@ class Run:
         engine: "ddp", "elastic", "fsdp" or "deepspeed"; or `rs.DDP`, `rs.Elastic`, `rs.FSDP` or `rs.DeepSpeed`.
         precision: "fp32"; or "bf16" or "fp16", which compute under autocast.
         loss_scale: An `rs.LossScale`, for "fp16".
-        deterministic: Whether to use deterministic kernels. One that has no such form then raises an error.
+        deterministic: By default, kernels are deterministic wherever they can be, and the run names any that cannot.
+            True makes such a kernel an error. False takes torch's fastest, and gives up the same bits.
         device: By default torch's accelerator, or else the CPU.
-        backend: For the process group, by default torch's choice. A group that you have made is used as it is.
+        backend: For the process group, by default torch's choice, or gloo if ranks share a GPU. A group that you have
+            made is used as it is.
         time_limit: Such as "4h". The run saves and exits with 75 in time before it has passed.
         timeout: How long to wait for another rank.
         storage_options: For the object store's client, such as its credentials.
@@ -99,7 +101,7 @@ class Run:
         engine: str | EngineOptions = "ddp",
         precision: str = "fp32",
         loss_scale: LossScale | None = None,
-        deterministic: bool = True,
+        deterministic: bool | None = None,
         device: str | torch.device | None = None,
         backend: str | None = None,
         time_limit: str | None = None,

@@ -5,7 +5,8 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from resumable.training.loss_output import Mean, Number, Sum
+from resumable.devices.numbers import Number
+from resumable.training.loss_output import Mean, Sum
 from resumable.training.step_runner import StepRunner
 
 

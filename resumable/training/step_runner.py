@@ -8,9 +8,11 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from resumable.data.device_transfer import to_device
+from resumable.data.device_transfer import BatchMover
 from resumable.data.source import StepBatches
 from resumable.data.workers import BatchRequest
+from resumable.devices.numbers import Number
+from resumable.devices.traits import has_streams
 from resumable.distributed.metric_reduction import Terms, Totals, results
 from resumable.distributed.process_group import agreed
 from resumable.distributed.seeding import seed_all
@@ -22,9 +24,9 @@ from resumable.lifecycle.step_result import StepResult
 from resumable.lifecycle.stop_requests import Request
 from resumable.training.grad_scaler_check import refuse_scaled_loss
 from resumable.training.gradient_guard import GradientGuard
-from resumable.training.loss_output import Mean, Number, Sum, normalize_loss
+from resumable.training.loss_output import Mean, Sum, normalize_loss
 from resumable.training.loss_rules import FIRST_RULES
-from resumable.training.metrics import Tally, snapshot
+from resumable.training.metrics import Noted, Tally
 from resumable.training.optimizer_update import Clip, SkipCause, StepNumbers, check_clipping, decide_update
 from resumable.training.training_setup import TrainingSetup
 
@@ -42,11 +44,14 @@ class StepRunner:
     Args:
         setup: The models, their optimizers and the engine.
         batches: This rank's share of the step.
+        mover: Puts the batches on the device.
         uniform: Whether the step is one backward for each batch and then one update.
         is_first: Whether it is this start's first step.
     """
 
-    def __init__(self, setup: TrainingSetup, batches: StepBatches, uniform: bool, is_first: bool) -> None:
+    def __init__(
+        self, setup: TrainingSetup, batches: StepBatches, mover: BatchMover, uniform: bool, is_first: bool
+    ) -> None:
         self.progress = setup.lifecycle.progress
         self.number = self.progress.step + 1
         self.batches = batches
@@ -54,17 +59,21 @@ class StepRunner:
         self.skip: Skip | None = None
         self._setup = setup
         self._engine = setup.engine
+        self._mover = mover
+        self._runs_ahead = has_streams(setup.world.device)  # Whether the host queues work, and waits for it later.
         self._uniform = uniform
         self._is_first = is_first
         self._guard = GradientGuard(setup.engine, self.number)
         self._began = time.perf_counter()
         self._busy_seconds = 0.0
+        self._peak_gb = math.nan
 
         # Where the script is in its passes over the batches.
         self._passes = 0
         self._is_iterating = False
         self._request: BatchRequest | None = None
-        self._batch_number = 0
+        self._is_last_batch = False
+        self._batch: Any = None  # As the script has it, which may have added or masked its labels.
         self._autocast: contextlib.AbstractContextManager[Any] | None = None
         self._tracked_before: str | None = None
 
@@ -77,8 +86,8 @@ class StepRunner:
         self._is_closed = False
 
         # What this rank has seen, and what all ranks have told each other.
-        self._tally = Tally()
-        self._losses: list[tuple[Any, list[int]]] = []
+        self._tally = Tally(setup.world.readout)
+        self._losses: list[tuple[Noted, Noted, list[int]]] = []  # Each with its weight and its samples.
         self._totals: Totals = {}
         self._values: dict[str, float] = {}
         self._requests: set[Request] = set()
@@ -107,14 +116,16 @@ class StepRunner:
         try:
             for number, request in enumerate(self.batches.requests):
                 self.leave_autocast()
-                batch = to_device(self.batches.batch(number), device)
+                self._batch = self._mover.move(self.batches.batch(number))
                 self._request = request
-                self._batch_number = number
+                self._is_last_batch = number == len(self.batches.requests) - 1
                 self._engine.enter_batch(request.slot)
+                if self._runs_ahead and self._guard.is_watching:
+                    self._secure_gradients()
                 seed_all(device, self._setup.seeds.dropout, *request.position("forward"), self._passes)
                 self._autocast = self._engine.precision.autocast()
                 self._autocast.__enter__()
-                yield batch
+                yield self._batch
         finally:
             self._is_iterating = False
         self._leave_batches()
@@ -131,11 +142,9 @@ class StepRunner:
                 )
         if self._request:
             samples = self._request.samples
-            batch = self.batches.batch(self._batch_number)
         else:
             samples = [index for request in self.batches.requests if request.counts for index in request.samples]
-            batch = None
-        loss, weight, output = normalize_loss(result, batch, len(samples), self._setup.loss_rules)
+        loss, weight, output = normalize_loss(result, self._batch, len(samples), self._setup.loss_rules)
         if self.skip:
             return
         if self._is_first:
@@ -144,15 +153,15 @@ class StepRunner:
         if self.is_filler:
             weight = 0.0
         else:
-            value = snapshot("The loss", loss)
+            noted_loss = self._tally.note("The loss", loss)
+            noted_weight = self._tally.note_weight(weight)
             for schedule in schedules:
-                self._tally.add(f"{schedule.tag}/loss", value, weight, len(samples))
-            self._tally.add_metrics("train", output.metrics, weight, len(samples))
-            if weight:
-                self._losses.append((value, samples))
+                self._tally.add(f"{schedule.tag}/loss", noted_loss, noted_weight, len(samples))
+            self._tally.add_metrics("train", output.metrics, noted_weight, len(samples))
+            self._losses.append((noted_loss, noted_weight, samples))
 
         self._guard.check()
-        is_last = self._uniform and self._request is not None and self._batch_number == len(self.batches.requests) - 1
+        is_last = self._uniform and self._request is not None and self._is_last_batch
         self._engine.backward(loss, weight, [schedule.optimizer for schedule in schedules], is_last)
         self._guard.watch()
 
@@ -284,6 +293,8 @@ class StepRunner:
         self, schedules: list[Schedule], clip: Clip | None, summed_norms: dict[Optimizer, float]
     ) -> dict[Optimizer, float]:
         """The engine's one call back. Returns the factor for each optimizer that is to take a step."""
+        if self._runs_ahead:
+            self._meet(self._update_occasion())
         numbers = StepNumbers(
             weights={each.name: self._totals.get((f"{each.tag}/loss", "weight"), 0.0) for each in schedules},
             summed_norms={each.name: summed_norms[each.optimizer] for each in schedules},
@@ -304,7 +315,10 @@ class StepRunner:
         return factors
 
     def _samples_of_nonfinite_losses(self) -> list[int]:
-        own = [index for loss, samples in self._losses if not math.isfinite(loss) for index in samples]
+        own = []
+        for loss, weight, samples in self._losses:
+            if float(weight) and not math.isfinite(loss):
+                own += samples
         return sorted({index for theirs in self._setup.world.gather(own) for index in theirs})
 
     def _closure(
@@ -354,8 +368,21 @@ class StepRunner:
         self._busy_seconds = self._busy_seconds or time.perf_counter() - self._began  # From here on, ranks may wait.
         if self._uniform:
             self._engine.start_update()
+        if not self._runs_ahead:
+            self._meet(self._update_occasion())
+            return
+        # The metrics are read later, in the same wait as the norm. But a rank that is lost or out of sync must show
+        # now, as the device would wait for it for ever. All of this is done while the backward pass still runs.
+        lifecycle = self._setup.lifecycle
+        lifecycle.reducer.meet(self._update_occasion(), self.number)
+        if self._setup.world.size > 1:
+            self._peak_gb = self._setup.world.peak_gb()
+        if (upcoming := lifecycle.upcoming_batch()) is not None:
+            self._mover.start(upcoming)
+
+    def _update_occasion(self) -> str:
         call = "step.update(ends_step=True)" if self._ends_with_update else "step.update()"
-        self._meet(f"{call} of {' and '.join(schedule.name for schedule in self._done)}")
+        return f"{call} of {' and '.join(schedule.name for schedule in self._done)}"
 
     def _meet(self, occasion: str, more_terms: Terms | None = None) -> None:
         """Add up the metrics so far over the ranks, and pool their requests."""
@@ -373,7 +400,7 @@ class StepRunner:
             return []
         weight = sum(terms.get(("train/loss", "weight"), ()))
         loss = sum(terms.get(("train/loss", "sum"), ())) / weight if weight else math.nan
-        return [loss, self.batches.seconds_waited, self._busy_seconds, world.peak_gb()]
+        return [loss, self.batches.seconds_waited, self._busy_seconds, self._peak_gb]
 
     def _choose(self, optimizer: Optimizer | None) -> list[Schedule]:
         """The named optimizer's schedule, or with None those of all that still await their update."""
@@ -405,9 +432,15 @@ class StepRunner:
                 kind="validated_before_update",
             )
 
+    def _secure_gradients(self) -> None:
+        self._guard.check()
+        self._engine.secure_gradients()
+        self._guard.watch()
+
     def _leave_batches(self) -> None:
         self.leave_autocast()
         self._request = None
+        self._batch = None
         self._engine.enter_batch(None)
         if self._tracked_before and self._tracked_before != self._setup.tracked.digest():
             raise ResumableError(

@@ -1,14 +1,11 @@
 """Running a validation: each sample exactly once, on any number of ranks, and with no trace in training."""
 
 import contextlib
+import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
-import torch
-from torch.utils._pytree import tree_map_only
-
-from resumable.data.device_transfer import to_device
+from resumable.data.device_transfer import BatchMover
 from resumable.data.loader import Loader
 from resumable.data.step_plan import cut
 from resumable.data.workers import BatchRequest
@@ -20,8 +17,12 @@ from resumable.lifecycle.state.validation_data import ValidationData
 from resumable.training.interrupt_check import InterruptCheck
 from resumable.training.loss_output import normalize_loss, scalar
 from resumable.training.metrics import Tally
+from resumable.training.predictions import Predictions
 from resumable.training.training_setup import TrainingSetup
 from resumable.training.validation import Evaluate, Validation
+
+# How often the host waits for the accelerator. Until then, metrics and predictions take up pinned memory.
+_SECONDS_BETWEEN_READS = 0.25
 
 
 class Validator:
@@ -63,8 +64,10 @@ class Validator:
 
     def _score_set(self, name: str, loader: Loader) -> dict[str, float]:
         world = self._world
-        tally = Tally()
-        predictions: dict[int, Any] = {}
+        mover = BatchMover(world.device, loader.keep_on_host)
+        tally = Tally(world.readout)
+        predictions = Predictions(world.readout)
+        last_read = time.monotonic()
         requests = list(self._equal_requests(name, loader) if self._equal_shares else self._requests(name, loader))
         batches_on_every_rank = min(world.gather(len(requests)))
         with contextlib.closing(loader.fetch(requests)) as batches:
@@ -75,7 +78,11 @@ class Validator:
                     batch = next(batches)
                     if self._seen and number == 0 and world.rank == 0:
                         self._seen.see(name, loader, request, batch)
-                    predictions |= self._score_batch(request, to_device(batch, world.device), tally)
+                    self._score_batch(request, mover.move(batch), tally, predictions)
+                    if request is requests[-1] or time.monotonic() - last_read > _SECONDS_BETWEEN_READS:
+                        tally.read()
+                        predictions.read()
+                        last_read = time.monotonic()
                 except Exception as error:
                     if world.size > 1 and (self._equal_shares or self._setup.engine.needs_lockstep):
                         raise  # The other ranks may be inside a collective of the forward pass.
@@ -85,13 +92,13 @@ class Validator:
         scores = results(total(*world.gather(dict(tally.drain()))))
         scores[f"{name}/nonfinite"] = scores.pop(f"{name}/loss/nonfinite", 0.0)
         if evaluate := self._validation.evaluate:
-            shares = world.collect(predictions)
+            shares = world.collect(predictions.by_sample)
             self._seed(name, "evaluate")
             scores |= world.on_first(lambda: _evaluate(evaluate, name, shares))
         return scores
 
-    def _score_batch(self, request: BatchRequest, batch: Any, tally: Tally) -> dict[int, Any]:
-        """Add a batch's loss and metrics to the tally, and return its predictions by sample if they are wanted."""
+    def _score_batch(self, request: BatchRequest, batch: Any, tally: Tally, predictions: Predictions) -> None:
+        """Add a batch's loss and metrics to the tally, and keep its predictions if they are wanted."""
         name = request.purpose
         samples = len(request.samples)
         model = self._validation.model
@@ -100,12 +107,12 @@ class Validator:
             result = self._validation.loss(model, batch)
             loss, weight, output = normalize_loss(result, batch, samples, self._setup.loss_rules, model)
         if not request.counts:
-            return {}
-        tally.add(f"{name}/loss", loss, weight, samples)
-        tally.add_metrics(name, output.metrics, weight, samples)
-        if not self._validation.evaluate:
-            return {}
-        return dict(zip(request.samples, _copied_rows(output.predictions, samples), strict=True))
+            return
+        noted_weight = tally.note_weight(weight)
+        tally.add(f"{name}/loss", loss, noted_weight, samples)
+        tally.add_metrics(name, output.metrics, noted_weight, samples)
+        if self._validation.evaluate:
+            predictions.add(request.samples, output.predictions)
 
     def _requests(self, name: str, loader: Loader) -> Iterator[BatchRequest]:
         """This rank's batches, dealt out in turn. They are the same for every seed and validation."""
@@ -135,23 +142,6 @@ class Validator:
 
     def _seed(self, *position: int | str) -> None:
         seed_all(self._world.device, self._setup.seeds.dropout, *position)
-
-
-def _copied_rows(predictions: Any, samples: int) -> list[Any]:
-    if predictions is None or len(predictions) != samples:
-        found = "none" if predictions is None else len(predictions)
-        raise ResumableError(
-            f"A batch of {samples} samples gave {found} predictions. With `evaluate`, the loss function must return "
-            "rs.Output(..., predictions=...) with one entry for each sample.",
-            kind="bad_predictions",
-        )
-    rows = predictions.cpu() if isinstance(predictions, torch.Tensor) else predictions
-    # A row that is a view would take its whole batch along when it is sent, and may be written to again.
-    return [tree_map_only((torch.Tensor, np.ndarray), _copy_to_host, row) for row in rows]
-
-
-def _copy_to_host(values: Any) -> Any:
-    return values.to("cpu", copy=True) if isinstance(values, torch.Tensor) else values.copy()
 
 
 def _evaluate(evaluate: Evaluate, name: str, shares: list[dict[int, Any]]) -> dict[str, float]:

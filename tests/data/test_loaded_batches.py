@@ -1,8 +1,6 @@
 """A loader's batches, their randomness, and its errors."""
 
 import random
-from collections import namedtuple
-from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -10,7 +8,6 @@ import torch
 from torch.utils.data import ChainDataset, Subset
 
 import resumable as rs
-from resumable.data.device_transfer import to_device
 from tests.support import toy
 from tests.support.errors import raises
 
@@ -78,16 +75,6 @@ def test_outside_a_run_it_is_repeatable_and_leaves_the_generators_alone():
     loader, state = rs.Loader(Noise(), batch_size=5), torch.get_rng_state()
     assert torch.equal(torch.cat(list(loader)), torch.cat(list(loader)))
     assert len(loader) == 3 and torch.equal(torch.get_rng_state(), state)
-
-
-def test_batches_of_any_build_are_moved():
-    @dataclass
-    class Box:
-        inner: object
-
-    batch = Box({"pair": namedtuple("Pair", "left right")(torch.ones(1), ["text", torch.ones(1)])})
-    pair = to_device(batch, torch.device("meta")).inner["pair"]
-    assert pair.left.is_meta and pair.right[1].is_meta and pair.right[0] == "text"
 
 
 @pytest.mark.parametrize(

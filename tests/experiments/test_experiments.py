@@ -5,15 +5,13 @@ import os
 import subprocess
 import sys
 import wave
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import resumable as rs
 from experiments import language_model, speech, speech_ctc
-
-ROOT = Path(__file__).parents[2]
+from tests.support.launchers import ROOT
 
 
 def demo(folder, *args):
@@ -83,6 +81,11 @@ def test_error_rates():
     assert speech_ctc.error_rates([("kitten", "sitting"), ("", "one"), ("two", "two")]) == {"cer": 6 / 13, "wer": 2 / 3}
 
 
+# A script takes the GPU by itself where there is one. The simulated device is too slow for these.
+RECIPES = ["speech_ctc", "language_model", "lora"]
+RECIPES += [pytest.param(name, marks=pytest.mark.gpu, id=f"{name} on a GPU") for name in RECIPES]
+
+
 def tiny_base(folder):
     import tokenizers
     import transformers
@@ -96,7 +99,7 @@ def tiny_base(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", ["speech_ctc", "language_model", "lora"])
+@pytest.mark.parametrize("recipe", RECIPES)
 def test_the_recipes_run_and_survive_sigkill(tmp_path, recipe):
     for digit in range(4):
         for take in range(12):
@@ -111,5 +114,6 @@ def test_the_recipes_run_and_survive_sigkill(tmp_path, recipe):
         "lora": lambda: [f"--base={tiny_base(tmp_path / 'base')}", "--max-steps=200", "--validate-every=10"],
     }
     view = demo(tmp_path, "--kill-at", 20, "--", "-m", f"experiments.{recipe}", *options[recipe]())
+    assert not view.inexact_kernels
     losses = [value for _, value in view.history("train/loss")]
     assert sum(losses[-5:]) < sum(losses[:5]) and view.starts[-1]["progress"]["step"] > 0

@@ -9,14 +9,11 @@ from tests.support import toy
 from tests.support.errors import raises
 
 
-def test_a_kernel_without_a_deterministic_form_offers_a_way_out(tmp_path):
+def test_deterministic_kernels_can_be_turned_off(tmp_path):
     def loss(model, batch):
-        torch.zeros(3).put_(torch.tensor([0]), torch.ones(1))
+        assert not torch.are_deterministic_algorithms_enabled()
         return toy.loss(model, batch)
 
-    with raises("not_deterministic", "put_", "deterministic=False"):
-        toy.train(tmp_path, loss=loss)
-    assert not torch.are_deterministic_algorithms_enabled()
     toy.train(tmp_path, loss=loss, run={"deterministic": False})
     assert rs.read(tmp_path).starts[-1]["environment"]["deterministic"] is False
 

@@ -65,7 +65,7 @@ class Config:
                     kind="deepspeed_offload_stage",
                 )
             zero["offload_optimizer"] = {**zero.get("offload_optimizer", {}), "device": "cpu"}
-        self._offloads = offloads
+        self.offloads_optimizer = offloads
         self.accumulation = given.get("gradient_accumulation_steps", 1)
         self._check_precision(precision)
         self.make_optimizer = _optimizer(given["optimizer"]) if "optimizer" in given else None
@@ -142,7 +142,7 @@ class Config:
         weights = 4 * parameters / (ranks if self.stage == 3 else 1)
         grads = 4 * trainable / (ranks if self.stage >= 2 else 1)
         optimizer = 12 * trainable / ranks if self.stage else 8 * trainable  # Two moments, and ZeRO's master weights.
-        place = " (on the CPU)" if self._offloads else ""
+        place = " (on the CPU)" if self.offloads_optimizer else ""
         return (
             f"ZeRO stage {self.stage} needs about {weights / 1e9:.3g} GB for weights, {grads / 1e9:.3g} GB for "
             f"gradients and {optimizer / 1e9:.3g} GB for Adam{place} on each rank, "

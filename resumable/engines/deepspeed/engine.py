@@ -3,12 +3,14 @@
 import contextlib
 import functools
 import math
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
+from resumable.devices.numbers import Number
 from resumable.distributed.process_group import World, agreed
 from resumable.distributed.seeding import preserved
 from resumable.engines import gradients
@@ -40,12 +42,21 @@ class DeepSpeedEngine(ShardedEngine):
         self._has_gradients = False
         self._arrivals: list[str] = []
         self._linear = torch.nn.functional.linear
+        self._local_rank = os.environ.get("LOCAL_RANK")
         self.shows_gradients = self._config.stage < 2
 
+    @property
+    def _fragments_device(self) -> torch.device:
+        return torch.device("cpu") if self._config.offloads_optimizer else self.world.device
+
     def close(self) -> None:
-        """Put back torch's own `linear`."""
+        """Put back torch's own `linear`, and the launcher's LOCAL_RANK."""
         # Stage 3 puts in a function of its own for good, with which a later run in this process would round otherwise.
         torch.nn.functional.linear = self._linear
+        if self._local_rank is None:
+            os.environ.pop("LOCAL_RANK", None)
+        else:
+            os.environ["LOCAL_RANK"] = self._local_rank
 
     def _place(
         self, state: ModelState, initial: InitialValues, make_optimizers: MakeOptimizers
@@ -160,7 +171,7 @@ class DeepSpeedEngine(ShardedEngine):
         if not factors:  # DeepSpeed has found the gradient not finite, and dropped it.
             decide({optimizer: math.inf})
 
-    def _norms_of_all_shards(self, number: float) -> list[float]:
+    def _norms_of_all_shards(self, own: Number) -> torch.Tensor:
         if self._zero and self._zero.blocks > 1:
             raise agreed(
                 ResumableError(
@@ -169,7 +180,7 @@ class DeepSpeedEngine(ShardedEngine):
                     kind="deepspeed_clip_blocks",
                 )
             )
-        return self.world.share(number) if self._config.stage else [number]
+        return self.world.share_on_device(own) if self._config.stage else super()._norms_of_all_shards(own)
 
     def clear(self, optimizer: Optimizer) -> None:
         """Forget the gradient. DeepSpeed drops its own in a step that changes nothing."""

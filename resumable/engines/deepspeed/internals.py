@@ -68,7 +68,9 @@ class Zero:
         self._rank = world.rank
         self._trained = trained
         self._shapes = {parameter: tuple(parameter.shape) for parameter in model.parameters()}
-        os.environ.setdefault("LOCAL_RANK", str(world.device.index or 0))
+        # DeepSpeed takes it for the device's number, which it is not where a scheduler shows each task one GPU.
+        if world.device.index is not None or "LOCAL_RANK" not in os.environ:
+            os.environ["LOCAL_RANK"] = str(world.device.index or 0)
         deepspeed.init_distributed(str(torch.distributed.get_backend()), dist_init_required=False, verbose=False)
         try:
             deepspeed.runtime.zero.config.get_zero_config(copy.deepcopy(config))
@@ -149,7 +151,7 @@ class Zero:
 
         def whole(parameters: list[torch.Tensor]) -> None:
             grads = {p: p.grad.view(-1) for p in parameters if p.grad is not None}
-            step_block(gradients.norm(list(grads.values())), grads)
+            step_block(float(gradients.norm(list(grads.values()))), grads)
 
         def ranges(flats: list[Any]) -> None:
             grads = {}

@@ -11,6 +11,7 @@ from torch import nn
 
 from resumable.distributed.process_group import World
 from resumable.lifecycle.state.buffers import assign
+from resumable.lifecycle.state.shares import choose_writers, own_share
 from resumable.storage.bundle.pieces import Shard
 from resumable.storage.bundle.reader import Bundle
 from resumable.storage.bundle.state_tree import Frozen, digest
@@ -39,6 +40,7 @@ class ModelState:
 
     Args:
         model: The model, before it is sharded, while its parameters have their true shapes.
+        device: Where it computes, which is not where its parameters are if they are offloaded.
 
     Attributes:
         shapes: Each parameter's dtype and shape, such as "float32[4, 3]".
@@ -51,8 +53,9 @@ class ModelState:
         not_loaded: The parameters that this start does not restore: a base that the user has changed on purpose.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
         self.model = model
+        self._device = device
         self.shapes: dict[str, str] = {}
         self.first_names: dict[torch.Tensor, str] = {}
         self._sizes: dict[str, int] = {}
@@ -117,27 +120,38 @@ class ModelState:
             tensor = getattr(self.model.get_submodule(path), attribute)
             tensor.detach().copy_(value)
 
-    def weights(self, world: World) -> dict[str, Any] | None:
-        """The entries of the state dict that this rank writes, or None if rank 0 writes them all.
+    def writers(self, ranks: int) -> dict[str, int]:
+        """For each name of a parameter, which of so many `ranks` writes it, if all hold it whole."""
+        if self.shards or ranks == 1:
+            return {}
+        # Apart, so that each rank finds its frozen weights in the files that it wrote before.
+        frozen = set(self._frozen_names())
+        chosen = choose_writers({name: size for name, size in self._sizes.items() if name in frozen}, ranks)
+        chosen |= choose_writers({name: size for name, size in self._sizes.items() if name not in frozen}, ranks)
+        return {alias: chosen[name] for alias, name in self.aliases.items()}
+
+    def weights(self, world: World) -> dict[str, Any]:
+        """The entries of the state dict that this rank writes.
 
         Args:
             world: The ranks.
         """
-        if world.rank != 0 and not self.shards:
-            return None
         stored_once = set(self._frozen_names())
         if _ASSUMED_BYTES_PER_VALUE * self._total_size(stored_once) < FROZEN_BYTES:
             stored_once = set()
 
+        entries = {plain_name(key): value for key, value in self.model.state_dict().items()}
+        own_whole = own_share(entries, self.writers(world.size), world.rank)
         weights = {}
-        for key, value in self.model.state_dict().items():
-            name = plain_name(key)
+        for name in entries:
             first_name = self.aliases.get(name)
             shard = self._shard(name)
-            if name in self.left_out or (not shard and world.rank != 0):
+            if name in self.left_out or not (shard or name in own_whole):
                 continue
             if shard:
                 value = shard.share(world.rank, world.size) if first_name in self.replicated else shard
+            else:
+                value = own_whole[name]
             weights[name] = Frozen(value) if first_name in stored_once else value
         return weights
 
@@ -277,8 +291,7 @@ class ModelState:
         module, attribute = slot
         buffer = module._buffers[attribute]
         if buffer is None:
-            device = next(self.model.parameters(), value).device
-            module._buffers[attribute] = value.to(device)
+            module._buffers[attribute] = value.to(self._device)
         else:
             assign(buffer, value)
 

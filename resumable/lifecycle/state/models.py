@@ -10,7 +10,14 @@ from torch.optim import Optimizer
 from resumable.distributed.process_group import World
 from resumable.lifecycle.state.model_state import ModelState
 from resumable.lifecycle.state.moving_average import MovingAverage
-from resumable.lifecycle.state.optimizer_state import add_later_groups, group_names, load_optimizer, optimizer_state
+from resumable.lifecycle.state.optimizer_state import (
+    add_later_groups,
+    device_of,
+    group_names,
+    load_optimizer,
+    optimizer_state,
+)
+from resumable.lifecycle.state.shares import own_share
 from resumable.storage.bundle.reader import Bundle
 from resumable.storage.plain_values import Settings
 from resumable.storage.provider import Change, RankCopy, State, StateProvider, find_copy
@@ -31,7 +38,7 @@ class Models(StateProvider):
 
     def add(self, name: str, model: nn.Module, optimizers: dict[str, Optimizer]) -> None:
         """Take in a `model` that is ready on its device under a `name`, with its `optimizers` by their names."""
-        self.states[name] = ModelState(model)
+        self.states[name] = ModelState(model, self.world.device)
         self.states[name].note_scratch()
         self.optimizers.update(optimizers)
 
@@ -80,7 +87,8 @@ class Models(StateProvider):
         weights = {}
         averages = {}
         for name, state in self.states.items():
-            if (own := state.weights(self.world)) is not None:
+            own = state.weights(self.world)
+            if own or self.world.rank == 0:
                 weights[name] = own
                 if name in self.averages:
                     averages[name] = self.averages[name].weights(self.world)
@@ -115,13 +123,37 @@ class Models(StateProvider):
                 self.averages[name].put_in()
 
     def _capture_optimizers(self) -> dict[str, Any]:
-        if self.world.rank:
-            return {}
         names = self._parameter_names()
-        return {name: optimizer_state(optimizer, names) for name, optimizer in self.optimizers.items()}
+        writers: dict[str, int] = {}
+        for state in self.states.values():
+            by_name = state.writers(self.world.size)
+            writers |= {names[parameter]: by_name.get(name, 0) for name, parameter in state.parameters().items()}
+        if self.world.rank not in (0, *writers.values()):
+            return {}
+
+        captured = {}
+        for name, optimizer in self.optimizers.items():
+            packed = optimizer_state(optimizer, names)
+            shares = {
+                parameter: self._share_of(entries, packed["shapes"][parameter], writers[parameter])
+                for parameter, entries in packed["state"].items()
+            }
+            captured[name] = {**packed, "state": shares} if self.world.rank == 0 else {"state": shares}
+        return captured
+
+    def _share_of(self, entries: Any, shape: list[int], writer: int) -> Any:
+        """Of one parameter's optimizer state, its `writer` takes what has its `shape`, and rank 0 the rest."""
+        can_be_joined = type(entries) is dict and all(type(key) is str and key != "$" for key in entries)
+        if not (writer and can_be_joined):
+            return entries if self.world.rank == 0 else {}
+        large = [
+            key for key, value in entries.items() if isinstance(value, torch.Tensor) and list(value.shape) == shape
+        ]
+        return own_share(entries, dict.fromkeys(large, writer), self.world.rank)
 
     def _restore_optimizer(self, optimizer: Optimizer, checkpoint: Bundle, name: str, is_regrouped: bool) -> None:
-        load_optimizer(optimizer, checkpoint.load(name), self._parameter_names(), is_regrouped)
+        saved = checkpoint.load(name, accelerator=device_of(optimizer))
+        load_optimizer(optimizer, saved, self._parameter_names(), is_regrouped)
 
     def _parameter_names(self, as_prepared: bool = False) -> dict[torch.Tensor, str]:
         """Of what the optimizers step. The first model's go by their plain names, and another's by `model/name`."""

@@ -8,6 +8,7 @@ import torch
 
 from resumable.distributed.process_group import World
 from resumable.lifecycle.state.model_state import ModelState
+from resumable.lifecycle.state.shares import own_share
 from resumable.storage.bundle.pieces import Shard
 from resumable.storage.bundle.reader import Bundle
 
@@ -61,11 +62,13 @@ class MovingAverage:
     def weights(self, world: World) -> dict[str, Any]:
         """Return what this rank writes to a checkpoint, under each name of a tied weight."""
         own = {}
+        whole = {}
         for name, held in self._held().items():
             if isinstance(held, Shard):
                 own[name] = held.share(world.rank, world.size) if name in self._state.replicated else held
-            elif world.rank == 0:
-                own[name] = held
+            else:
+                whole[name] = held
+        own |= own_share(whole, self._state.writers(world.size), world.rank)
         return {alias: own[name] for alias, name in self._state.aliases.items() if name in own}
 
     def load(self, bundle: Bundle, name: str) -> None:

@@ -17,6 +17,11 @@ def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def device_of(optimizer: Optimizer) -> torch.device | None:
+    """Where the optimizer's first parameter is, or None if it has none."""
+    return next((parameter.device for parameter in parameters_of(optimizer)), None)
+
+
 def group_names(optimizer: Optimizer, names: dict[torch.Tensor, str]) -> list[list[str]]:
     """For each of the optimizer's groups, the names of its parameters.
 
@@ -100,11 +105,29 @@ def load_optimizer(
             state[number] = saved["state"][name]
     optimizer.load_state_dict({**saved["other"], "state": {**state, **saved["shared"]}, "param_groups": groups})
 
+    all_on_device = {
+        parameter
+        for group in optimizer.param_groups
+        if group.get("fused") or group.get("capturable")
+        for parameter in group["params"]
+    }
     for number, entries in state.items():
         if isinstance(entries, dict):
             name = name_by_number[number]
             parameter = parameters[name]
             _undo_conversions(optimizer.state[parameter], entries, parameter, saved["dtypes"][name])
+            if parameter not in all_on_device:
+                _leave_scalars_on_host(optimizer.state[parameter], entries)
+
+
+def _leave_scalars_on_host(loaded: dict[str, Any], saved: dict[str, Any]) -> None:
+    """load_state_dict moves NAdam's scalars to the accelerator, from where each step would have to read them."""
+    on_host = {key: value.is_cpu for key, value in saved.items() if isinstance(value, torch.Tensor)}
+    if all(on_host.values()):
+        return  # It was saved on the CPU, which says nothing of where each belongs now.
+    for key, is_on_host in on_host.items():
+        if is_on_host and isinstance(loaded.get(key), torch.Tensor):
+            loaded[key] = loaded[key].cpu()
 
 
 def _undo_conversions(

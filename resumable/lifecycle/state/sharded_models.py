@@ -7,7 +7,7 @@ import torch
 from torch.optim import Optimizer
 
 from resumable.lifecycle.state.models import Models
-from resumable.lifecycle.state.optimizer_state import load_optimizer, optimizer_state
+from resumable.lifecycle.state.optimizer_state import device_of, load_optimizer, optimizer_state
 from resumable.storage.bundle.pieces import Shard
 from resumable.storage.bundle.reader import Bundle
 
@@ -50,7 +50,7 @@ class ShardedModels(Models):
             for key, (shape, dtype) in checkpoint.forms(name, "state", parameter).items():
                 if shape == shard.shape and (shape or key not in _COUNTERS):
                     into[parameter][key] = Shard(torch.empty_like(shard.tensor, dtype=dtype), shard.start, shape)
-        saved = checkpoint.load(name, into={"state": into}, strict=False)
+        saved = checkpoint.load(name, into={"state": into}, strict=False, accelerator=device_of(optimizer))
         for parameter, shape in saved["shapes"].items():
             fits = parameter in ranges and shape == list(ranges[parameter].shard.shape)
             saved["shapes"][parameter] = list(ranges[parameter].shard.tensor.shape) if fits else None

@@ -6,6 +6,7 @@ that say what to do.
 
 import contextlib
 import re
+import sys
 from collections.abc import Container, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -162,7 +163,18 @@ def well_formed(path: Path) -> Iterator[None]:
     except (ResumableError, OSError):
         raise
     except MALFORMED as error:
+        if _is_from_device(error):
+            raise
         raise DamagedBundle(f"{path} is malformed ({error!r:.200})") from error
+
+
+def _is_from_device(error: Exception) -> bool:
+    """Loading onto a full or broken device is no fault of the bundle. Readers that have no torch cannot meet that."""
+    if "torch" not in sys.modules:
+        return False
+    from resumable.devices.traits import is_device_error
+
+    return is_device_error(error)
 
 
 def is_committed(folder: Path) -> bool:

@@ -6,6 +6,7 @@ with `collect`, and passes the result up with `hand_in`. The first rank ends up 
 
 import functools
 import json
+import math
 import re
 import threading
 import time
@@ -16,8 +17,12 @@ from typing import Any, TypedDict
 import torch
 import xxhash
 
+from resumable.devices.checksum import row_checksums
+from resumable.devices.traits import has_streams
+from resumable.errors import ResumableError
 from resumable.storage.bundle import encoded_tree, state_tree, tensor_file
 from resumable.storage.bundle.manifest import IO_THREADS, LARGEST_JSON, OWN_FILE, FileRecord, Manifest, own_files
+from resumable.storage.bundle.pieces import covers
 from resumable.storage.bundle.snapshot import Snapshot
 from resumable.storage.checked_json import check_size, seal, unseal
 from resumable.storage.files import delete, is_remote, list_names, make_folder, sync, write_atomically
@@ -115,15 +120,17 @@ class Part:
     def reuse(self, earlier: dict[str, FileRecord]) -> None:
         """Share the frozen tensors with other bundles, and write only those that no earlier file holds.
 
-        Hashing is the only way to know: a frozen weight can be written to, as a momentum encoder's is.
+        Only the values can tell: a frozen weight can be written to through `.data`, as a momentum encoder's is. An
+        accelerator makes checksums of them itself, so they are not copied to the host.
 
         Args:
             earlier: The files of an earlier bundle, by name.
         """
         earlier_by_hash = {record["shared"]: name for name, record in earlier.items() if "shared" in record}
-        frozen = {name: tensors for name, tensors in self._files.items() if name.startswith(f"{self._frozen_group}.")}
+        frozen = {name: tensors for name, tensors in self._files.items() if self._is_frozen(name)}
+        summaries = list(map(_summarized, frozen.values()))
         with ThreadPoolExecutor(IO_THREADS) as pool:
-            hashes = list(pool.map(state_tree.digest, frozen.values()))
+            hashes = list(pool.map(state_tree.digest, summaries))
         self._shared_hashes = {}
         renamed = {}
         for name, tensors_hash in zip(frozen, hashes, strict=True):
@@ -137,14 +144,25 @@ class Part:
         if renamed:
             encoded_tree.rename_files(self._tree, renamed)
 
-    def detach(self, snapshot: Snapshot) -> None:
-        """Copy the tensors, so that training may change the originals while the copies are written.
+    def reserve(self, snapshot: Snapshot) -> None:
+        """Take the memory that each later save of such a state will need.
 
         Args:
             snapshot: The memory for the copies.
         """
-        snapshot.take(self._files)
+        snapshot.reserve({name: tensors for name, tensors in self._files.items() if not self._is_frozen(name)})
+
+    def detach(self, snapshot: Snapshot) -> None:
+        """Copy the tensors, so that training may change the originals while the copies are written.
+
+        Args:
+            snapshot: The memory for the copies. Call its `finish` before `write`.
+        """
+        snapshot.take(self._files, frozen=self._shared_hashes.keys())
         self._seen.clear()
+
+    def _is_frozen(self, file: str) -> bool:
+        return file.startswith(f"{self._frozen_group}.")
 
     def write(self, folder: Path) -> Receipt:
         """Write this part's tensors durably. They belong to no bundle until `commit`.
@@ -164,6 +182,14 @@ class Part:
         if self._shared_hashes and not is_remote(folder):
             sync(shared)
         return {"tree": self._tree, "files": files | self._reused}
+
+
+def _summarized(tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
+    """The same, with its form and its checksums in place of each tensor that is on an accelerator."""
+    return {
+        key: (tensor.shape, tensor.dtype, row_checksums(tensor)) if has_streams(tensor.device) else tensor
+        for key, tensor in tensors.items()
+    }
 
 
 @functools.lru_cache(_MAX_GROUPS)
@@ -231,6 +257,21 @@ def _look_for(receipt: Path) -> dict[str, Any] | None:
         if not is_storage_fault(error):
             raise
         return None
+
+
+def require_whole(receipt: Receipt) -> None:
+    """Refuse to commit a state of which some rank has not written its share.
+
+    Args:
+        receipt: For the parts of all ranks.
+    """
+    for place, node in encoded_tree.leaves(receipt["tree"]):
+        if encoded_tree.is_tensor_node(node) and not covers(node["pieces"], math.prod(node["shape"])):
+            raise ResumableError(
+                f"The ranks hold different state, so {state_tree.describe(place)} could not be saved. Earlier "
+                "checkpoints are intact. Make the same changes to models and optimizers on every rank.",
+                kind="ranks_differ",
+            )
 
 
 def commit(folder: Path, receipt: Receipt, info: dict[str, Any], generation: int = 0) -> None:

@@ -43,6 +43,7 @@ def _summary(view: RunView) -> dict[str, Any]:
         "bundles": view.bundles,
         "models": latest.get("models"),
         "environment": latest.get("environment"),
+        "inexact_kernels": view.inexact_kernels,
         "starts": [_start_summary(start) for start in starts],
     }
 
@@ -83,6 +84,8 @@ def _overview_rows(summary: dict[str, Any]) -> list[_Row]:
     if environment := summary["environment"]:
         devices = f"{environment['ranks']} x {environment['device']}"
         rows.append(("runs on", f"{devices}, {environment['engine']}, torch {environment['torch']}"))
+    if kernels := summary["inexact_kernels"]:
+        rows.append(("bits", f"cannot be promised, as there is no deterministic form of {', '.join(kernels)}"))
     rows.append(("bundles", ", ".join(summary["bundles"]) or "none yet"))
     return rows
 

@@ -1,0 +1,120 @@
+"""The process groups of this process: making them, and ending them without waiting for a rank that has failed.
+
+They outlive a run, as a script may hold several runs and a group cannot always be made twice.
+"""
+
+import atexit
+import contextlib
+import sys
+import threading
+import uuid
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.distributed_c10d import _abort_process_group, _get_default_store
+from torch.distributed.distributed_c10d import _world as torchs_groups
+
+from resumable.distributed import rendezvous
+from resumable.distributed.failure_alarm import FailureAlarm
+
+# When all ranks raise the same error, the user's own group stays usable. They get this long to do so.
+_PATIENCE_WITH_USERS_GROUP = 5.0
+
+
+class Groups:
+    """torch's default group, and the control group beside it.
+
+    Attributes:
+        control: None means the default group. Its connections stay open while anything refers to it, so do not keep it.
+    """
+
+    def __init__(self) -> None:
+        self.control: Any = None
+        self._default_is_ours = False
+        self._control_belongs_to: Any = None  # The default group at the time when the control group was made.
+        self._alarm: FailureAlarm | None = None
+        self._aborted: list[Any] = []
+        self._lock = threading.RLock()
+
+    def own_default(self) -> None:
+        """Note that the default group was made by us, and so is ours to end."""
+        self._default_is_ours = True
+        atexit.register(self._at_exit)
+
+    def make_control(self, wire: torch.device, timeout: float) -> None:
+        """Make the control group, unless the present default group has one. Every rank calls it.
+
+        Args:
+            wire: The device whose tensors the default group carries.
+            timeout: In seconds, if the default group does not tell its own.
+        """
+        default: Any = dist.group.WORLD
+        if self._control_belongs_to is default:
+            return
+        self.control = None
+        greetings: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(greetings, (rendezvous.this_host(), uuid.uuid4().hex))
+        hosts, names = zip(*greetings, strict=True)
+        if rendezvous.gloo_can_connect(hosts):
+            # As patient as the default group, whose timeout may be the user's own.
+            options = getattr(default._get_backend(wire), "options", None)
+            patience = options._timeout if options else timedelta(seconds=timeout)
+            self.control = dist.new_group(backend="gloo", timeout=patience)
+        self._alarm = None if _is_all_gloo() else FailureAlarm(_get_default_store(), names[0])
+        self._control_belongs_to = default
+
+    def watching_for_failure(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context in which another rank's failure ends this rank's wait for the device."""
+        if not (self._alarm and dist.is_initialized()):
+            return contextlib.nullcontext()
+        return self._alarm.listening(self._abort, 0.0 if self._default_is_ours else _PATIENCE_WITH_USERS_GROUP)
+
+    def leave_after_failure(self) -> None:
+        """Wake the ranks that wait for this one, and wait for none of them."""
+        with self._lock:
+            if self._alarm:
+                self._alarm.sound()
+            self._end_control()
+            if self._default_is_ours and dist.is_initialized() and not _is_all_gloo():
+                self._abort()
+            self._end_default()
+
+    def _at_exit(self) -> None:
+        if not self._default_is_ours:
+            return
+        if hasattr(sys, "last_value"):  # The script is ending on an error.
+            self.leave_after_failure()
+        with self._lock:
+            self._end_control()
+            self._end_default()
+
+    def _end_control(self) -> None:
+        if self.control is not None and dist.group.WORLD is self._control_belongs_to:
+            dist.destroy_process_group(self.control)
+        self.control = None
+        self._control_belongs_to = None
+        self._alarm = None
+
+    def _end_default(self) -> None:
+        if self._default_is_ours and dist.is_initialized():
+            dist.destroy_process_group()
+        self._default_is_ours = False
+
+    def _abort(self) -> None:
+        """End the collectives under way with whatever they hold. Every later one raises, so no step uses the result."""
+        with self._lock:
+            if not dist.is_initialized():
+                return
+            # Freeing an NCCL group waits for its watchdog, which sleeps for seconds once it has seen a peer go.
+            self._aborted += [group for group in torchs_groups.pg_map if group is not self.control]
+            self._end_control()
+            _abort_process_group()
+
+
+def _is_all_gloo() -> bool:
+    return dist.get_backend() == "gloo"
+
+
+groups = Groups()

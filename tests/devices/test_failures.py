@@ -1,0 +1,144 @@
+"""A device's error is shown as it is, and one rank's error ends all ranks within seconds."""
+
+import os
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+
+import resumable as rs
+from resumable.storage.bundle import tensor_file
+from tests.devices import jobs
+from tests.support import simulated_device, toy
+from tests.support.devices import DEVICE
+from tests.support.launchers import ENVIRONMENT, ROOT
+from tests.support.ranks import free_port, on_ranks, rank
+
+pytestmark = pytest.mark.accelerator
+
+# The ranks' timeout is far longer, so one that ends within this has not waited for it.
+SECONDS_TO_END = 20
+
+
+def train_until_a_rank_fails(path, ranks, engine, failing_rank, where):
+    """The others may then be at a meeting, in a collective, or waiting for a device that is in one."""
+
+    def loss(model, batch):
+        fails = rank() == int(failing_rank) and run.progress.step == 2
+        if fails:
+            print(time.time(), flush=True)
+        # One element of a view that takes no memory. A copy of the view, or its gradient, takes petabytes.
+        view = torch.zeros(1, device=run.device, requires_grad=True).expand(1 << 50 if fails else 1)
+        nothing = view.contiguous()[0] if where == "forward" else view[0]
+        total = jobs.masked_loss(model, batch).loss + nothing
+        if where == "forward":
+            everyones = total.detach().clone()
+            torch.distributed.all_reduce(everyones)
+            everyones.item()
+        return total
+
+    with jobs.open_run(path, int(ranks), engine=engine, timeout="5min") as run:
+        run.fit(jobs.model, loss, train=rs.Loader(jobs.rows([3] * 40), batch_size=2), save_every=1)
+
+
+def start_ranks(ranks, *arguments):
+    """Without a launcher, which would end the others itself."""
+    script = f"import sys, {__name__} as test; test.train_until_a_rank_fails(*sys.argv[1:])"
+    place = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    return [
+        subprocess.Popen(
+            [sys.executable, "-c", script, *map(str, arguments)],
+            env=os.environ | ENVIRONMENT | place | {"RANK": str(number), "LOCAL_RANK": str(number)},
+            cwd=ROOT,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        for number in range(ranks)
+    ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("ranks", "engine", "failing_rank", "where"),
+    [(2, "ddp", 1, "backward"), (2, "fsdp", 0, "backward"), (3, "ddp", 1, "forward")],
+)
+def test_one_ranks_error_is_printed_and_ends_every_rank(tmp_path, ranks, engine, failing_rank, where):
+    processes = start_ranks(ranks, tmp_path, ranks, engine, failing_rank, where)
+    try:
+        outputs = [process.communicate(timeout=100) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    for _, errors in outputs:
+        assert "to allocate" in errors and "Traceback" in errors, errors
+    assert time.time() - float(outputs[failing_rank][0]) < SECONDS_TO_END
+    assert all(process.returncode for process in processes)
+    view = rs.read(tmp_path)
+    assert view.status == "failed" and view.cause.startswith(f"rank {failing_rank}: ") and "to allocate" in view.cause
+    assert view.progress.step == 2
+
+
+def train_with_stops(path, engine, stop_at):
+    with toy.until_preempted(), jobs.open_run(path, 2, engine=engine, precision="bf16") as run:
+        model, _ = run.prepare(toy.Net, toy.adamw)
+        for step in run.steps(toy.loader(), micro_batches=3, epochs=2):
+            for batch in step:
+                step.backward(toy.loss(model, batch))
+            step.update(clip_norm=0.5)
+            if step.number == stop_at:
+                run.preempt()
+
+
+def train_on_each_engine(path, engines):
+    for engine in engines:
+        train_with_stops(path / engine / "unbroken", engine, None)
+        for stop_at in 2, 5, None:
+            train_with_stops(path / engine / "stopped", engine, stop_at)
+    return torch.distributed.get_backend()
+
+
+@pytest.mark.gpu
+def test_two_ranks_resume_exactly_over_nccl(tmp_path):
+    engines = ["ddp", "elastic", "fsdp", "deepspeed"]
+    assert on_ranks(2, train_on_each_engine, tmp_path, engines) == ["nccl", "nccl"]
+    for engine in engines:
+        assert toy.outcome(tmp_path / engine / "stopped") == toy.outcome(tmp_path / engine / "unbroken")
+
+
+def train_into_a_failed_kernel(path):
+    def loss(model, batch):
+        output = jobs.masked_loss(model, batch)
+        if run.progress.step == 5 and DEVICE == "sim":
+            simulated_device.fail_late("sim error: device-side assert triggered")
+        elif run.progress.step == 5:
+            batch[0].index_select(0, output.weight[None] + 100)
+        return output
+
+    try:
+        with jobs.open_run(path) as run:
+            run.fit(jobs.model, loss, train=rs.Loader(jobs.rows([3] * 20), batch_size=2), save_every=4)
+    except Exception as error:
+        return isinstance(error, rs.ResumableError), str(error)
+
+
+@pytest.mark.slow
+def test_a_kernel_that_fails_late_is_not_taken_for_a_mistake_in_the_loss(tmp_path):
+    ((is_ours, message),) = on_ranks(1, train_into_a_failed_kernel, tmp_path)
+    assert not is_ours and ("device-side assert" in message or "CUBLAS" in message)
+    view = rs.read(tmp_path)
+    assert view.status == "failed" and view.progress.step == 5
+    assert view.bundles == ["step-00000004-start-1"]
+
+
+@pytest.mark.device
+def test_a_full_device_is_not_taken_for_a_damaged_checkpoint(tmp_path, monkeypatch):
+    def read(*arguments):
+        raise torch.OutOfMemoryError("The device is out of memory.")
+
+    toy.train_until(tmp_path, 2)
+    monkeypatch.setattr(tensor_file, "read", read)
+    with pytest.raises(torch.OutOfMemoryError):
+        toy.train(tmp_path)
