@@ -3,9 +3,11 @@
 import contextlib
 import os
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch._dynamo
+import torch.utils.deterministic
 
 from resumable.devices import exact_kernels
 from resumable.distributed.inexact_kernels import InexactKernels
@@ -21,6 +23,7 @@ _ONE_GRAPH_PER_SHAPE = {
 }
 # For the libraries that do not follow torch's setting: transformers' flash-attn, and Transformer Engine.
 _VARIABLES = {"FLASH_ATTENTION_DETERMINISTIC": "1", "NVTE_ALLOW_NONDETERMINISTIC_ALGO": "0"}
+_settings: Any = torch.utils.deterministic  # They are properties, which type checkers do not see.
 
 
 @contextlib.contextmanager
@@ -44,6 +47,10 @@ def pinned(deterministic: bool | None, threads: int, device: torch.device, inexa
             is_strict = deterministic or (was_on and not was_lenient)
             torch.use_deterministic_algorithms(True, warn_only=not is_strict)
             _choose_kernels_by_inputs(undo)
+            if device.type != "cpu" and not is_strict:
+                # Filling each new tensor with NaN takes a tenth of a GPU's step, and only helps code that has a bug.
+                undo.callback(setattr, _settings, "fill_uninitialized_memory", _settings.fill_uninitialized_memory)
+                _settings.fill_uninitialized_memory = False
             undo.enter_context(exact_kernels.installed(device))
             undo.enter_context(inexact.listening())
         else:

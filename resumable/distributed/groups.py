@@ -8,6 +8,7 @@ import contextlib
 import sys
 import threading
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from typing import Any
 
@@ -17,7 +18,7 @@ from torch.distributed.distributed_c10d import _abort_process_group, _get_defaul
 from torch.distributed.distributed_c10d import _world as torchs_groups
 
 from resumable.distributed import rendezvous
-from resumable.distributed.failure_alarm import FailureAlarm
+from resumable.distributed.failure_alarm import FailureAlarm, Process
 
 # When all ranks raise the same error, the user's own group stays usable. They get this long to do so.
 _PATIENCE_WITH_USERS_GROUP = 5.0
@@ -35,8 +36,9 @@ class Groups:
         self._default_is_ours = False
         self._control_belongs_to: Any = None  # The default group at the time when the control group was made.
         self._alarm: FailureAlarm | None = None
-        self._aborted: list[Any] = []
-        self._lock = threading.RLock()
+        self._was_aborted = False
+        self._kept_until_exit: list[Any] = []
+        self._lock = threading.Lock()
 
     def own_default(self) -> None:
         """Note that the default group was made by us, and so is ours to end."""
@@ -55,21 +57,25 @@ class Groups:
             return
         self.control = None
         greetings: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(greetings, (rendezvous.this_host(), uuid.uuid4().hex))
-        hosts, names = zip(*greetings, strict=True)
+        host = rendezvous.this_host()
+        dist.all_gather_object(greetings, (host, Process.own(host.name), uuid.uuid4().hex))
+        hosts, processes, names = zip(*greetings, strict=True)
         if rendezvous.gloo_can_connect(hosts):
             # As patient as the default group, whose timeout may be the user's own.
             options = getattr(default._get_backend(wire), "options", None)
             patience = options._timeout if options else timedelta(seconds=timeout)
             self.control = dist.new_group(backend="gloo", timeout=patience)
-        self._alarm = None if _is_all_gloo() else FailureAlarm(_get_default_store(), names[0])
+        self._alarm = None
+        if not _is_all_gloo():
+            self._alarm = FailureAlarm(_get_default_store(), names[0], processes, dist.get_rank())
         self._control_belongs_to = default
 
     def watching_for_failure(self) -> contextlib.AbstractContextManager[None]:
         """Return a context in which another rank's failure ends this rank's wait for the device."""
         if not (self._alarm and dist.is_initialized()):
             return contextlib.nullcontext()
-        return self._alarm.listening(self._abort, 0.0 if self._default_is_ours else _PATIENCE_WITH_USERS_GROUP)
+        patience = 0.0 if self._default_is_ours else _PATIENCE_WITH_USERS_GROUP
+        return self._alarm.listening(self._abort_collectives, patience)
 
     def leave_after_failure(self) -> None:
         """Wake the ranks that wait for this one, and wait for none of them."""
@@ -78,15 +84,30 @@ class Groups:
                 self._alarm.sound()
             self._end_control()
             if self._default_is_ours and dist.is_initialized() and not _is_all_gloo():
-                self._abort()
+                # Freeing an NCCL group waits for its watchdog, which sleeps for seconds once it has seen a peer go.
+                self._kept_until_exit += torchs_groups.pg_map
+                _abort_process_group()
             self._end_default()
+
+    def _abort_collectives(self) -> None:
+        """End the collectives under way with whatever they hold.
+
+        No update can use the result, as the ranks meet once more before it, and one of them is gone.
+        """
+        with self._lock:
+            self._was_aborted = True
+            present = [group for group in torchs_groups.pg_map if group is not self.control]
+            # All at once, as ending one group waits for the device, which may be stuck in another.
+            with ThreadPoolExecutor(len(present) + 1) as pool:
+                pool.map(lambda group: group.abort(), present)
 
     def _at_exit(self) -> None:
         if not self._default_is_ours:
             return
-        if hasattr(sys, "last_value"):  # The script is ending on an error.
+        is_ending_on_error = hasattr(sys, "last_value")
+        if is_ending_on_error or self._was_aborted:
             self.leave_after_failure()
-        with self._lock:
+        else:
             self._end_control()
             self._end_default()
 
@@ -101,16 +122,6 @@ class Groups:
         if self._default_is_ours and dist.is_initialized():
             dist.destroy_process_group()
         self._default_is_ours = False
-
-    def _abort(self) -> None:
-        """End the collectives under way with whatever they hold. Every later one raises, so no step uses the result."""
-        with self._lock:
-            if not dist.is_initialized():
-                return
-            # Freeing an NCCL group waits for its watchdog, which sleeps for seconds once it has seen a peer go.
-            self._aborted += [group for group in torchs_groups.pg_map if group is not self.control]
-            self._end_control()
-            _abort_process_group()
 
 
 def _is_all_gloo() -> bool:

@@ -89,7 +89,7 @@ def test_an_own_loop_waits_in_its_update_and_nowhere_else(tmp_path, engine):
     assert [counts[step] for step in STEADY_STEPS] == [(0, 1)] * 3, found
 
 
-@pytest.mark.parametrize("name", ["NAdam", "AdamW", "RAdam", "Adagrad"])
+@pytest.mark.parametrize("name", ["NAdam", "AdamW", "RAdam", "ASGD"])
 @pytest.mark.parametrize("engine", ["ddp", "fsdp"])
 def test_a_resumed_optimizer_has_its_state_where_it_was(tmp_path, engine, name):
     def devices(steps):
