@@ -72,7 +72,7 @@ def test_the_whole_report_runs_on_the_simulated_device(tmp_path):
 
     figures = {result["name"]: result["figures"] for result in json.loads(Path("all.json").read_text())}
     assert {name: len(contenders) for name, contenders in figures.items()} == {
-        "gpt2": 5,
+        "gpt2": 6,
         "small": 5,
         "save": 5,
         "waits": 6,

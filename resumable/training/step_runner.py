@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 
 from resumable.data.device_transfer import BatchMover
@@ -162,7 +163,9 @@ class StepRunner:
 
         self._guard.check()
         is_last = self._uniform and self._request is not None and self._is_last_batch
-        self._engine.backward(loss, weight, [schedule.optimizer for schedule in schedules], is_last)
+        # autograd has a thread for each accelerator. With only one, handing the pass over to it just costs time.
+        with torch.autograd.set_multithreading_enabled(False) if self._runs_ahead else contextlib.nullcontext():
+            self._engine.backward(loss, weight, [schedule.optimizer for schedule in schedules], is_last)
         self._guard.watch()
 
     def update(

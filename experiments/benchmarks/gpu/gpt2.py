@@ -11,13 +11,14 @@ from experiments.benchmarks.gpu.setup import Setup
 
 BARE = "A bare loop, the same kernels"
 ACCELERATE = "Accelerate, the same kernels"
+READING = "A bare loop, the same kernels, reading the loss"
 DEFAULT = "A bare loop, torch's default kernels"
 OTHER_FILLING = "A bare loop, deterministic kernels, new tensors {}"
 
 
 def measure(setup: Setup) -> Result:
     """Time the contenders in turns. Ending a run saves all its state, so the peers interrupt one long `fit`."""
-    warm_up, rounds, steps = (2, 2, 2) if setup.small else (5, 5, 8)
+    warm_up, rounds, steps = (2, 2, 2) if setup.small else (5, 5, 12)
     job = gpt2_job(setup.small)
     result = Result("gpt2", "The step of GPT-2 small")
     bare = BareLoop(job, setup.device)
@@ -41,6 +42,7 @@ def measure(setup: Setup) -> Result:
         yield from [None] * warm_up
         same = Kernels.like_the_run()
         peers: dict[str, tuple[Iterator[None], Kernels]] = {BARE: (bare, same)}
+        peers[READING] = BareLoop(job, setup.device, reads_loss=True), same
         if accelerate:
             peers[ACCELERATE] = accelerate, same
         peers[OTHER_FILLING.format("not filled" if same.fills else "filled")] = bare, Kernels(True, not same.fills)
@@ -66,9 +68,9 @@ def measure(setup: Setup) -> Result:
     model = "A toy of GPT-2's build" if setup.small else "GPT-2 small, with 124 million parameters,"
     result.method = (
         f"{model} trains on batches of {job.batch_size} sequences of {len(job.data[0]) - 1:,} tokens, in bf16, with "
-        f"fused AdamW, clipping and {job.workers} loader workers. `run.fit` and its peers, which never wait for the "
-        f"device, take turns in {rounds} rounds of {steps} steps. A figure is the median of the rounds, with the "
-        "lowest and the highest in brackets."
+        f"fused AdamW, clipping and {job.workers} loader workers. `run.fit` and its peers take turns in {rounds} "
+        f"rounds of {steps} steps. The peers never wait for the device, but for the one that reads the loss in each "
+        "step. A figure is the median of the rounds, with the lowest and the highest in brackets."
     )
     _report(times, result)
     return result

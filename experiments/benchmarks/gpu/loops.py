@@ -44,6 +44,8 @@ class Kernels:
         was_deterministic = torch.are_deterministic_algorithms_enabled()
         only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
         filled = _deterministic.fill_uninitialized_memory
+        had_cudnn_attention = torch.backends.cuda.cudnn_sdp_enabled()
+        torch.backends.cuda.enable_cudnn_sdp(True)  # torch's default, which an open run has changed.
         torch.use_deterministic_algorithms(self.deterministic)
         _deterministic.fill_uninitialized_memory = self.fills
         try:
@@ -51,6 +53,7 @@ class Kernels:
         finally:
             torch.use_deterministic_algorithms(was_deterministic, warn_only=only_warned)
             _deterministic.fill_uninitialized_memory = filled
+            torch.backends.cuda.enable_cudnn_sdp(had_cudnn_attention)
 
 
 def turn_order(names: Sequence[str], round_number: int) -> list[str]:

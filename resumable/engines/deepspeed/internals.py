@@ -42,6 +42,19 @@ def library(device: torch.device | None = None) -> Any:
     return deepspeed
 
 
+def _keep_inputs_apart(backend: Any) -> None:
+    """Make stage 3's sums right for ranks that share a GPU.
+
+    Over gloo, DeepSpeed works on host copies, and then copies the input back after the output. In stage 3 the output is
+    a part of the input, so each rank would be left with its own gradient in place of the sum.
+    """
+
+    def reduce_scatter_tensor(output_tensor: torch.Tensor, input_tensor: torch.Tensor, **options: Any) -> Any:
+        return type(backend).reduce_scatter_tensor(backend, output_tensor, input_tensor.clone(), **options)
+
+    backend.reduce_scatter_tensor = reduce_scatter_tensor
+
+
 class _StandIn(torch.optim.Optimizer):
     """The optimizer that DeepSpeed sees. It gives it flat ranges to step, and this passes the call on."""
 
@@ -72,6 +85,8 @@ class Zero:
         if world.device.index is not None or "LOCAL_RANK" not in os.environ:
             os.environ["LOCAL_RANK"] = str(world.device.index or 0)
         deepspeed.init_distributed(str(torch.distributed.get_backend()), dist_init_required=False, verbose=False)
+        if world.backend == "gloo" and world.device.type != "cpu":
+            _keep_inputs_apart(deepspeed.comm.comm.cdb)
         try:
             deepspeed.runtime.zero.config.get_zero_config(copy.deepcopy(config))
         except ValueError as error:
