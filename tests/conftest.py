@@ -88,3 +88,15 @@ def pytest_collection_finish():
 def _no_outer_seed():
     """A run without a seed takes the one from torch.manual_seed, which an earlier test may have called."""
     torch.seed()
+
+
+@pytest.fixture
+def replayed(tmp_path):
+    """A run that fails after step 11, and replays from step 8."""
+    from tests.support import toy  # Not before the device has been chosen.
+
+    path = tmp_path / "[bold]run"
+    with pytest.raises(ZeroDivisionError):
+        toy.train(path, save_every=8, before=lambda run: 1 / (11 - run.progress.step))
+    toy.train(path)
+    return path

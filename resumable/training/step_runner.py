@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,7 +13,7 @@ from resumable.data.source import StepBatches
 from resumable.data.workers import BatchRequest
 from resumable.devices.numbers import Number
 from resumable.devices.traits import has_streams
-from resumable.distributed.metric_reduction import Terms, Totals, results
+from resumable.distributed.metric_reduction import results
 from resumable.distributed.process_group import agreed
 from resumable.distributed.seeding import seed_all
 from resumable.engines import OtherClip, Update
@@ -22,13 +21,12 @@ from resumable.errors import ResumableError
 from resumable.history.records import Skip
 from resumable.lifecycle.state.schedule import Schedule
 from resumable.lifecycle.step_result import StepResult
-from resumable.lifecycle.stop_requests import Request
 from resumable.training.grad_scaler_check import refuse_scaled_loss
 from resumable.training.gradient_guard import GradientGuard
 from resumable.training.loss_output import Mean, Sum, normalize_loss
 from resumable.training.loss_rules import FIRST_RULES
-from resumable.training.metrics import Noted, Tally
 from resumable.training.optimizer_update import Clip, SkipCause, StepNumbers, check_clipping, decide_update
+from resumable.training.step_metrics import StepMetrics
 from resumable.training.training_setup import TrainingSetup
 
 # Hashing tracked state in every step would cost too much. Saves compare the ranks' copies too.
@@ -65,9 +63,8 @@ class StepRunner:
         self._uniform = uniform
         self._is_first = is_first
         self._guard = GradientGuard(setup.engine, self.number)
-        self._began = time.perf_counter()
-        self._busy_seconds = 0.0
-        self._peak_gb = math.nan
+        self._metrics = StepMetrics(setup.lifecycle, batches)
+        self._values: dict[str, float] = {}  # Those that are the same on every rank, such as the learning rate.
 
         # Where the script is in its passes over the batches.
         self._passes = 0
@@ -85,14 +82,6 @@ class StepRunner:
         self._is_abandoned = False
         self._ends_with_update = False  # By the script's promise, so that the ranks need not meet again.
         self._is_closed = False
-
-        # What this rank has seen, and what all ranks have told each other.
-        self._tally = Tally(setup.world.readout)
-        self._losses: list[tuple[Noted, Noted, list[int]]] = []  # Each with its weight and its samples.
-        self._totals: Totals = {}
-        self._values: dict[str, float] = {}
-        self._requests: set[Request] = set()
-        self._figures: list[list[float]] = []
 
         self._engine.begin_step(len(batches.all_samples))
         self._seed_all_ranks_alike()
@@ -154,12 +143,7 @@ class StepRunner:
         if self.is_filler:
             weight = 0.0
         else:
-            noted_loss = self._tally.note("The loss", loss)
-            noted_weight = self._tally.note_weight(weight)
-            for schedule in schedules:
-                self._tally.add(f"{schedule.tag}/loss", noted_loss, noted_weight, len(samples))
-            self._tally.add_metrics("train", output.metrics, noted_weight, len(samples))
-            self._losses.append((noted_loss, noted_weight, samples))
+            self._metrics.add_loss([schedule.tag for schedule in schedules], loss, weight, output.metrics, samples)
 
         self._guard.check()
         is_last = self._uniform and self._request is not None and self._is_last_batch
@@ -213,7 +197,7 @@ class StepRunner:
         # Outside the batches every rank logs the same, which would count once for each of them.
         is_echo = self._engine.is_rank_independent and not self._request and self._setup.world.rank > 0
         if not (self.is_filler or is_echo):
-            self._tally.add_metrics("train", {name: value}, 1.0, 1)
+            self._metrics.log(name, value)
 
     def finish(self) -> StepResult:
         """End the step: meet the other ranks, step the schedulers, and say what the step has done."""
@@ -223,15 +207,15 @@ class StepRunner:
         for schedule in schedules:
             schedule.refuse_extra_step()
         if not self._ends_with_update:
-            self._meet("the end of the step", {(schedule.name, "pending"): [1.0] for schedule in self._pending})
+            self._metrics.meet("the end of the step", {(schedule.name, "pending"): [1.0] for schedule in self._pending})
         if not (self._uniform and self._done):  # A forward pass may have followed the update.
             self._engine.settle()
-        if not self._done and any(part == "pending" for _, part in self._totals):
+        if not self._done and any(part == "pending" for _, part in self._metrics.totals):
             self.skip = Skip(cause=SkipCause.NO_UPDATE.value, samples=sorted(self.samples))
         for schedule in self._pending:
             self._engine.clear(schedule.optimizer)
 
-        values = results(self._totals) | self._values
+        values = results(self._metrics.totals) | self._values
         if self.skip:
             self._engine.roll_back()
             for schedule in self._done:
@@ -248,11 +232,11 @@ class StepRunner:
                 schedule.tell_epochs(self.progress.epoch + 1)
         return StepResult(
             values,
-            weight=self._totals.get(("train/loss", "weight"), 0.0),
+            weight=self._metrics.totals.get(("train/loss", "weight"), 0.0),
             skip=self.skip,
             is_idle=not self._stepped,
-            requests=self._requests,
-            figures=self._figures,
+            requests=self._metrics.requests,
+            figures=self._metrics.figures,
         )
 
     def abandon(self) -> None:
@@ -297,15 +281,16 @@ class StepRunner:
     ) -> dict[Optimizer, float]:
         """The engine's one call back. Returns the factor for each optimizer that is to take a step."""
         if self._runs_ahead:
-            self._meet(self._update_occasion())
+            self._metrics.meet(self._update_occasion())
+        totals = self._metrics.totals
         numbers = StepNumbers(
-            weights={each.name: self._totals.get((f"{each.tag}/loss", "weight"), 0.0) for each in schedules},
+            weights={each.name: totals.get((f"{each.tag}/loss", "weight"), 0.0) for each in schedules},
             summed_norms={each.name: summed_norms[each.optimizer] for each in schedules},
-            has_nonfinite_loss=any(self._totals.get((f"{each.tag}/loss", "nonfinite")) for each in schedules),
+            has_nonfinite_loss=any(totals.get((f"{each.tag}/loss", "nonfinite")) for each in schedules),
         )
         decision = decide_update(numbers, clip)
         if decision.skip is SkipCause.LOSS:
-            self.skip = Skip(cause=decision.skip.value, samples=self._samples_of_nonfinite_losses())
+            self.skip = Skip(cause=decision.skip.value, samples=self._metrics.samples_of_nonfinite_losses())
         elif decision.skip:
             self.skip = Skip(cause=decision.skip.value, samples=sorted(self.samples))
             self._engine.precision.after_overflow()
@@ -316,13 +301,6 @@ class StepRunner:
                 # A closure's later passes do not count.
                 self._values.setdefault(f"{schedule.tag}/grad_norm", decision.norms[schedule.name])
         return factors
-
-    def _samples_of_nonfinite_losses(self) -> list[int]:
-        own = []
-        for loss, weight, samples in self._losses:
-            if float(weight) and not math.isfinite(loss):
-                own += samples
-        return sorted({index for theirs in self._setup.world.gather(own) for index in theirs})
 
     def _closure(
         self, schedules: list[Schedule], clip: Clip | None, repeat: Callable[[], None] | None
@@ -338,7 +316,7 @@ class StepRunner:
                 )
             )
         tag = f"{schedule.tag}/loss"
-        first_totals = self._totals
+        first_totals = self._metrics.totals
         passes = self._passes
         is_first_call = True
 
@@ -348,7 +326,7 @@ class StepRunner:
                 is_first_call = False
                 return results(first_totals)[tag]
             # As if the first pass had not been, so that this one draws the same random numbers.
-            self._totals = {}
+            self._metrics.totals = {}
             self._passes = passes - 1
             self._done = []
             try:
@@ -360,50 +338,29 @@ class StepRunner:
                 self._engine.update(update, decide=lambda norms: self._decide(schedules, clip, norms))
                 if self.skip:
                     raise _NotFinite
-                return results(self._totals)[tag]
+                return results(self._metrics.totals)[tag]
             finally:
-                self._totals = first_totals
+                self._metrics.totals = first_totals
                 self._done = [schedule]
 
         return evaluate
 
     def _meet_for_update(self) -> None:
-        self._busy_seconds = self._busy_seconds or time.perf_counter() - self._began  # From here on, ranks may wait.
+        self._metrics.end_own_work()
         if self._uniform:
             self._engine.start_update()
         if not self._runs_ahead:
-            self._meet(self._update_occasion())
+            self._metrics.meet(self._update_occasion())
             return
         # The metrics are read later, in the same wait as the norm. But a rank that is lost or out of sync must show
         # now, as the device would wait for it for ever. All of this is done while the backward pass still runs.
-        lifecycle = self._setup.lifecycle
-        lifecycle.reducer.meet(self._update_occasion(), self.number)
-        if self._setup.world.size > 1:
-            self._peak_gb = self._setup.world.peak_gb()
-        if (upcoming := lifecycle.upcoming_batch()) is not None:
+        self._metrics.call_roll(self._update_occasion())
+        if (upcoming := self._setup.lifecycle.upcoming_batch()) is not None:
             self._mover.start(upcoming)
 
     def _update_occasion(self) -> str:
         call = "step.update(ends_step=True)" if self._ends_with_update else "step.update()"
         return f"{call} of {' and '.join(schedule.name for schedule in self._done)}"
-
-    def _meet(self, occasion: str, more_terms: Terms | None = None) -> None:
-        """Add up the metrics so far over the ranks, and pool their requests."""
-        lifecycle = self._setup.lifecycle
-        terms = {**self._tally.drain(), **(more_terms or {})}
-        meeting = lifecycle.reducer.meet(occasion, self.number, terms, lifecycle.poll(), self._own_figures(terms))
-        self._requests |= meeting.requests
-        self._figures = self._figures or meeting.figures
-        for key, amount in meeting.totals.items():
-            self._totals[key] = self._totals.get(key, 0.0) + amount
-
-    def _own_figures(self, terms: Terms) -> list[float]:
-        world = self._setup.world
-        if world.size == 1:
-            return []
-        weight = sum(terms.get(("train/loss", "weight"), ()))
-        loss = sum(terms.get(("train/loss", "sum"), ())) / weight if weight else math.nan
-        return [loss, self.batches.seconds_waited, self._busy_seconds, self._peak_gb]
 
     def _choose(self, optimizer: Optimizer | None) -> list[Schedule]:
         """The named optimizer's schedule, or with None those of all that still await their update."""

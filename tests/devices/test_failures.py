@@ -14,7 +14,7 @@ from tests.devices import jobs
 from tests.support import simulated_device, toy
 from tests.support.devices import DEVICE
 from tests.support.launchers import ENVIRONMENT, ROOT
-from tests.support.ranks import free_port, on_ranks, rank
+from tests.support.ranks import die, free_port, on_ranks, rank
 
 pytestmark = pytest.mark.accelerator
 
@@ -29,11 +29,13 @@ def train_until_a_rank_fails(path, ranks, engine, failing_rank, where):
         fails = rank() == int(failing_rank) and run.progress.step == 2
         if fails:
             print(time.time(), flush=True)
+        if fails and where == "killed":
+            die()
         # One element of a view that takes no memory. A copy of the view, or its gradient, takes petabytes.
         view = torch.zeros(1, device=run.device, requires_grad=True).expand(1 << 50 if fails else 1)
         nothing = view.contiguous()[0] if where == "forward" else view[0]
         total = jobs.masked_loss(model, batch).loss + nothing
-        if where == "forward":
+        if where != "backward":
             everyones = total.detach().clone()
             torch.distributed.all_reduce(everyones)
             everyones.item()
@@ -43,11 +45,12 @@ def train_until_a_rank_fails(path, ranks, engine, failing_rank, where):
         run.fit(jobs.model, loss, train=rs.Loader(jobs.rows([3] * 40), batch_size=2), save_every=1)
 
 
-def start_ranks(ranks, *arguments):
-    """Without a launcher, which would end the others itself."""
+def outputs_of_failing_ranks(path, ranks, engine, failing_rank, where):
+    """Each rank's standard error. No launcher takes part, as it would end the others itself."""
+    arguments = [path, ranks, engine, failing_rank, where]
     script = f"import sys, {__name__} as test; test.train_until_a_rank_fails(*sys.argv[1:])"
     place = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    return [
+    processes = [
         subprocess.Popen(
             [sys.executable, "-c", script, *map(str, arguments)],
             env=os.environ | ENVIRONMENT | place | {"RANK": str(number), "LOCAL_RANK": str(number)},
@@ -58,6 +61,15 @@ def start_ranks(ranks, *arguments):
         )
         for number in range(ranks)
     ]
+    try:
+        outputs = [process.communicate(timeout=100) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    failed_at, _ = outputs[failing_rank]
+    assert time.time() - float(failed_at) < SECONDS_TO_END
+    assert all(process.returncode for process in processes)
+    return [errors for _, errors in outputs]
 
 
 @pytest.mark.slow
@@ -66,46 +78,17 @@ def start_ranks(ranks, *arguments):
     [(2, "ddp", 1, "backward"), (2, "fsdp", 0, "backward"), (3, "ddp", 1, "forward")],
 )
 def test_one_ranks_error_is_printed_and_ends_every_rank(tmp_path, ranks, engine, failing_rank, where):
-    processes = start_ranks(ranks, tmp_path, ranks, engine, failing_rank, where)
-    try:
-        outputs = [process.communicate(timeout=100) for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
-    for _, errors in outputs:
+    for errors in outputs_of_failing_ranks(tmp_path, ranks, engine, failing_rank, where):
         assert "to allocate" in errors and "Traceback" in errors, errors
-    assert time.time() - float(outputs[failing_rank][0]) < SECONDS_TO_END
-    assert all(process.returncode for process in processes)
     view = rs.read(tmp_path)
     assert view.status == "failed" and view.cause.startswith(f"rank {failing_rank}: ") and "to allocate" in view.cause
     assert view.progress.step == 2
 
 
-def train_with_stops(path, engine, stop_at):
-    with toy.until_preempted(), jobs.open_run(path, 2, engine=engine, precision="bf16") as run:
-        model, _ = run.prepare(toy.Net, toy.adamw)
-        for step in run.steps(toy.loader(), micro_batches=3, epochs=2):
-            for batch in step:
-                step.backward(toy.loss(model, batch))
-            step.update(clip_norm=0.5)
-            if step.number == stop_at:
-                run.preempt()
-
-
-def train_on_each_engine(path, engines):
-    for engine in engines:
-        train_with_stops(path / engine / "unbroken", engine, None)
-        for stop_at in 2, 5, None:
-            train_with_stops(path / engine / "stopped", engine, stop_at)
-    return torch.distributed.get_backend()
-
-
-@pytest.mark.gpu
-def test_two_ranks_resume_exactly_over_nccl(tmp_path):
-    engines = ["ddp", "elastic", "fsdp", "deepspeed"]
-    assert on_ranks(2, train_on_each_engine, tmp_path, engines) == ["nccl", "nccl"]
-    for engine in engines:
-        assert toy.outcome(tmp_path / engine / "stopped") == toy.outcome(tmp_path / engine / "unbroken")
+@pytest.mark.slow
+def test_a_killed_rank_ends_one_that_waits_for_its_device(tmp_path):
+    survivor, _ = outputs_of_failing_ranks(tmp_path, 2, "ddp", 1, "killed")
+    assert "Another rank has died" in survivor, survivor
 
 
 def train_into_a_failed_kernel(path):

@@ -19,16 +19,6 @@ from tests.support import toy
 from tests.support.ranks import free_port
 
 
-@pytest.fixture
-def replayed(tmp_path):
-    """A run that fails after step 11, and replays from step 8."""
-    path = tmp_path / "[bold]run"
-    with pytest.raises(ZeroDivisionError):
-        toy.train(path, save_every=8, before=lambda run: 1 / (11 - run.progress.step))
-    toy.train(path)
-    return path
-
-
 def test_a_log_file_gets_plain_lines(tmp_path, capsys):
     toy.train_until(tmp_path, 8)
     toy.train(tmp_path, run={"verbose": True})

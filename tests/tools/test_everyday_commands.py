@@ -27,16 +27,6 @@ def command(monkeypatch, capsys):
     return run
 
 
-@pytest.fixture
-def replayed(tmp_path):
-    """A run that fails after step 11, and replays from step 8."""
-    path = tmp_path / "[bold]run"
-    with pytest.raises(ZeroDivisionError):
-        toy.train(path, save_every=8, before=lambda run: 1 / (11 - run.progress.step))
-    toy.train(path)
-    return path
-
-
 def test_status(command, replayed):
     code, text = command("status", replayed)
     assert code == 0
