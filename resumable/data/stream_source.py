@@ -15,7 +15,7 @@ from resumable.data.loader import Loader
 from resumable.data.source import BatchSource, Position, StepBatches, data_settings
 from resumable.data.workers import BatchRequest, one_thread
 from resumable.distributed.process_group import World, agreed
-from resumable.distributed.seeding import Seeds, seed_for_loading
+from resumable.distributed.seeding import Seeds, device_for_loading, seed_all
 from resumable.errors import ResumableError
 from resumable.storage.bundle.reader import Bundle
 from resumable.storage.plain_values import Settings
@@ -207,10 +207,10 @@ class _SizedBatches(IterableDataset[tuple[int, Any]]):
 
     def __iter__(self) -> Iterator[tuple[int, Any]]:
         worker = getattr(get_worker_info(), "id", 0)
-        seed_for_loading(*self._key, worker, "start")
+        seed_all(device_for_loading(), *self._key, worker, "start")
         samples = iter(self._dataset)
         while not self._has_ended:
-            seed_for_loading(*self._key, worker, self._count)
+            seed_all(device_for_loading(), *self._key, worker, self._count)
             with one_thread():
                 batch = list(itertools.islice(samples, self._size))
                 self._count += 1

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch.utils.data import Subset, TensorDataset, default_collate
 
-from resumable.distributed.seeding import seed_for_loading
+from resumable.distributed.seeding import device_for_loading, seed_all
 
 # Seeding costs more than reading a sample from one of these, which cannot draw a random number.
 _NEVER_RANDOM = (list, tuple, range, np.ndarray, torch.Tensor, TensorDataset)
@@ -135,7 +135,7 @@ class Fetcher(torch.utils.data.Dataset[Any]):
             if isinstance(samples, Failure):
                 return samples
             if self._collate is not default_collate:
-                seed_for_loading(request.seed, *request.position("collate"))
+                seed_all(device_for_loading(), request.seed, *request.position("collate"))
             try:
                 return self._collate(samples)
             except Exception as error:
@@ -152,9 +152,10 @@ class Fetcher(torch.utils.data.Dataset[Any]):
 
     def _read_each(self, request: BatchRequest) -> Any:
         samples = []
+        device = device_for_loading()
         for place, index in enumerate(request.samples):
             if self._may_be_random:
-                seed_for_loading(request.seed, request.purpose, "sample", request.epoch, index)
+                seed_all(device, request.seed, request.purpose, "sample", request.epoch, index)
             try:
                 if request.records is not None:
                     decode = self.dataset.decode or unchanged
@@ -168,7 +169,7 @@ class Fetcher(torch.utils.data.Dataset[Any]):
         return samples
 
     def _read_together(self, request: BatchRequest) -> Any:
-        seed_for_loading(request.seed, *request.position("samples"))
+        seed_all(device_for_loading(), request.seed, *request.position("samples"))
         try:
             return self.dataset.__getitems__(request.samples)
         except Exception as error:

@@ -10,6 +10,7 @@ _BASIC_TYPES = {"mps"}
 _FAULT_WORDS = ("CUDA error", "Cuda failure", "CUBLAS_STATUS", "CUDNN_STATUS", "out of memory")
 
 
+@functools.cache  # Several times quicker than reading `device.type`, and each step asks often.
 def has_streams(device: torch.device) -> bool:
     """Whether copies to and from `device` can run while the host goes on."""
     return device.type != "cpu" and device.type not in _BASIC_TYPES

@@ -1,6 +1,7 @@
 """Keyed randomness: the global generators are set from where the run is, so they have no state to save."""
 
 import contextlib
+import functools
 import os
 import random
 import threading
@@ -67,17 +68,12 @@ def seed_host(*position: int | str) -> int:
 def seed_all(device: torch.device, *position: int | str) -> None:
     """Key the host's generators and that of `device` by `position`."""
     key = seed_host(*position)
-    if device.type != "cpu":
-        module_of(device).manual_seed(key)
-
-
-def seed_for_loading(*position: int | str) -> None:
-    """Key by `position` all the generators that a data set or a collate function can draw from in this process."""
-    seed_all(device_for_loading(), *position)
+    if accelerator := _accelerator_module(device):
+        accelerator.manual_seed(key)
 
 
 def device_for_loading() -> torch.device:
-    """The accelerator, if code that loads data may use it here, and otherwise the CPU."""
+    """The accelerator if a data set or a collate function can draw from its generator here, and otherwise the CPU."""
     device = torch.accelerator.current_accelerator()
     if device is None:
         return _CPU
@@ -94,7 +90,7 @@ def preserved(device: torch.device) -> Iterator[None]:
     python_state = random.getstate()
     numpy_state = np.random.get_state()
     torch_state = torch.get_rng_state()
-    accelerator = None if device.type == "cpu" else module_of(device)
+    accelerator = _accelerator_module(device)
     device_state = accelerator.get_rng_state(device) if accelerator else None
     try:
         yield
@@ -104,6 +100,11 @@ def preserved(device: torch.device) -> Iterator[None]:
         torch.set_rng_state(torch_state)
         if accelerator:
             accelerator.set_rng_state(device_state, device)
+
+
+@functools.cache
+def _accelerator_module(device: torch.device) -> Any:
+    return None if device.type == "cpu" else module_of(device)
 
 
 class _Generators:

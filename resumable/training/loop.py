@@ -35,13 +35,17 @@ class Loop:
         setup: The models, their engine and the life cycle.
         validation: What to validate between steps, if anything.
         uniform: Whether every step is one backward for each batch and then one update.
+        begins_with_batches: Whether no code comes before a step's batches, so that nothing needs seeding for it.
     """
 
-    def __init__(self, setup: TrainingSetup, validation: Validation | None, uniform: bool) -> None:
+    def __init__(
+        self, setup: TrainingSetup, validation: Validation | None, uniform: bool, begins_with_batches: bool
+    ) -> None:
         self._setup = setup
         self._lifecycle = setup.lifecycle
         self._validation = validation
         self._uniform = uniform
+        self._begins_with_batches = begins_with_batches
         self._runner: StepRunner | None = None  # Of the step in progress.
         self._was_left = False
         self._checked_sets = set(validation.sets if validation else ())
@@ -91,6 +95,8 @@ class Loop:
             batches = lifecycle.next_step()
             is_first = lifecycle.progress.step == self._first_step
             self._runner = StepRunner(self._setup, batches, self._mover, self._uniform, is_first)
+            if not self._begins_with_batches:
+                self._runner.seed_all_ranks_alike()
             yield from self._hand_to_user(self._runner)
             self._record(self._runner, owes_validation=self._is_validation_due(self._runner))
             if lifecycle.owes_validation:

@@ -251,7 +251,7 @@ class Run:
             for batch in step:
                 step.backward(loss(trained, batch))
 
-        for step in self.steps(train, validation=validation, uniform=True, **options):
+        for step in self._begin_steps(train, validation, options, uniform=True, is_fit=True):
             backward(step)
             closure = functools.partial(backward, step)
             step.update(clip_norm=clip_norm, norm_type=norm_type, closure=closure, ends_step=True)
@@ -338,15 +338,7 @@ class Run:
             >>> run.progress.step
             8
         """
-        self._require_before_steps("steps or fit")
-        check_loader("Training", train)
-        check_names(options)
-        if validation:
-            self._validation_loaders.update(validation.sets.values())
-        loop = Loop(self._setup, validation, uniform)
-        loop.begin(train, options, self._option_values)
-        self._loop = loop
-        return loop.steps()
+        return self._begin_steps(train, validation, options, uniform, is_fit=False)
 
     def validate(self, model: nn.Module, loss: Loss, valid: Sets, evaluate: Evaluate | None = None) -> dict[str, float]:
         """Score a model, counting each sample once. Call it on every rank, after a step's update or after the loop.
@@ -414,6 +406,19 @@ class Run:
         """Save when this step ends, and raise SystemExit(75). A resume goes on with the next step."""
         self._require_steps("preempt")
         self._lifecycle.request(Request(Action.PREEMPT, BY_CALL))
+
+    def _begin_steps(
+        self, train: Loader, validation: Validation | None, options: Options, uniform: bool, is_fit: bool
+    ) -> Iterator[Step]:
+        self._require_before_steps("steps or fit")
+        check_loader("Training", train)
+        check_names(options)
+        if validation:
+            self._validation_loaders.update(validation.sets.values())
+        loop = Loop(self._setup, validation, uniform, begins_with_batches=is_fit)
+        loop.begin(train, options, self._option_values)
+        self._loop = loop
+        return loop.steps()
 
     def _require_open(self) -> None:
         if not self._is_open:

@@ -84,7 +84,6 @@ class StepRunner:
         self._is_closed = False
 
         self._engine.begin_step(len(batches.all_samples))
-        self._seed_all_ranks_alike()
 
     @property
     def is_filler(self) -> bool:
@@ -408,8 +407,8 @@ class StepRunner:
                 "`for batch in step`, where each rank sees other batches. Make it a buffer, or change it outside.",
                 kind="depends_on_ranks",
             )
-        self._seed_all_ranks_alike()
+        self.seed_all_ranks_alike()
 
-    def _seed_all_ranks_alike(self) -> None:
+    def seed_all_ranks_alike(self) -> None:
         """Code outside the batches draws the same numbers on every rank, however many batches each has run."""
         seed_all(self._setup.world.device, self._setup.seeds.dropout, "step", self.number, self._passes)

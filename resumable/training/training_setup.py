@@ -1,12 +1,15 @@
 """All that a run trains with: its engine, models, optimizers, schedulers and tracked objects."""
 
+import gc
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import AdamW, Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from resumable.devices.traits import has_streams
 from resumable.distributed.seeding import Seeds
 from resumable.engines import Engine
 from resumable.errors import ResumableError
@@ -75,6 +78,7 @@ class TrainingSetup:
         _require_function("optimizer", optimizer, example="model: AdamW(model.parameters())")
         _require_function("scheduler", scheduler, example="optimizer: StepLR(optimizer, 10)")
         if not self._modules:
+            self._free_earlier_runs()
             optimizer = self._or_from_engine("optimizer", optimizer, self.engine.make_optimizer)
             scheduler = self._or_from_engine("scheduler", scheduler, self.engine.make_scheduler)
 
@@ -107,6 +111,12 @@ class TrainingSetup:
                 schedule.pace = "user"
                 return
         self.tracked.add(name, value, per_rank, self.lifecycle.checkpoint)
+
+    def _free_earlier_runs(self) -> None:
+        """A finished run's model is held by reference cycles. Python collects those by the host's memory alone."""
+        device = self.world.device
+        if has_streams(device) and torch.accelerator.memory_allocated(device):
+            gc.collect()
 
     def _checked_name(self, name: str | None) -> str:
         if not name:

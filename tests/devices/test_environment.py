@@ -1,7 +1,9 @@
 """Which device and back end a rank takes, and what a start records of them."""
 
+import gc
 import os
 import platform
+import weakref
 
 import pytest
 import torch
@@ -120,3 +122,21 @@ def train_with_one_visible_device(path):
 @pytest.mark.slow
 def test_deepspeed_takes_the_runs_device_and_not_the_local_rank(tmp_path):
     assert on_ranks(1, train_with_one_visible_device, tmp_path) == ["3"]
+
+
+def test_each_run_of_a_sweep_frees_the_one_before(tmp_path):
+    models = []
+
+    def build():
+        assert [model() for model in models] == [None] * len(models)
+        built = toy.Net()
+        models.append(weakref.ref(built))
+        return built
+
+    gc.disable()
+    try:
+        for trial in range(3):
+            with toy.open_run(tmp_path / str(trial)) as run:
+                run.fit(build, toy.loss, train=toy.loader(), max_steps=1)
+    finally:
+        gc.enable()

@@ -119,7 +119,7 @@ def test_sigkill_at_arbitrary_instants(tmp_path, ranks, precision, sampler):
 WITHHELD = {
     "scaler": (Precision, "load_state_dict"),
     "scheduler": (Schedule, "load_state_dict"),
-    "sample keys": (worker_code, "seed_host"),
+    "sample keys": (worker_code, "seed_all"),
 }
 
 
