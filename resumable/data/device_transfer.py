@@ -19,7 +19,7 @@ _PLAIN = (str, bytes, int, float, type(None), type)
 
 
 class BatchMover:
-    """Gives a batch with its tensors on a device. Containers keep their types, and the host's batch stays as it is.
+    """Gives a batch with its tensors on a device. Containers are copied, and keep their types.
 
     It finds the tensors in lists, tuples, mappings, dataclasses and namespaces, and in the attributes of a batch of any
     other class. An object that has a `.to` moves itself.
@@ -27,12 +27,13 @@ class BatchMover:
     Args:
         device: Where the model is.
         keep_on_host: The keys, attribute names and places in a tuple whose values stay where they are.
+        is_from_workers: Whether the batches come from other processes, so that no later one uses the same memory.
     """
 
-    def __init__(self, device: torch.device, keep_on_host: Collection[str | int] = ()) -> None:
+    def __init__(self, device: torch.device, keep_on_host: Collection[str | int], is_from_workers: bool) -> None:
         self._device = device
         self._keep_on_host = keep_on_host
-        self._uploader = Uploader(device)
+        self._uploader = Uploader(device, may_be_reused=not is_from_workers)
         self._ahead: tuple[Any, Any] | None = None  # A host's batch, and its copy.
 
     def start(self, batch: Any) -> None:
@@ -78,8 +79,9 @@ class BatchMover:
         names = getattr(sequence, "_fields", ())
         items = []
         for place, item in enumerate(sequence):
-            stays = (is_whole_batch and place in self._keep_on_host) or (names and names[place] in self._keep_on_host)
-            items.append(item if stays else self._moved(item))
+            labels: list[str | int] = [place, place - len(sequence)] if is_whole_batch else []
+            labels += names[place : place + 1]
+            items.append(item if any(label in self._keep_on_host for label in labels) else self._moved(item))
         if isinstance(sequence, list):
             moved = copy.copy(sequence)
             moved[:] = items
@@ -87,12 +89,18 @@ class BatchMover:
         return type(sequence)(*items) if names else type(sequence)(items)
 
     def _moved_by_itself(self, value: Any) -> Any:
-        twin = copy.copy(value)  # Some classes move in place.
+        names = [name for name in self._keep_on_host if isinstance(name, str) and hasattr(value, name)]
+        kept = {name: getattr(value, name) for name in names}
         if has_streams(self._device) and _takes_non_blocking(type(value).to):
-            moved = twin.to(self._device, non_blocking=True)
+            moved = value.to(self._device, non_blocking=True)
         else:
-            moved = twin.to(self._device)
-        return twin if moved is None else moved
+            moved = value.to(self._device)
+        if moved is None:  # Some classes move in place.
+            moved = value
+        for name, item in kept.items():
+            if getattr(moved, name) is not item:
+                setattr(moved, name, item)
+        return moved
 
 
 @functools.cache
@@ -107,22 +115,30 @@ def _with_items(original: dict[Any, Any], changed: dict[Any, Any]) -> dict[Any, 
     if type(original) is dict:
         return original | changed
     twin = copy.copy(original)
-    if getattr(original, "__dict__", None) is original:  # A common way to make keys work as attributes.
-        twin.__dict__ = twin
-    for key, item in changed.items():
-        twin[key] = item
+    dict.update(twin, changed)  # Also in one that is frozen.
+    # Many such classes let keys serve as attributes, by keeping them twice.
+    attributes = _instance_dict(twin)
+    attributes.update({key: item for key, item in changed.items() if key in attributes})
     return twin
 
 
 def _attributes(value: Any) -> dict[str, Any]:
-    slots = getattr(type(value), "__slots__", ())
-    return {name: getattr(value, name) for name in slots if hasattr(value, name)} | getattr(value, "__dict__", {})
+    members = (pair for kind in type(value).__mro__ for pair in vars(kind).items())
+    slots = [name for name, member in members if isinstance(member, types.MemberDescriptorType) and name[:2] != "__"]
+    return {name: getattr(value, name) for name in slots if hasattr(value, name)} | _instance_dict(value)
+
+
+def _instance_dict(value: Any) -> dict[str, Any]:
+    """Without going through a `__getattr__`, which may look names up among the batch's keys."""
+    return vars(value) if type(value).__dictoffset__ else {}
 
 
 def _with_attributes(value: Any, changed: dict[str, Any]) -> Any:
     if not changed:
         return value
-    twin = copy.copy(value)
-    for name, item in changed.items():
+    # Not copy.copy, which sends a `__getattr__` that asks an inner object into endless recursion.
+    kind: Any = type(value)
+    twin = kind.__new__(kind)
+    for name, item in (_attributes(value) | changed).items():
         object.__setattr__(twin, name, item)  # Also in a frozen dataclass.
     return twin

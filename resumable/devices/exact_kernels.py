@@ -30,12 +30,13 @@ def installed(device: torch.device) -> Iterator[None]:
     with torch.library._scoped_library("aten", "IMPL") as library:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            library.impl("_ctc_loss_backward", ctc_loss_backward, key)
-            library.impl("nll_loss2d_forward", nll_loss2d_forward, key)
+            library.impl("_ctc_loss_backward", ctc_loss_backward, key, allow_override=True)
+            library.impl("nll_loss2d_forward", nll_loss2d_forward, key, allow_override=True)
             if device.type == "cuda":
                 for name in _ATTENTION_BACKWARD:
                     own_kernel = torch.library.get_kernel(f"aten::{name}", key)
-                    library.impl(name, functools.partial(_call_strictly, own_kernel), key, with_keyset=True)
+                    strict_kernel = functools.partial(_call_strictly, own_kernel)
+                    library.impl(name, strict_kernel, key, with_keyset=True, allow_override=True)
         yield
 
 
@@ -54,8 +55,9 @@ def nll_loss2d_forward(
     Returns:
         The loss, and the total weight of the positions.
     """
-    counts = target != ignore_index
-    classes = target.where(counts, 0)
+    _check_forms(log_probs, target, weight)
+    counts = target.long() != ignore_index
+    classes = target.long().where(counts, 0)
     weights = counts if weight is None else weight.gather(0, classes.flatten()).view_as(classes) * counts
     losses = (-log_probs.gather(1, classes[:, None])[:, 0] * weights).where(counts, 0)
     if reduction == _NO_REDUCTION:
@@ -64,8 +66,19 @@ def nll_loss2d_forward(
     total_weight = weights.sum(dtype=sum_dtype)
     loss = losses.sum(dtype=sum_dtype)
     if reduction == _MEAN:
-        loss = loss / total_weight
+        # The backward pass divides by the weight in this type. If that overflows, the step must not look sound.
+        loss = (loss / total_weight).where(total_weight.to(log_probs.dtype).isfinite(), torch.nan)
     return loss.to(log_probs.dtype), total_weight.to(log_probs.dtype)
+
+
+def _check_forms(log_probs: torch.Tensor, target: torch.Tensor, weight: torch.Tensor | None) -> None:
+    """Refuse what torch's own kernel refuses, with the same class of error."""
+    if log_probs.ndim != 4 or target.shape != (log_probs.shape[0], *log_probs.shape[2:]):
+        raise RuntimeError(f"The input has the shape {list(log_probs.shape)}, but the target {list(target.shape)}.")
+    if target.dtype not in (torch.int64, torch.uint8):
+        raise RuntimeError(f"The target must be of type torch.int64, but is of {target.dtype}.")
+    if weight is not None and weight.shape != log_probs.shape[1:2]:
+        raise RuntimeError(f"There are {log_probs.shape[1]} classes, but weight has the shape {list(weight.shape)}.")
 
 
 def _call_strictly(kernel: Any, *arguments: Any, **keywords: Any) -> Any:

@@ -38,6 +38,14 @@ def unique_id(device: torch.device) -> str | None:
     return None if uuid is None else str(uuid)
 
 
+def unused_memory(device: torch.device) -> int:
+    """The bytes of an accelerator `device` that no process has taken, and that this one is allowed to take."""
+    free, total = torch.accelerator.get_memory_info(device)
+    fraction = getattr(module_of(device), "get_per_process_memory_fraction", lambda device: 1.0)(device)
+    allowed = int(fraction * total) - torch.accelerator.memory_reserved(device)
+    return max(0, min(free, allowed))
+
+
 def is_device_error(error: BaseException) -> bool:
     """Whether `error` is a fault of the device, such as a failed kernel or a lack of memory.
 

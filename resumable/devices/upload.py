@@ -20,10 +20,12 @@ class Uploader:
 
     Args:
         device: Where they go.
+        may_be_reused: Whether a tensor's owner may write to it as soon as `start` has returned.
     """
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, may_be_reused: bool) -> None:
         self.device = device
+        self._may_be_reused = may_be_reused
         self._stream: Any = None
         self._under_way: list[torch.Tensor] = []
 
@@ -33,6 +35,8 @@ class Uploader:
         if not (has_streams(self.device) and is_dense_on_host):
             return tensor.to(self.device)
         can_be_pinned = not tensor.requires_grad and 0 not in tensor.stride()
+        if can_be_pinned and self._may_be_reused and tensor.is_pinned():  # Only pinned memory is read late.
+            tensor = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
         if tensor.nbytes <= _SMALL_BYTES or not can_be_pinned:
             return upload_small(tensor, self.device)
         module = module_of(self.device)

@@ -58,6 +58,14 @@ def pinned(deterministic: bool | None, threads: int, device: torch.device, inexa
         yield
 
 
+def pin_again() -> None:
+    """Within `pinned`, take back what a line such as `cudnn.benchmark = True` has changed since."""
+    if torch._C._get_cudnn_benchmark():
+        torch.backends.cudnn.benchmark = False
+    if not torch.are_deterministic_algorithms_enabled():
+        torch.use_deterministic_algorithms(True, warn_only=True)
+
+
 def _choose_kernels_by_inputs(undo: contextlib.ExitStack) -> None:
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # It stays, as cuBLAS reads it once.
     for name in _VARIABLES.keys() - os.environ.keys():

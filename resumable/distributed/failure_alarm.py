@@ -56,11 +56,12 @@ class FailureAlarm:
         others = [*processes[rank + 1 :], *processes[:rank]]
         neighbours = (other for other in others if other.host == processes[rank].host and other.is_seen_alive())
         self._neighbour = next(neighbours, None)
+        self._has_failed_itself = False
 
     def sound(self) -> None:
-        """Tell the other ranks that one has failed."""
-        with contextlib.suppress(RuntimeError):  # A store that is gone is an alarm in itself.
-            self._store.set(self._key, "")
+        """Tell the other ranks that this one has failed. It needs no waking itself, however long it takes to end."""
+        self._has_failed_itself = True
+        self._set_flag()
 
     @contextlib.contextmanager
     def listening(self, react: Callable[[], None], patience: float) -> Iterator[None]:
@@ -75,7 +76,7 @@ class FailureAlarm:
         def listen() -> None:
             while not has_ended.wait(_POLL_SECONDS):
                 if self._has_sounded():
-                    if not has_ended.wait(patience):
+                    if not (has_ended.wait(patience) or self._has_failed_itself):
                         react()
                     return
 
@@ -87,10 +88,14 @@ class FailureAlarm:
             has_ended.set()
             thread.join(2 * _POLL_SECONDS)  # It may be stuck on a store whose machine is gone.
 
+    def _set_flag(self) -> None:
+        with contextlib.suppress(RuntimeError):  # A store that is gone is an alarm in itself.
+            self._store.set(self._key, "")
+
     def _has_sounded(self) -> bool:
         with contextlib.suppress(OSError):  # Such as too many open files, which says nothing of the neighbour.
             if self._neighbour and not self._neighbour.is_seen_alive():
-                self.sound()
+                self._set_flag()
                 return True
         try:
             return self._store.check([self._key])

@@ -42,8 +42,6 @@ class InexactKernels:
 
     def stay_first(self) -> None:
         """Get ahead of any filter or handler that the script has added since, such as `filterwarnings("ignore")`."""
-        if not self._is_listening:
-            return
         if not warnings.filters or warnings.filters[0] is not self._filter:
             warnings.filterwarnings("always", _WARNING.pattern, UserWarning)
             self._filter = warnings.filters[0]

@@ -345,6 +345,8 @@ class Ledger:
                 lines.append(encode(record))
         lines.append(encode(stop))
         write_atomically(_path(to, start), b"".join(lines))
+        if kernels := self.inexact_kernels(start):
+            add_note(to, start, " ".join(self.notes(start)), kernels)
 
 
 def _read_side_file(path: Path) -> Record | None:

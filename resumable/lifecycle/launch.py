@@ -72,6 +72,12 @@ class Launch:
         )
         seed_all(world.device, self.settings.seeds.init, "init")
 
+    def keep_kernels_deterministic(self) -> None:
+        """Before a step, undo what the script has set since the run was opened, such as its own filter for warnings."""
+        if self.options.deterministic is not False:
+            determinism.pin_again()
+            self.inexact_kernels.stay_first()
+
     def go_back_again(self) -> None:
         """Go back to the checkpoint that `resume=` names, although the run has done so before. Every rank calls it."""
         self.origin = find_origin(self.folder.claim, self._resume, self._world, goes_back_again=True)

@@ -217,7 +217,7 @@ class Lifecycle:
     def next_step(self) -> StepBatches:
         """Begin a step, and return this rank's batches for it."""
         self._step_began = time.perf_counter()
-        self.launch.inexact_kernels.stay_first()
+        self.launch.keep_kernels_deterministic()
         try:
             self._batches = self._source.next_step()
         except SampleError:

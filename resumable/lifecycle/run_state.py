@@ -77,6 +77,8 @@ class RunState:
             progress: Where the run is.
             allows_own_copies: Whether state may differ between the ranks, which ties the run to their number.
         """
+        for provider in self._providers.values():
+            provider.before_capture()
         states = self._world.together(lambda: [provider.capture() for provider in self._providers.values()])
         merged = State()
         for state in states:

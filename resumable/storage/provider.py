@@ -83,6 +83,10 @@ class StateProvider(Protocol):
         """Do what needs the other ranks, once all of them have restored all their state."""
         return
 
+    def before_capture(self) -> None:
+        """Do what `capture` needs of the other ranks, as that must not wait for them itself. Every rank calls it."""
+        return
+
     def capture(self) -> State:
         """This rank's part of a checkpoint. The tensors are the live ones, which the caller copies."""
         return State()

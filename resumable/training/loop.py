@@ -66,7 +66,7 @@ class Loop:
         given = optional_count("micro_batches", options.get("micro_batches"))
         micro_batches = engine.micro_batches(given or lifecycle.launch.origin.settings.get("micro_batches"))
         source = self._source_for(train, micro_batches)
-        self._mover = BatchMover(setup.world.device, train.keep_on_host)
+        self._mover = BatchMover(setup.world.device, train.keep_on_host, is_from_workers=train.workers > 0)
 
         workers = [loader.workers for loader in (train, *sets.values())]
         plan = self._plan(options, {**option_values, "workers": workers, "num_workers": workers})

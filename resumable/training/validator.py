@@ -64,7 +64,7 @@ class Validator:
 
     def _score_set(self, name: str, loader: Loader) -> dict[str, float]:
         world = self._world
-        mover = BatchMover(world.device, loader.keep_on_host)
+        mover = BatchMover(world.device, loader.keep_on_host, is_from_workers=loader.workers > 0)
         tally = Tally(world.readout)
         predictions = Predictions(world.readout)
         last_read = time.monotonic()

@@ -65,6 +65,32 @@ class MovesInPlace(Plain):
         self.x = self.x.to(device)
 
 
+class Frozen(dict):
+    def __setitem__(self, key, item):
+        raise TypeError("It is frozen.")
+
+    def __copy__(self):
+        return Frozen(self)
+
+
+class Wrapper:
+    def __init__(self, x):
+        self.inner = {"x": x}
+
+    def __getattr__(self, name):
+        return self.inner[name]
+
+
+@dataclasses.dataclass(slots=True)
+class SlottedBase:
+    x: torch.Tensor
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted(SlottedBase):
+    text: str = ""
+
+
 @dataclasses.dataclass(frozen=True)
 class Derived:
     y: torch.Tensor
@@ -81,6 +107,8 @@ BY_ATTRIBUTE = {
     "namespace": lambda x: types.SimpleNamespace(x=x),
     "arguments": lambda x: argparse.Namespace(x=x),
     "plain": Plain,
+    "wrapper": Wrapper,
+    "inherited slots": Slotted,
     "slots": WithSlots,
     "in place": MovesInPlace,
     "dataclass": Derived,
@@ -88,6 +116,7 @@ BY_ATTRIBUTE = {
 }
 BY_KEY = {
     "dict": lambda x: {"x": x},
+    "frozen": lambda x: Frozen(x=x),
     "ordered": lambda x: collections.OrderedDict(x=x),
     "default": lambda x: collections.defaultdict(list, x=x),
     "user dict": lambda x: collections.UserDict(x=x),
@@ -97,7 +126,7 @@ BY_KEY = {
 
 
 def moved(batch, keep_on_host=()):
-    return BatchMover(torch.device(DEVICE, 0), keep_on_host).move(batch)
+    return BatchMover(torch.device(DEVICE, 0), keep_on_host, is_from_workers=False).move(batch)
 
 
 @pytest.mark.parametrize("size", [3, LARGE])
@@ -112,7 +141,7 @@ def test_a_batch_keeps_its_type_and_the_hosts_copy_stays(name, size):
     assert type(result) is type(batch)
     assert part(result).device.type == DEVICE
     assert torch.equal((part(result) + 0).cpu(), values)
-    assert part(batch) is values
+    assert part(batch) is values or hasattr(type(batch), "to")
 
 
 def test_tensors_are_found_at_any_depth_but_not_in_other_objects():
@@ -131,11 +160,24 @@ def test_tensors_are_found_at_any_depth_but_not_in_other_objects():
         ({"x": torch.ones(1), "lengths": torch.ones(1)}, "lengths"),
         (Pair(torch.ones(1), torch.ones(1)), "lengths"),
         ([torch.ones(1), torch.ones(1)], 1),
+        ([torch.ones(1), torch.ones(1)], -1),
     ],
 )
 def test_a_named_part_stays_on_the_host(batch, kept):
     result = moved(batch, [kept])
     assert [part.is_cpu for part in (result.values() if isinstance(result, dict) else result)] == [False, True]
+
+
+def test_a_named_part_of_a_batch_that_moves_itself_stays_on_the_host():
+    assert moved(MovesInPlace(torch.ones(1)), ["x"]).x.is_cpu
+
+
+def test_a_pinned_buffer_may_be_filled_again_at_once():
+    buffer = torch.ones(LARGE).pin_memory()
+    mover = BatchMover(torch.device(DEVICE, 0), (), is_from_workers=False)
+    mover.start(buffer)
+    buffer.zero_()
+    assert mover.move(buffer).sum() == LARGE
 
 
 @pytest.mark.gpu

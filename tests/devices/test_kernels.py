@@ -64,6 +64,34 @@ def test_the_loss_over_positions_is_torchs(reduction, has_weights, ignored):
     torch.testing.assert_close(found, list(expected), rtol=0, atol=1e-13)
 
 
+@pytest.mark.parametrize(
+    ("shape", "dtype", "weights"),
+    [((2, 1, 4), torch.int64, 3), ((2, 1, 5), torch.int32, 3), ((2, 1, 5), torch.int64, 4)],
+)
+def test_the_loss_over_positions_refuses_what_torchs_does(shape, dtype, weights):
+    arguments = torch.zeros(2, 3, 1, 5), torch.zeros(shape, dtype=dtype), torch.ones(weights), 1, -100
+    for kernel in aten.nll_loss2d_forward, nll_loss2d_forward:
+        with pytest.raises(RuntimeError):
+            kernel(*arguments)
+
+
+def test_more_positions_than_fp16_can_count_give_no_finite_loss():
+    target = torch.zeros(1, 1, 70_000, dtype=torch.int64)
+    loss, _ = nll_loss2d_forward(torch.full((1, 2, 1, 70_000), -0.1, dtype=torch.float16), target, None, 1, -100)
+    assert loss.isnan()
+
+
+def test_settings_that_the_script_makes_inside_the_run_do_not_reach_the_steps(tmp_path):
+    def loss(model, batch):
+        assert torch.are_deterministic_algorithms_enabled() and not torch.backends.cudnn.benchmark
+        return toy.loss(model, batch)
+
+    with toy.open_run(tmp_path) as run:
+        torch.backends.cudnn.benchmark = True
+        torch.use_deterministic_algorithms(False)
+        run.fit(toy.Net, loss, train=toy.loader(), max_steps=1)
+
+
 def speech_and_language_losses(model, batch):
     scores = model(batch)  # Of shape (samples, frames, classes).
     labels = (batch[:, :, 0] * 1000).long() % 4 + 1
@@ -119,6 +147,8 @@ def test_a_kernel_with_no_deterministic_form_runs_and_is_named_once(tmp_path, ca
     (kernel,) = rs.read(tmp_path).inexact_kernels
     assert KERNEL in kernel
     assert capfd.readouterr().err.count(KERNEL) == 1
+    rs.fork(tmp_path, tmp_path / "fork")
+    assert rs.read(tmp_path / "fork").inexact_kernels == [kernel]
     toy.train(tmp_path, epochs=2, valid=None)  # A later start without it cannot make up for it.
     assert f"cannot be promised, as there is no deterministic form of {kernel}" in invoke("status", tmp_path).stdout
     assert json.loads(invoke("status", tmp_path, "--json").stdout)["inexact_kernels"] == [kernel]

@@ -13,6 +13,7 @@ from torch import nn
 import resumable as rs
 from resumable.devices.checksum import row_checksums
 from resumable.devices.host_memory import HostMemory
+from resumable.devices.traits import module_of, unused_memory
 from resumable.lifecycle.state import shares
 from resumable.storage.bundle import snapshot
 from tests.devices import jobs
@@ -181,6 +182,23 @@ def test_no_rank_writes_more_than_another_by_over_one_parameter(sizes, ranks):
     assert max(loads) - min(loads) <= max(sizes)
 
 
+def train_with_other_weights_on_each_rank(path):
+    set_constant(shares, "SMALLEST_SHARE", 1)
+    with jobs.open_run(path) as run, pytest.warns(UserWarning, match="ranks hold different weights"):
+        model, _ = run.prepare(jobs.model, jobs.sgd)
+        for parameter in model.parameters():
+            parameter.data += rank()
+        list(steps_of(run, model, 4))
+    return rs.bundle.digest(dict(model.state_dict()))
+
+
+@pytest.mark.slow
+@pytest.mark.device
+def test_ranks_whose_weights_differ_save_no_mixture_of_them(tmp_path):
+    first, second = on_ranks(2, train_with_other_weights_on_each_rank, tmp_path)
+    assert rs.bundle.digest(dict(rs.read(tmp_path).weights())) == first != second
+
+
 def forget_state_on_one_rank(path):
     set_constant(shares, "SMALLEST_SHARE", 1)
     with jobs.open_run(path) as run:
@@ -227,3 +245,26 @@ class OnlyOnDevice(torch.optim.AdamW):
 def test_fsdp_takes_an_optimizer_that_needs_the_device(tmp_path):
     toy.train(tmp_path, run={"engine": "fsdp"}, optimizer=lambda model: OnlyOnDevice(model.parameters()), max_steps=2)
     assert rs.read(tmp_path).progress.updates == 2
+
+
+class WithOwnTotal(torch.optim.SGD):
+    """As D-Adaptation's optimizers do, it keeps a tensor among its groups' values."""
+
+    def step(self, closure=None):
+        for group in self.param_groups:
+            group["total"] = group.get("total", 0) + group["params"][0].grad.sum(0)
+        return super().step(closure)
+
+
+def test_a_tensor_among_a_groups_values_comes_back_to_the_device(tmp_path):
+    options = {"optimizer": lambda model: WithOwnTotal(model.parameters(), 0.1), "max_steps": 3}
+    toy.train(tmp_path / "unbroken", **options)
+    toy.with_stops(toy.train, tmp_path / "stopped", stop_at=2, **options)
+    assert toy.outcome(tmp_path / "stopped") == toy.outcome(tmp_path / "unbroken")
+
+
+def test_a_limit_to_the_processs_memory_leaves_no_room_for_a_copy(monkeypatch):
+    device = torch.device(DEVICE, 0)
+    assert unused_memory(device) > 1 << 20
+    monkeypatch.setattr(module_of(device), "get_per_process_memory_fraction", lambda device: 0.0, raising=False)
+    assert unused_memory(device) == 0

@@ -4,6 +4,7 @@ Everything goes by the plain model's names, so a checkpoint does not depend on t
 A "scratch" buffer is one that was registered with `persistent=False`, and so is in no state dict.
 """
 
+import warnings
 from typing import Any
 
 import torch
@@ -11,7 +12,8 @@ from torch import nn
 
 from resumable.distributed.process_group import World
 from resumable.lifecycle.state.buffers import assign
-from resumable.lifecycle.state.shares import choose_writers, own_share
+from resumable.lifecycle.state.shares import choose_writers, count_writers, is_plain, own_share
+from resumable.storage.bundle.content_hash import content_hashes
 from resumable.storage.bundle.pieces import Shard
 from resumable.storage.bundle.reader import Bundle
 from resumable.storage.bundle.state_tree import Frozen, digest
@@ -49,6 +51,7 @@ class ModelState:
         shards: Of a sharded model, this rank's range of each parameter.
         fragments: The same ranges, as parameters for the optimizer.
         replicated: The parameters whose range is the whole parameter on every rank.
+        writers: Of a model that is not sharded, the rank that writes each parameter. Rank 0 writes any other.
         left_out: The tensors that no checkpoint holds.
         not_loaded: The parameters that this start does not restore: a base that the user has changed on purpose.
     """
@@ -71,6 +74,7 @@ class ModelState:
         self.shards: dict[str, Shard] = {}
         self.fragments: dict[str, nn.Parameter] = {}
         self.replicated: set[str] = set()
+        self.writers: dict[str, int] = {}
         self.left_out: set[str] = set()
         self.not_loaded: set[str] = set()
 
@@ -120,15 +124,25 @@ class ModelState:
             tensor = getattr(self.model.get_submodule(path), attribute)
             tensor.detach().copy_(value)
 
-    def writers(self, ranks: int) -> dict[str, int]:
-        """For each name of a parameter, which of so many `ranks` writes it, if all hold it whole."""
-        if self.shards or ranks == 1:
-            return {}
-        # Apart, so that each rank finds its frozen weights in the files that it wrote before.
+    def share_out_writing(self, world: World) -> None:
+        """Before a save, choose the `writers` among the ranks of the `world`. Every rank calls it."""
+        self.writers = {}
+        if self.shards or count_writers(self._sizes, world.size) == 1:
+            return
         frozen = set(self._frozen_names())
-        chosen = choose_writers({name: size for name, size in self._sizes.items() if name in frozen}, ranks)
-        chosen |= choose_writers({name: size for name, size in self._sizes.items() if name not in frozen}, ranks)
-        return {alias: chosen[name] for alias, name in self.aliases.items()}
+        values = {name: parameter.detach() for name, parameter in self.parameters().items() if is_plain(parameter.data)}
+        (own_hash,) = content_hashes([values])
+        if len(set(world.gather((own_hash, *sorted(frozen))))) > 1:  # Their shares would make a model that none has.
+            warnings.warn(
+                "The ranks hold different weights, and only rank 0's are saved, so a resume will not be exact. "
+                "Whatever changes a parameter outside the optimizer must do the same on every rank.",
+                stacklevel=1,
+            )
+            return
+        # Apart, so that each rank finds its frozen weights in the files that it wrote before.
+        chosen = choose_writers({name: size for name, size in self._sizes.items() if name in frozen}, world.size)
+        chosen |= choose_writers({name: size for name, size in self._sizes.items() if name not in frozen}, world.size)
+        self.writers = {alias: chosen[name] for alias, name in self.aliases.items()}
 
     def weights(self, world: World) -> dict[str, Any]:
         """The entries of the state dict that this rank writes.
@@ -141,7 +155,7 @@ class ModelState:
             stored_once = set()
 
         entries = {plain_name(key): value for key, value in self.model.state_dict().items()}
-        own_whole = own_share(entries, self.writers(world.size), world.rank)
+        own_whole = own_share(entries, self.writers, world.rank)
         weights = {}
         for name in entries:
             first_name = self.aliases.get(name)

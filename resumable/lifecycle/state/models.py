@@ -73,9 +73,14 @@ class Models(StateProvider):
                 saved[f"{name}.tensors"], present[f"{name}.tensors"] = state.unmatched(checkpoint, name)
         return {}
 
+    def before_capture(self) -> None:
+        """Agree on which rank writes what."""
+        for state in self.states.values():
+            state.share_out_writing(self.world)
+
     def capture(self) -> State:
         """This rank's part of the models and the optimizers."""
-        entries = self.capture_weights() | self._capture_optimizers()
+        entries = self._weights() | self._capture_optimizers()
         if self.world.rank == 0:
             entries["modes"] = {name: state.modes() for name, state in self.states.items()}
         # Buffers that no state dict holds may differ between the ranks. Mostly none has changed.
@@ -83,7 +88,11 @@ class Models(StateProvider):
         return State(entries=entries, copies={"local": RankCopy(local)})
 
     def capture_weights(self) -> dict[str, Any]:
-        """What this rank writes of the weights and their moving averages: whole tensors, or its ranges of them."""
+        """What this rank writes of the weights and their moving averages alone. Every rank calls it."""
+        self.before_capture()
+        return self._weights()
+
+    def _weights(self) -> dict[str, Any]:
         weights = {}
         averages = {}
         for name, state in self.states.items():
@@ -126,8 +135,7 @@ class Models(StateProvider):
         names = self._parameter_names()
         writers: dict[str, int] = {}
         for state in self.states.values():
-            by_name = state.writers(self.world.size)
-            writers |= {names[parameter]: by_name.get(name, 0) for name, parameter in state.parameters().items()}
+            writers |= {names[parameter]: state.writers.get(name, 0) for name, parameter in state.parameters().items()}
         if self.world.rank not in (0, *writers.values()):
             return {}
 

@@ -68,7 +68,7 @@ class MovingAverage:
                 own[name] = held.share(world.rank, world.size) if name in self._state.replicated else held
             else:
                 whole[name] = held
-        own |= own_share(whole, self._state.writers(world.size), world.rank)
+        own |= own_share(whole, self._state.writers, world.rank)
         return {alias: own[name] for alias, name in self._state.aliases.items() if name in own}
 
     def load(self, bundle: Bundle, name: str) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Set
 
+from resumable.lifecycle.state.optimizer_state import device_of
 from resumable.lifecycle.state.schedule import Pace, Schedule
 from resumable.storage.bundle.reader import Bundle
 from resumable.storage.plain_values import Settings
@@ -50,7 +51,9 @@ class Schedules(StateProvider):
 
     def restore(self, checkpoint: Bundle, changed: Set[str]) -> None:
         """Go back to `checkpoint`. A schedule with a `changed` setting goes on as if that had always been so."""
-        counters = checkpoint.load("run")
+        # Some optimizers keep tensors of their own among a group's values.
+        device = next((device_of(schedule.optimizer) for schedule in self), None)
+        counters = checkpoint.load("run", accelerator=device)
         epoch = counters["progress"]["epoch"]
         elapsed: dict[Pace, int] = {"update": counters["progress"]["updates"], "epoch": epoch, "user": 0}
         for schedule in self:

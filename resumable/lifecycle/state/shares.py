@@ -17,6 +17,16 @@ from resumable.storage.bundle.tensor_file import can_hold
 SMALLEST_SHARE = 1 << 20
 
 
+def count_writers(sizes: Mapping[str, int], ranks: int) -> int:
+    """Return how many of the `ranks` it is worth using for parameters of these `sizes`."""
+    return max(1, min(ranks, sum(sizes.values()) // SMALLEST_SHARE))
+
+
+def is_plain(value: Any) -> bool:
+    """Whether `value` is a tensor that is stored as it is, and so can be left to another rank."""
+    return type(value) is torch.Tensor and can_hold(value)
+
+
 def choose_writers(sizes: Mapping[str, int], ranks: int) -> dict[str, int]:
     """Give each parameter a rank, so that all have about equally much to write.
 
@@ -24,8 +34,7 @@ def choose_writers(sizes: Mapping[str, int], ranks: int) -> dict[str, int]:
         sizes: The number of values in each parameter, by name.
         ranks: How many there are.
     """
-    writers = max(1, min(ranks, sum(sizes.values()) // SMALLEST_SHARE))
-    loads = [(0, rank) for rank in range(writers)]
+    loads = [(0, rank) for rank in range(count_writers(sizes, ranks))]
     chosen = {}
     for name in sorted(sizes, key=lambda name: -sizes[name]):
         load, rank = loads[0]
@@ -44,8 +53,7 @@ def own_share(tensors: Mapping[str, Any], writers: Mapping[str, int], rank: int)
     """
     share = {}
     for key, value in tensors.items():
-        is_plain = type(value) is torch.Tensor and can_hold(value)
-        writer = writers.get(key, 0) if is_plain else 0
+        writer = writers.get(key, 0) if is_plain(value) else 0
         if writer == rank:
             share[key] = value
         elif rank == 0:

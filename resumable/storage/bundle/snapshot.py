@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from resumable.devices.host_memory import HostMemory
-from resumable.devices.traits import has_streams, module_of
+from resumable.devices.traits import has_streams, module_of, unused_memory
 
 # By a file's name, its tensors by their keys.
 Files = dict[str, dict[str, torch.Tensor]]
@@ -107,7 +107,7 @@ class Snapshot:
     def _stage(self, originals: list[torch.Tensor], on_host: torch.Tensor) -> bool:
         try:
             on_device = torch.cat([tensor.reshape(-1) for tensor in originals])
-        except torch.OutOfMemoryError:  # Another process has taken the room, or this one has a limit.
+        except torch.OutOfMemoryError:  # Another process has taken the room.
             return False
         self._staged.append((on_device, on_host))
         return True
@@ -121,8 +121,7 @@ class Snapshot:
     def _room_on_device(self) -> int:
         if not (self._may_stage and has_streams(self._device)):
             return 0
-        free, _ = torch.accelerator.get_memory_info(self._device)
-        return free // 2  # The rest is for a step that needs more than those before it.
+        return unused_memory(self._device) // 2  # The rest is for a step that needs more than those before it.
 
 
 def _groups(files: Iterable[dict[str, torch.Tensor]]) -> list[_Group]:

@@ -17,10 +17,9 @@ from typing import Any, TypedDict
 import torch
 import xxhash
 
-from resumable.devices.checksum import row_checksums
-from resumable.devices.traits import has_streams
 from resumable.errors import ResumableError
 from resumable.storage.bundle import encoded_tree, state_tree, tensor_file
+from resumable.storage.bundle.content_hash import content_hashes
 from resumable.storage.bundle.manifest import IO_THREADS, LARGEST_JSON, OWN_FILE, FileRecord, Manifest, own_files
 from resumable.storage.bundle.pieces import covers
 from resumable.storage.bundle.snapshot import Snapshot
@@ -128,9 +127,7 @@ class Part:
         """
         earlier_by_hash = {record["shared"]: name for name, record in earlier.items() if "shared" in record}
         frozen = {name: tensors for name, tensors in self._files.items() if self._is_frozen(name)}
-        summaries = list(map(_summarized, frozen.values()))
-        with ThreadPoolExecutor(IO_THREADS) as pool:
-            hashes = list(pool.map(state_tree.digest, summaries))
+        hashes = content_hashes(frozen.values())
         self._shared_hashes = {}
         renamed = {}
         for name, tensors_hash in zip(frozen, hashes, strict=True):
@@ -182,14 +179,6 @@ class Part:
         if self._shared_hashes and not is_remote(folder):
             sync(shared)
         return {"tree": self._tree, "files": files | self._reused}
-
-
-def _summarized(tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
-    """The same, with its form and its checksums in place of each tensor that is on an accelerator."""
-    return {
-        key: (tensor.shape, tensor.dtype, row_checksums(tensor)) if has_streams(tensor.device) else tensor
-        for key, tensor in tensors.items()
-    }
 
 
 @functools.lru_cache(_MAX_GROUPS)
