@@ -58,12 +58,16 @@ def pinned(deterministic: bool | None, threads: int, device: torch.device, inexa
         yield
 
 
-def pin_again() -> None:
-    """Within `pinned`, take back what a line such as `cudnn.benchmark = True` has changed since."""
+def pin_again(is_strict: bool) -> None:
+    """Within `pinned`, take back what a line such as `cudnn.benchmark = True` has changed since.
+
+    Args:
+        is_strict: Whether a kernel with no deterministic form is an error.
+    """
     if torch._C._get_cudnn_benchmark():
         torch.backends.cudnn.benchmark = False
     if not torch.are_deterministic_algorithms_enabled():
-        torch.use_deterministic_algorithms(True, warn_only=True)
+        torch.use_deterministic_algorithms(True, warn_only=not is_strict)
 
 
 def _choose_kernels_by_inputs(undo: contextlib.ExitStack) -> None:

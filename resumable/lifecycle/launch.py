@@ -75,7 +75,7 @@ class Launch:
     def keep_kernels_deterministic(self) -> None:
         """Before a step, undo what the script has set since the run was opened, such as its own filter for warnings."""
         if self.options.deterministic is not False:
-            determinism.pin_again()
+            determinism.pin_again(is_strict=bool(self.options.deterministic))
             self.inexact_kernels.stay_first()
 
     def go_back_again(self) -> None:

@@ -25,6 +25,7 @@ from resumable.training.grad_scaler_check import refuse_scaled_loss
 from resumable.training.gradient_guard import GradientGuard
 from resumable.training.loss_output import Mean, Sum, normalize_loss
 from resumable.training.loss_rules import FIRST_RULES
+from resumable.training.metrics import Noted
 from resumable.training.optimizer_update import Clip, SkipCause, StepNumbers, check_clipping, decide_update
 from resumable.training.step_metrics import StepMetrics
 from resumable.training.training_setup import TrainingSetup
@@ -64,7 +65,7 @@ class StepRunner:
         self._is_first = is_first
         self._guard = GradientGuard(setup.engine, self.number)
         self._metrics = StepMetrics(setup.lifecycle, batches)
-        self._values: dict[str, float] = {}  # Those that are the same on every rank, such as the learning rate.
+        self._values: dict[str, Noted] = {}  # Those that are the same on every rank, such as the learning rate.
 
         # Where the script is in its passes over the batches.
         self._passes = 0
@@ -214,7 +215,7 @@ class StepRunner:
         for schedule in self._pending:
             self._engine.clear(schedule.optimizer)
 
-        values = results(self._metrics.totals) | self._values
+        values = results(self._metrics.totals) | {tag: float(value) for tag, value in self._values.items()}
         if self.skip:
             self._engine.roll_back()
             for schedule in self._done:
@@ -254,7 +255,8 @@ class StepRunner:
 
     def _apply(self, schedules: list[Schedule], clip: Clip | None, repeat: Callable[[], None] | None) -> list[Schedule]:
         for schedule in schedules:
-            self._values |= schedule.rates()
+            for tag, rate in schedule.rates().items():
+                self._values[tag] = self._setup.world.readout.number(rate)  # A compiled optimizer's is on the device.
         if self._engine.precision.is_scaled:
             self._values["train/loss_scale"] = self._engine.precision.scale
         self._meet_for_update()

@@ -8,7 +8,7 @@ import torch
 
 import resumable as rs
 from tests.devices import jobs
-from tests.support.devices import waits
+from tests.support.devices import DEVICE, waits
 from tests.support.ranks import on_ranks
 
 pytestmark = pytest.mark.accelerator
@@ -102,6 +102,24 @@ def test_a_resumed_optimizer_has_its_state_where_it_was(tmp_path, engine, name):
         return [{key: value.device for key, value in entries.items()} for entries in optimizer.state.values()]
 
     assert devices(1) == devices(2)
+
+
+class ReadsNothing(torch.optim.SGD):
+    """As a fused or a compiled optimizer does, it uses a learning rate that is on the device."""
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                parameter -= group["lr"] * parameter.grad
+
+
+def test_a_learning_rate_on_the_device_adds_no_wait(tmp_path):
+    def optimizer(model):
+        return ReadsNothing(model.parameters(), lr=torch.tensor(0.125, device=DEVICE))
+
+    assert_one_in_each(waits_in_fit(tmp_path, optimizer=optimizer))
+    assert rs.read(tmp_path).latest("train/lr") == (8, 0.125)
 
 
 def test_the_scaled_adam_adds_no_wait(tmp_path):

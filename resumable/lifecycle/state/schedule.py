@@ -11,6 +11,7 @@ from typing import Any, Literal
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from resumable.devices.numbers import Number
 from resumable.errors import ResumableError
 from resumable.lifecycle.state import schedule_state
 from resumable.storage.plain_values import Settings
@@ -103,13 +104,13 @@ class Schedule:
                 kind="plateau_mode",
             )
 
-    def rates(self) -> dict[str, float]:
+    def rates(self) -> dict[str, Number]:
         """Each group's learning rate by its tag in the history: "train/lr", "train/lr/1" and so on."""
-        rates: dict[str, float] = {}
+        rates: dict[str, Number] = {}
         for group in self.optimizer.param_groups:
             if group.get("lr") is not None:  # Some optimizers find their own.
                 tag = f"{self.tag}/lr/{len(rates)}" if rates else f"{self.tag}/lr"
-                rates[tag] = float(group["lr"])
+                rates[tag] = group["lr"]
         return rates
 
     def tick(self, occasion: Pace) -> None:
