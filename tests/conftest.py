@@ -68,10 +68,12 @@ def is_selected(item, config):
 
 
 def devices_of(item):
-    """The narrowest marker counts, so a test may have fewer devices than its file."""
-    for marker, devices in DEVICES_BY_MARKER.items():
-        if is_marked(item, marker):
-            return devices
+    """A test's own markers come before its file's, and of several the narrowest counts."""
+    for markers in item.own_markers, list(item.iter_markers()):
+        names = {marker.name for marker in markers}
+        for name, devices in DEVICES_BY_MARKER.items():
+            if name in names:
+                return devices
     return ["cpu"]
 
 

@@ -28,12 +28,6 @@ if DEVICE == "cuda":
 _CUDAS_WARNING = "called a synchronizing CUDA operation"
 
 
-def needs_a_device_for_each_rank(ranks):
-    """Skip a test of NCCL itself where the ranks would share a GPU, and so talk over gloo."""
-    if DEVICE == "cuda" and torch.cuda.device_count() < ranks:
-        pytest.skip(f"NCCL needs a GPU for each of the {ranks} ranks")
-
-
 def needs_deepspeed():
     """Skip on a GPU machine without DeepSpeed. It is not imported here, as that takes seconds and starts CUDA."""
     if DEVICE == "cuda" and not importlib.util.find_spec("deepspeed"):
