@@ -182,6 +182,24 @@ def test_no_rank_writes_more_than_another_by_over_one_parameter(sizes, ranks):
     assert max(loads) - min(loads) <= max(sizes)
 
 
+def train_with_renamed_keys(path):
+    def model():
+        net = toy.Net()
+        net.register_state_dict_post_hook(
+            lambda net, entries, *_: entries.update({f"net.{key}": entries.pop(key) for key in list(entries)})
+        )
+        return rs.Model(net, average=0.9)
+
+    train_in_shares(path, 1, model=model, max_steps=2, valid=None)
+
+
+@pytest.mark.slow
+@pytest.mark.device
+def test_a_rank_that_writes_no_weights_still_writes_its_averages(tmp_path):
+    on_ranks(2, train_with_renamed_keys, tmp_path)
+    assert rs.read(tmp_path).state()["average"]["model"]["head.weight"].shape == (3, 7)
+
+
 def train_with_other_weights_on_each_rank(path):
     set_constant(shares, "SMALLEST_SHARE", 1)
     with jobs.open_run(path) as run, pytest.warns(UserWarning, match="ranks hold different weights"):

@@ -99,8 +99,10 @@ class Models(StateProvider):
             own = state.weights(self.world)
             if own or self.world.rank == 0:
                 weights[name] = own
-                if name in self.averages:
-                    averages[name] = self.averages[name].weights(self.world)
+        for name, average in self.averages.items():
+            own = average.weights(self.world)
+            if own or self.world.rank == 0:
+                averages[name] = own
         return {**weights, "average": averages} if averages else weights
 
     def restore(self, checkpoint: Bundle, changed: Set[str]) -> None:
