@@ -113,14 +113,15 @@ def explain_failure(
     if world.size > 1 or (outcome.status == "preempted" and not writes_ledger):
         with contextlib.suppress(Exception):  # The storage may be what failed, and that error is the one to see.
             claim.require_intact()
-            # All that this rank has seen of another's ending is a broken connection.
             is_own_fault = is_device_error(error)
             if outcome.status == "failed" and not is_own_fault and (report := Ledger(claim.run).reported_ending(start)):
                 outcome = Outcome(report["status"], report["cause"])
                 if outcome.status == "preempted":
                     to_raise = Preempted(outcome.cause)
-                else:
+                elif _is_broken_connection(error):  # That is all that this rank has seen of the other's ending.
                     to_raise = ResumableError(outcome.cause, kind="other_rank_failed")
+                else:  # The script may catch it, and must do so whichever rank was the first.
+                    to_raise.add_note(f"Another rank had failed first: {outcome.cause}")
             else:
                 if outcome.status == "failed":
                     outcome = Outcome("failed", f"rank {world.rank}: {outcome.cause}")
@@ -164,7 +165,7 @@ def _clearer(error: BaseException, world: World) -> BaseException:
         error.add_note('To leave a part of each batch on the CPU, name it: rs.Loader(..., keep_on_host=["lengths"]).')
     if advice := determinism.advice(error):
         return ResumableError(advice, kind="not_deterministic")
-    if isinstance(error, dist.DistError) or (type(error) is RuntimeError and "gloo/transport" in str(error)):
+    if _is_broken_connection(error):
         has_hung = "timed out" in str(error).lower() or "timeout" in str(error).lower()
         what = f"has not answered within timeout={world.timeout:g}s" if has_hung else "has died, or cannot be reached"
         return ResumableError(
@@ -173,3 +174,7 @@ def _clearer(error: BaseException, world: World) -> BaseException:
             kind="rank_lost",
         )
     return error
+
+
+def _is_broken_connection(error: BaseException) -> bool:
+    return isinstance(error, dist.DistError) or (type(error) is RuntimeError and "gloo/transport" in str(error))

@@ -10,13 +10,14 @@ import torch
 
 import resumable as rs
 from resumable.distributed import groups
+from resumable.history.ledger import Ledger
 from resumable.storage.bundle import tensor_file
 from tests.devices import jobs
 from tests.support import simulated_device, toy
 from tests.support.constants import set_constant
 from tests.support.devices import DEVICE
 from tests.support.launchers import ENVIRONMENT, ROOT
-from tests.support.ranks import die, free_port, on_ranks, rank
+from tests.support.ranks import die, free_port, on_ranks, rank, wait_until
 
 pytestmark = pytest.mark.accelerator
 
@@ -95,23 +96,26 @@ def test_a_killed_rank_ends_one_that_waits_for_its_device(tmp_path):
 
 class SlowToClose(rs.Tracker):
     def close(self, status):
-        time.sleep(3)
+        time.sleep(5)
 
 
-def fail_alike_in_own_group(path):
-    set_constant(groups, "_PATIENCE_WITH_USERS_GROUP", 1.0)
+def fail_alike_in_own_group(path, late_rank):
+    set_constant(groups, "_PATIENCE_WITH_USERS_GROUP", 4.0)
     torch.distributed.init_process_group(torch.distributed.get_default_backend_for_device(DEVICE))
     with pytest.raises(ZeroDivisionError), jobs.open_run(path / "first", trackers=[SlowToClose()]) as run:
         run.prepare(toy.Net, toy.adamw)
         for _ in run.steps(toy.loader()):
+            if rank() == late_rank:
+                wait_until(lambda: Ledger(run.path).reported_ending(1))
             raise ZeroDivisionError
     toy.train(path / "second", max_steps=2, run={"timeout": "20s"})
 
 
 @pytest.mark.slow
 @pytest.mark.simulated
-def test_the_users_group_outlives_an_error_that_all_ranks_raise(tmp_path):
-    on_ranks(2, fail_alike_in_own_group, tmp_path, timeout=40)
+@pytest.mark.parametrize("late_rank", [0, 1])
+def test_the_users_group_outlives_an_error_that_all_ranks_raise(tmp_path, late_rank):
+    on_ranks(2, fail_alike_in_own_group, tmp_path, late_rank, timeout=60)
     assert rs.read(tmp_path / "second").status == "completed"
 
 
