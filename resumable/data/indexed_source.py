@@ -46,6 +46,7 @@ class IndexedSource(BatchSource):
         self._plan = StepPlan(loader.sampler, seeds, micro_batches, world.size if equal_shares else 1)
         self._steps: Generator[StepBatches, None, None] | None = None
         self._next: StepBatches | Exception | None = None
+        self._was_saved_unkeyed = False  # By a release that left a data set's own generators alone.
         self._is_within_epoch = False  # Whether the next step is of the same epoch as the last.
 
     def settings(self) -> Settings:
@@ -58,13 +59,14 @@ class IndexedSource(BatchSource):
 
     def describe(self) -> dict[str, Any]:
         """Which samples make a step in the present epoch."""
-        return {"layout": self._plan.layout}
+        return {"layout": self._plan.layout, "keys_own_generators": True}
 
     def restore(self, checkpoint: Bundle, changed: Set[str]) -> None:
         """Move to the position of `checkpoint`. A change of the batch size in `changed` takes effect by the plan."""
         self.close()
         progress = checkpoint.load("run", "progress")
         layout = checkpoint.manifest.info["layout"]
+        self._was_saved_unkeyed = "keys_own_generators" not in checkpoint.manifest.info
         self.position = Position(*self._plan.resume(layout, progress["epoch"], progress["cur_step"]))
 
     def next_step(self) -> StepBatches:
@@ -103,6 +105,8 @@ class IndexedSource(BatchSource):
 
     def is_next(self, saved: Fingerprint, may_begin_epoch: bool) -> bool:
         """Check the next micro-batch against `saved`. Unless it `may_begin_epoch`, the data set is left as it is."""
+        if self._was_saved_unkeyed and self._loader.has_own_generators:
+            return True
         # A set_epoch may flip a switch for good, so it cannot be taken back by telling the earlier epoch again.
         if may_begin_epoch or not self._loader.is_epoch_aware:
             present = self.fingerprint_next()

@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator
+import functools
+import itertools
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from typing import Any, cast
 
 import torch
@@ -11,7 +13,9 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 from resumable.data import loader_arguments
 from resumable.data.fingerprint import Fingerprint, fingerprint, steady_part
 from resumable.data.forked_call import call_in_fork
+from resumable.data.own_generators import OwnGenerators
 from resumable.data.shards.corpus import Shards
+from resumable.data.worker_start import first_worker_seed, start_worker
 from resumable.data.workers import BatchRequest, Failure, Fetcher, unchanged
 from resumable.distributed import signals
 from resumable.distributed.seeding import device_for_loading, preserved
@@ -24,9 +28,10 @@ _NO_MORE_BATCHES = object()
 class Loader:
     """Replaces `DataLoader` and `DistributedSampler`, with batches that are the same after a resume.
 
-    Before each sample is read, the global random generators are seeded from the run's seed, the epoch and the sample's
-    index. So random augmentation does not depend on the number of workers, and a resume reads no earlier batch again.
-    A data set that has `set_epoch` is told each epoch, also inside a `Subset` or a `ConcatDataset`.
+    Before each sample is read, the global random generators and the data set's own are seeded from the run's seed, the
+    epoch and the sample's index. So random augmentation does not depend on the number of workers, and a resume reads no
+    earlier batch again. A data set that has `set_epoch` is told each epoch, also inside a `Subset` or a
+    `ConcatDataset`.
 
     Args:
         dataset: Anything with `__len__` and `__getitem__`, an `rs.Shards`, or an `IterableDataset` that has
@@ -79,6 +84,8 @@ class Loader:
 
         self._options = loader_arguments.usable_options(dataset, options)
         self._users_worker_init = self._options.get("worker_init_fn")
+        if self.workers:
+            self._options["worker_init_fn"] = functools.partial(start_worker, self._users_worker_init)
         self._start_method = loader_arguments.shield_workers(self._options)
         self._fetcher = Fetcher(dataset, self.collate)
         self._queue = _RequestQueue()
@@ -120,6 +127,20 @@ class Loader:
         if self.is_stream:
             return {"sampler": "stream", "batch_size": self.batch_size, "workers": self.workers}
         return {**self.sampler.settings(), "seed": self.sampler.seed}
+
+    @property
+    def patterns(self) -> Sequence[str]:
+        """The paths of the data set's own generators that are not keyed. A run sets them from its `leave_out`."""
+        return self._fetcher.patterns
+
+    @patterns.setter
+    def patterns(self, patterns: Sequence[str]) -> None:
+        self._fetcher.patterns = patterns
+
+    @property
+    def has_own_generators(self) -> bool:
+        """Whether the data set or the collate function owns a random generator."""
+        return bool(OwnGenerators([("data", self.dataset), ("collate", self.collate)], self.patterns))
 
     def tell_epoch(self, epoch: int) -> None:
         """Call the data set's `set_epoch`, if it has one. A run does this before each epoch.
@@ -182,9 +203,10 @@ class Loader:
             before()
             if self.workers and self._users_worker_init:
                 self._users_worker_init(0)  # The data set may rely on it.
+            self._fetcher.forget_generators()
             first = self._fingerprint_here(request)
-            # Every fork starts from the same state. So only a second load in the same child shows that a data set
-            # draws from a generator of its own.
+            # Every fork starts from the same state. So only a second load in the same child shows that a batch
+            # depends on the loads before it.
             second = self._fingerprint_here(request)
             return steady_part(first, second) if first and second else None
 
@@ -225,7 +247,12 @@ class Loader:
         return spare
 
     def _fetch(self, requests: Iterable[BatchRequest]) -> Iterator[Any]:
-        self._queue.requests = self._with_records(requests)
+        requests = iter(requests)
+        firsts = list(itertools.islice(requests, 1))
+        for first in firsts:
+            self._fetcher.first_worker_seed = first_worker_seed(first.seed, first.purpose, first.epoch)
+        self._fetcher.forget_generators()
+        self._queue.requests = self._with_records(itertools.chain(firsts, requests))
         if self.workers or self._options.get("pin_memory"):
             with self.starting_workers():
                 batches: Iterator[Any] = iter(self._data_loader())

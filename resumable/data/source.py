@@ -101,10 +101,6 @@ class BatchSource(StateProvider, Protocol):
         """
         ...
 
-    def notes(self) -> list[str]:
-        """What the user should know of how the data is shared out."""
-        return []
-
     def close(self) -> None:
         """End the loader's workers."""
         ...

@@ -12,7 +12,9 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from resumable.data.fingerprint import Fingerprint, fingerprint, same
 from resumable.data.loader import Loader
+from resumable.data.own_generators import generators_of_stream
 from resumable.data.source import BatchSource, Position, StepBatches, data_settings
+from resumable.data.worker_start import first_worker_seed
 from resumable.data.workers import BatchRequest, one_thread
 from resumable.distributed.process_group import World, agreed
 from resumable.distributed.seeding import Seeds, device_for_loading, seed_all
@@ -187,30 +189,34 @@ class _SizedBatches(IterableDataset[tuple[int, Any]]):
     """Gives (size, batch), with the global generators keyed by how far this worker has come."""
 
     def __init__(self, loader: Loader, key: tuple[int | str, ...]) -> None:
-        self._dataset = loader.dataset
+        self.dataset = loader.dataset
         self._size = loader.batch_size or 1
         self._collate = loader.collate
+        self._patterns = loader.patterns
         self._key = key
+        self.first_worker_seed = first_worker_seed(*key)
         self._count = 0
         self._has_ended = False
 
     def state_dict(self) -> dict[str, Any]:
         """This worker's position, for torchdata."""
-        dataset = copy.deepcopy(self._dataset.state_dict())
+        dataset = copy.deepcopy(self.dataset.state_dict())
         return {"count": self._count, "has_ended": self._has_ended, "dataset": dataset}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go back to the position in `state`."""
         self._count = state["count"]
         self._has_ended = state["has_ended"]
-        self._dataset.load_state_dict(state["dataset"])
+        self.dataset.load_state_dict(state["dataset"])
 
     def __iter__(self) -> Iterator[tuple[int, Any]]:
         worker = getattr(get_worker_info(), "id", 0)
         seed_all(device_for_loading(), *self._key, worker, "start")
-        samples = iter(self._dataset)
+        samples = iter(self.dataset)
+        own = generators_of_stream(self.dataset, self._collate, self._patterns)
         while not self._has_ended:
             seed_all(device_for_loading(), *self._key, worker, self._count)
+            own.seed(*self._key, worker, self._count)
             with one_thread():
                 batch = list(itertools.islice(samples, self._size))
                 self._count += 1

@@ -1,12 +1,13 @@
 """Reading and collating one micro-batch. This runs in a loader's workers, if it has any.
 
-The global random generators are seeded from the batch's position first, so it does not matter which process reads it.
+The global random generators, and those that the data set owns, are seeded from the batch's position first. So it does
+not matter which process reads it.
 """
 
 import array
 import contextlib
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ import numpy as np
 import torch
 from torch.utils.data import Subset, TensorDataset, default_collate
 
+from resumable.data.own_generators import OwnGenerators, SampleGenerators
 from resumable.distributed.seeding import device_for_loading, seed_all
 
 # Seeding costs more than reading a sample from one of these, which cannot draw a random number.
@@ -104,11 +106,18 @@ class Fetcher(torch.utils.data.Dataset[Any]):
     Args:
         dataset: The user's data set.
         collate: Makes a batch from a list of samples.
+
+    Attributes:
+        first_worker_seed: For the workers that start next.
+        patterns: The paths of the generators that the user has left out.
     """
 
     def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any]) -> None:
         self.dataset = dataset
+        self.first_worker_seed = 0
+        self.patterns: Sequence[str] = ()
         self._collate = collate
+        self.forget_generators()
         # A Subset offers __getitems__ even where it only loops, and looping here gives each sample its own seed.
         self._subsets = []
         innermost = dataset
@@ -122,6 +131,11 @@ class Fetcher(torch.utils.data.Dataset[Any]):
         if collate is default_collate and _is_dense(innermost):
             self._tensors = innermost
 
+    def forget_generators(self) -> None:
+        """Search for the generators again at the next read, as `set_epoch` or `worker_init_fn` may make new ones."""
+        self._sample_generators = SampleGenerators(self.dataset, self.patterns)
+        self._collate_generators: OwnGenerators | None = None
+
     def __getitem__(self, request: BatchRequest) -> Any:
         """Return the collated batch, or a `Failure`."""
         if self._tensors is not None:
@@ -131,13 +145,11 @@ class Fetcher(torch.utils.data.Dataset[Any]):
                 # Reading each sample works for any dtype and index, and names a bad sample.
                 self._tensors = None
         with one_thread():
-            samples = self._read_together(request) if self._has_getitems else self._read_each(request)
+            samples = self._read(request)
             if isinstance(samples, Failure):
                 return samples
-            if self._collate is not default_collate:
-                seed_all(device_for_loading(), request.seed, *request.position("collate"))
             try:
-                return self._collate(samples)
+                return self._collated(samples, request)
             except Exception as error:
                 return Failure.of(f"Collating {request.purpose} samples {request.samples}", error)
 
@@ -150,28 +162,57 @@ class Fetcher(torch.utils.data.Dataset[Any]):
             return [tensor.index_select(0, rows) for tensor in self._tensors.tensors]
         return self._tensors.index_select(0, rows)
 
+    def _collated(self, samples: Any, request: BatchRequest) -> Any:
+        if self._collate is default_collate:
+            return self._collate(samples)
+        if self._collate_generators is None:
+            self._collate_generators = OwnGenerators([("collate", self._collate)], self.patterns)
+        own = self._collate_generators
+        position = (request.seed, *request.position("collate"))
+        seed_all(device_for_loading(), *position)
+        own.seed(*position)
+        batch = self._collate(samples)
+        # The samples are read again too, as collating may have changed them.
+        return self._collated(self._read(request), request) if own.must_repeat() else batch
+
+    def _read(self, request: BatchRequest) -> Any:
+        return self._read_together(request) if self._has_getitems else self._read_each(request)
+
     def _read_each(self, request: BatchRequest) -> Any:
         samples = []
         device = device_for_loading()
         for place, index in enumerate(request.samples):
-            if self._may_be_random:
-                seed_all(device, request.seed, request.purpose, "sample", request.epoch, index)
             try:
-                if request.records is not None:
-                    decode = self.dataset.decode or unchanged
-                    samples.append(decode(request.records[place]))
-                elif self._has_getitems:
-                    samples.append(self.dataset.__getitems__([index]))
-                else:
-                    samples.append(self.dataset[index])
+                samples.append(self._read_one(request, place, device))
             except Exception as error:
                 return Failure.of(f"Sample {index} of the {request.purpose} set", error)
         return samples
 
+    def _read_one(self, request: BatchRequest, place: int, device: torch.device) -> Any:
+        index = request.samples[place]
+        if not self._may_be_random:
+            return self.dataset[index]
+        position = (request.seed, request.purpose, "sample", request.epoch, index)
+        seed_all(device, *position)
+        own = self._sample_generators.of(index)
+        own.seed(*position)
+        if request.records is not None:
+            decode = self.dataset.decode or unchanged
+            sample = decode(request.records[place])
+        elif self._has_getitems:
+            sample = self.dataset.__getitems__([index])
+        else:
+            sample = self.dataset[index]
+        return self._read_one(request, place, device) if own.must_repeat() else sample
+
     def _read_together(self, request: BatchRequest) -> Any:
-        seed_all(device_for_loading(), request.seed, *request.position("samples"))
+        position = (request.seed, *request.position("samples"))
+        seed_all(device_for_loading(), *position)
+        own = self._sample_generators.of(None)
+        own.seed(*position)
         try:
-            return self.dataset.__getitems__(request.samples)
+            samples = self.dataset.__getitems__(request.samples)
+            return self._read_together(request) if own.must_repeat() else samples
         except Exception as error:
             # Read them one by one, to name the sample at fault.
             result = self._read_each(request)

@@ -9,10 +9,11 @@ The package's docstring says how to add an engine.
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterator, Sequence, Set
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from resumable.devices.numbers import Number, as_number, as_tensor, choose
@@ -26,8 +27,10 @@ from resumable.engines.requests import Apply, Batching, Decide, MakeOptimizers, 
 from resumable.engines.undo import make_undo
 from resumable.errors import ResumableError
 from resumable.lifecycle.state.buffers import BufferCopy
+from resumable.lifecycle.state.lazy_layers import LazyLayers, lazy_names
 from resumable.lifecycle.state.model_state import ModelState, buffers_in
 from resumable.lifecycle.state.models import Models
+from resumable.lifecycle.state.optimizer_modes import in_evaluation_mode, with_modes
 from resumable.lifecycle.state.optimizer_state import parameters_of
 from resumable.storage.bundle.reader import Bundle
 from resumable.storage.bundle.state_tree import digest
@@ -65,9 +68,10 @@ class Engine(StateProvider, ABC):
     def __init__(self, world: World, precision: Precision) -> None:
         self.world = world
         self.precision = precision
-        self.notes: list[str] = []
+        self.setup_notes: list[str] = []
         self.models = self.models_class(world)
         self._undo: list[Callable[[], None]] = []
+        self._lazy_layers: list[LazyLayers] = []  # Until the end of the first step.
         self._equal_shares = False
         self._is_stepping = False
 
@@ -92,9 +96,8 @@ class Engine(StateProvider, ABC):
                 "Remove the wrapper, or pass its .module.",
                 kind="wrapped_model",
             )
-        for key, tensor in [*model.named_parameters(), *model.named_buffers()]:
-            if nn.parameter.is_lazy(tensor):
-                raise ResumableError(f"{key} has no values yet. Call a lazy model once first.", kind="lazy_model")
+        if lazy_names(model):
+            self._lazy_layers.append(LazyLayers(model, self.world.device, (seed, "init", name)))
         initial = InitialValues(model, (seed, "init", name), given)
         state = ModelState(model, self.world.device)
         self.models.states[name] = state
@@ -119,7 +122,7 @@ class Engine(StateProvider, ABC):
         """Put the model on its device and build its optimizers. By default, each rank gets a whole copy."""
         initial.fill(state.assign)
         state.model.to(self.world.device)
-        self.world.broadcast(list(state.model.parameters()))
+        self.world.broadcast([parameter for parameter in state.model.parameters() if not is_lazy(parameter)])
         return make_optimizers(state.model)
 
     def capture(self) -> State:
@@ -160,7 +163,8 @@ class Engine(StateProvider, ABC):
         with contextlib.ExitStack() as cleanup:
             for optimizer in self.models.optimizers.values():
                 optimizer.zero_grad()
-                cleanup.enter_context(optimizer.register_step_pre_hook(self._refuse_direct_step))
+                if hasattr(optimizer, "_optimizer_step_pre_hooks"):  # A wrapper may skip torch's constructor.
+                    cleanup.enter_context(optimizer.register_step_pre_hook(self._refuse_direct_step))
             yield
 
     def _refuse_unsupported_modules(self, batching: Batching) -> None:
@@ -193,6 +197,25 @@ class Engine(StateProvider, ABC):
         """Note what `roll_back` returns to."""
         self._undo.clear()
         self._buffers.take()
+
+    def require_shapes(self, optimizers: Sequence[Optimizer] | None = None) -> None:
+        """Refuse a lazy layer that has had no input: of these `optimizers`, or at the step's end with None, any."""
+        if not self._lazy_layers:
+            return
+        stepped = {parameter for optimizer in optimizers or () for parameter in parameters_of(optimizer)}
+        for name, state in self.models.states.items():
+            for key, tensor in lazy_names(state.model).items():
+                if optimizers is None or tensor in stepped:
+                    raise ResumableError(
+                        f"{name}.{key} belongs to a lazy layer that has had no input on rank {self.world.rank} in the "
+                        "first step, so it has no shape. Call it once before the run gets the model, or remove it.",
+                        kind="lazy_model",
+                    )
+            state.note_sizes()
+        for average in self.models.averages.values():
+            average.start_missing()
+        if optimizers is None:
+            self._lazy_layers = []
 
     def enter_batch(self, slot: int | None) -> None:
         """Before each of this rank's micro-batches, with its place in the step; and with None after the last."""
@@ -298,6 +321,8 @@ class Engine(StateProvider, ABC):
         while self._undo:
             undo = self._undo.pop()
             undo()
+        for layers in self._lazy_layers:
+            layers.put_back()
         self._buffers.put_back()
 
     def settle(self) -> None:
@@ -326,13 +351,24 @@ class Engine(StateProvider, ABC):
 
     @contextlib.contextmanager
     def _with_averaged_weights(self) -> Iterator[None]:
+        optimizers = with_modes(self.models.optimizers.values())
         with contextlib.ExitStack() as swaps:
-            if self.models.averages:
+            if self.models.averages or optimizers:
                 swaps.callback(self.spread_weights)
+                for optimizer in optimizers:
+                    swaps.enter_context(in_evaluation_mode(optimizer))
                 for average in self.models.averages.values():
                     swaps.enter_context(average.swapped_in())
                 self.spread_weights()
             yield
+
+    def switch_optimizers(self, mode: Literal["train", "eval"]) -> None:
+        """Put the optimizers that have modes, and so their weights, in this `mode`."""
+        optimizers = with_modes(self.models.optimizers.values())
+        for optimizer in optimizers:
+            getattr(optimizer, mode)()
+        if optimizers:
+            self.spread_weights()
 
     def spread_weights(self) -> None:
         """After the weights were loaded or swapped, bring each rank's working copy up to date."""

@@ -25,7 +25,9 @@ from resumable.engines.precision import Precision
 from resumable.engines.requests import Batching, MakeOptimizers
 from resumable.engines.weighting import heaviest_weight, scale_loss, without_nan
 from resumable.errors import ResumableError
+from resumable.lifecycle.state.lazy_layers import lazy_names
 from resumable.lifecycle.state.model_state import ModelState
+from resumable.lifecycle.state.optimizer_modes import with_modes
 from resumable.lifecycle.state.optimizer_state import parameters_of
 from resumable.lifecycle.state.sharded_models import ShardedModels
 
@@ -65,6 +67,12 @@ class ShardedEngine(Engine):
             raise ResumableError(
                 f"The {self.name} engine takes no sparse gradients. Build embeddings with sparse=False.",
                 kind="sparse_gradients",
+            )
+        if lazy := lazy_names(state.model):
+            raise ResumableError(
+                f"{next(iter(lazy))} has no shape yet, so the {self.name} engine cannot share it out. "
+                "Call a lazy model once first.",
+                kind="lazy_model",
             )
         # Before sharding, so that the user's function sees the parameters' true shapes.
         optimizers = make_optimizers(state.model)
@@ -170,6 +178,8 @@ def _require_elementwise(optimizer: Optimizer, group: dict[str, Any], engine: st
         if device.type == "cpu":
             trial_group |= {key: False for key in ("fused", "capturable") if key in group}
         trial.param_groups = [trial_group]
+        if with_modes([trial]):
+            trial.train()  # type: ignore[attr-defined]
         for number in range(2):
             for parameter in parameters:
                 parameter.grad = (parameter.detach() * 3 + number).sin()

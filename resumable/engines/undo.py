@@ -1,26 +1,25 @@
 """Undoing an optimizer's step, for a training step that is rolled back after one of its updates."""
 
-import copy
 from collections.abc import Callable
 
 from torch.optim import Optimizer
 
+from resumable.lifecycle.state.optimizer_state import parameters_of
+from resumable.objects.snapshot import Snapshot
+from resumable.objects.walk import Scope
+
 
 def make_undo(optimizer: Optimizer) -> Callable[[], None]:
-    """Copy the optimizer's weights, state and settings, and return a function that puts them back."""
-    parameters = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+    """Copy the optimizer's weights and all that it holds, and return a function that puts them back."""
+    parameters = [parameter for parameter in parameters_of(optimizer) if parameter.requires_grad]
     values = [parameter.detach().clone() for parameter in parameters]
-    state = {key: copy.deepcopy(entries) for key, entries in optimizer.state.items()}
-    groups = [
-        {key: copy.deepcopy(v) for key, v in group.items() if key != "params"} for group in optimizer.param_groups
-    ]
+    scope = Scope(elsewhere=set(map(id, parameters_of(optimizer))), longest=None, follows_code=False)
+    snapshot = Snapshot(lambda: ([("optimizer", optimizer)], scope), is_thorough=True)
+    snapshot.take()
 
     def undo() -> None:
         for parameter, value in zip(parameters, values, strict=True):
             parameter.detach().copy_(value)
-        optimizer.state.clear()
-        optimizer.state.update(state)
-        for group, earlier in zip(optimizer.param_groups, groups, strict=False):
-            group.update(earlier)
+        snapshot.put_back()
 
     return undo

@@ -248,12 +248,14 @@ class RunView:
         return [*sorted(steps[:count])]
 
     def state(self, which: int | str = "last") -> dict[str, Any]:
-        """Return all that a checkpoint holds: weights, optimizers, schedules, counters and tracked state.
+        """Return a checkpoint's weights, optimizers, schedules, counters and tracked state.
+
+        Plain attributes that the run has found by itself are left out, as they may hold the time.
 
         Args:
             which: "last", "best", a step, or a checkpoint's name.
         """
-        return self._read_checkpoint(which, lambda bundle: bundle.load())
+        return self._read_checkpoint(which, lambda bundle: bundle.load_compared())
 
     def info(self, which: int | str = "last") -> dict[str, Any]:
         """Return what a checkpoint's manifest says of the run, such as its "step", "settings" and "models".

@@ -11,6 +11,7 @@ from resumable.data.source import StepBatches
 from resumable.history.progress import Progress
 from resumable.lifecycle.check_plan import BY_CHECK, VARIABLE
 from resumable.lifecycle.stop_requests import SAVE, Action, Request
+from resumable.storage.bundle.reader import is_compared
 from resumable.storage.bundle.state_tree import digest
 
 
@@ -47,8 +48,10 @@ class CheckTracer:
         """
         hashes = self._of_last_step | _spelled(scores)
         for name, part in state.items():
+            if not is_compared(name):
+                continue
             if name == "ranks":
-                hashes |= {key: digest(item) for key, item in part[str(self._rank)].items()}
+                hashes |= {key: digest(item) for key, item in part[str(self._rank)].items() if is_compared(key)}
             elif isinstance(part, dict) and not name.startswith("tracked."):
                 hashes |= {f"{name} {key}": digest(item) for key, item in part.items()}
             else:

@@ -168,7 +168,7 @@ class Lifecycle:
         before_history()
 
         self._facts = resume_check.describe_start(launch, plan, settings, changes, retention, self._state, self.world)
-        self._facts.notes.extend(source.notes())
+        self._facts.notes.extend(self._state.notes())
         self._history = HistoryWriter(
             launch.folder.claim, self.world, launch.console, launch.options.trackers, plan.saving.log_every
         )

@@ -107,8 +107,8 @@ def compare_next_batch(launch: Launch, source: BatchSource, changes: dict[str, s
         return {}
     change = {
         "data": f"the first batch of step {origin.past['step'] + 1} is not what it was when the run was saved. The "
-        "data, its order or its vocabulary has changed, the loop changes the data set, or it draws on a random "
-        "generator of its own"
+        "data, its order or its vocabulary has changed, the loop changes the data set, or it keeps state of its own "
+        "from one sample to the next"
     }
     world.together(lambda: launch.settings.permission.require(change))
     return change

@@ -38,6 +38,10 @@ class RunState:
         """Every provider's description."""
         return {key: value for provider in self._providers.values() for key, value in provider.describe().items()}
 
+    def notes(self) -> list[str]:
+        """Every provider's notes."""
+        return [note for provider in self._providers.values() for note in provider.notes()]
+
     def compare(
         self, saved: Settings, present: Settings, checkpoint: Bundle | None, run_settings: RunSettings
     ) -> dict[str, str]:

@@ -91,6 +91,10 @@ class StateProvider(Protocol):
         """This rank's part of a checkpoint. The tensors are the live ones, which the caller copies."""
         return State()
 
+    def notes(self) -> list[str]:
+        """What the user should be told at the start, once all is restored."""
+        return []
+
     def describe(self) -> dict[str, Any]:
         """Plain values for rank 0 to put in the start's record and in each manifest, where readers need no torch."""
         return {}

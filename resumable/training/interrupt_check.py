@@ -26,9 +26,10 @@ class InterruptCheck:
 
     def __init__(self, setup: TrainingSetup, may_give_up: bool) -> None:
         self.requests: set[Request] = set()  # All that have come from outside meanwhile.
+        self.may_leave_trace = False  # Whether the model or the loss has a metric, which is not put back.
         self._setup = setup
         self._may_give_up = may_give_up
-        self._tracked_before = setup.tracked.digest() if may_give_up else None
+        self._tracked_before = setup.hash_of_tracked(is_thorough=True) if may_give_up else None
         self._batches = 0
         # The ranks' clocks differ, so they count batches, and agree on how many make a quarter of a second.
         self._batches_between_checks = 1
@@ -68,7 +69,8 @@ class InterruptCheck:
 
     def left_no_trace(self) -> bool:
         """Whether tracked state is as it was. If the loss has written to it, validating again would write twice."""
-        return all(self._setup.world.gather(self._setup.tracked.digest() == self._tracked_before))
+        is_unchanged = self._setup.hash_of_tracked(is_thorough=True) == self._tracked_before
+        return all(self._setup.world.gather(is_unchanged and not self.may_leave_trace))
 
     def _meet(self, terms: Terms, requests: Set[Request] = frozenset(), error: Exception | None = None) -> Meeting:
         def raise_own_error() -> None:

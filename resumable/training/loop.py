@@ -3,6 +3,7 @@
 import functools
 import time
 from collections.abc import Generator, Mapping
+from types import FrameType
 from typing import Any
 
 from resumable.data.device_transfer import BatchMover
@@ -22,9 +23,10 @@ from resumable.lifecycle.stop_requests import BY_CLOCK, preemption_in
 from resumable.training.interrupt_check import InterruptCheck, Preemption
 from resumable.training.options import Options, limits_in, saving_in
 from resumable.training.step import Step
+from resumable.training.step_attributes import RankIndependentAttributes, StepAttributes
 from resumable.training.step_runner import StepRunner
 from resumable.training.training_setup import TrainingSetup
-from resumable.training.validation import Validation
+from resumable.training.validation import Loss, Validation
 from resumable.training.validator import Validator
 
 
@@ -50,13 +52,22 @@ class Loop:
         self._was_left = False
         self._checked_sets = set(validation.sets if validation else ())
 
-    def begin(self, train: Loader, options: Options, option_values: Mapping[str, list[Any]]) -> None:
+    def begin(
+        self,
+        train: Loader,
+        options: Options,
+        option_values: Mapping[str, list[Any]],
+        loss: Loss | None,
+        own_loop: FrameType | None,
+    ) -> None:
         """Resume the run, or start it.
 
         Args:
             train: The training data.
             options: The user's.
             option_values: By name, the values of those of the run's options that only `Run` knows.
+            loss: The loss, if `fit` calls it.
+            own_loop: Otherwise, where the script goes through the steps.
         """
         setup = self._setup
         lifecycle = self._lifecycle
@@ -73,7 +84,7 @@ class Loop:
         for schedule in setup.schedules:
             schedule.learn_length(plan.last_step(source, Progress()), plan.limits.epochs)
             schedule.check_mode(plan.scoring.mode)
-        setup.tracked.note_members()
+        self._look_for_state({"train": train, **sets}, loss, own_loop)
         self._validation_data = ValidationData(sets, train, setup.world)
         lifecycle.register("validation data", self._validation_data)
 
@@ -81,6 +92,26 @@ class Loop:
         lifecycle.begin(source, plan, before_history=lambda: lifecycle.cleanup.enter_context(engine.training(batching)))
         lifecycle.cleanup.push(lambda kind, error, trace: self._close(error))
         self._first_step = lifecycle.progress.step
+        if not lifecycle.progress.step:  # Later, the checkpoint says which mode they are in.
+            engine.switch_optimizers("train")
+        self._attributes = StepAttributes(setup.found.forward)
+        if engine.is_rank_independent:
+            self._attributes = RankIndependentAttributes(setup.found.forward, setup.world.rank)
+
+    def _look_for_state(self, loaders: Mapping[str, Loader], loss: Loss | None, own_loop: FrameType | None) -> None:
+        setup = self._setup
+        inventory = setup.found.inventory
+        setup.tracked.note_members()
+        for tracked in setup.tracked:
+            inventory.tracked |= {f"{tracked.key} {place}": member for place, member in tracked.members().items()}
+        for name, loader in loaders.items():
+            inventory.add_data(name, loader.dataset)
+            loader.patterns = inventory.patterns
+        validation = self._validation
+        callbacks = {"evaluate": validation.evaluate, "after_validation": validation.after} if validation else {}
+        setup.found.begin_steps(validation.loss if validation and loss is None else loss, callbacks, own_loop)
+        if checkpoint := self._lifecycle.checkpoint:  # Before the model's tensors are compared with the saved ones.
+            setup.world.together(lambda: setup.structures.restore(checkpoint, set()))
 
     def steps(self) -> Generator[Step, None, None]:
         """Yield each step that remains, and do all that comes between two of them."""
@@ -94,7 +125,7 @@ class Loop:
         while not lifecycle.outcome:
             batches = lifecycle.next_step()
             is_first = lifecycle.progress.step == self._first_step
-            self._runner = StepRunner(self._setup, batches, self._mover, self._uniform, is_first)
+            self._runner = StepRunner(self._setup, batches, self._mover, self._attributes, self._uniform, is_first)
             if not self._begins_with_batches:
                 self._runner.seed_all_ranks_alike()
             yield from self._hand_to_user(self._runner)
@@ -106,6 +137,7 @@ class Loop:
         lifecycle.finish()
         if self._validation and not lifecycle.scores:
             lifecycle.record_scores(Validator(self._setup, self._validation, self._equal_shares).run())
+        self._setup.engine.switch_optimizers("eval")  # The script's next lines use the weights, or export them.
         seed_all(self._setup.world.device, self._setup.seeds.init, "after", lifecycle.progress.step)
 
     def validate_for_user(self, validation: Validation) -> dict[str, float]:
@@ -139,12 +171,15 @@ class Loop:
         result = runner.finish()
         result.owes_validation = owes_validation
         self._runner = None
+        had_update = self._lifecycle.progress.updates > 0
         self._feed_back(self._lifecycle.record_step(result))
+        if self._lifecycle.progress.updates and not had_update:
+            self._setup.found.check()
 
     def _feed_back(self, score: float | None) -> None:
         if score is not None:
             for schedule in self._setup.schedules:
-                schedule.score(score)
+                schedule.score(score, self._lifecycle.progress.epoch)
 
     def _is_validation_due(self, runner: StepRunner) -> bool:
         if not self._validation:
@@ -249,5 +284,5 @@ class Loop:
             option_values=option_values,
             engine=engine.name,
             is_rank_independent=engine.is_rank_independent,
-            notes=self._setup.notes + engine.notes,
+            notes=self._setup.notes + engine.setup_notes,
         )

@@ -1,11 +1,12 @@
 """`rs.Run`: the one object that a training script needs."""
 
 import functools
+import sys
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import Any, Self, TypeVar, Unpack
 
 import torch
@@ -28,6 +29,7 @@ from resumable.lifecycle.stop_requests import BY_CALL, SAVE, STOP, Action, Reque
 from resumable.storage.plain_values import plain_value
 from resumable.training.loop import Loop
 from resumable.training.options import Options, check_names
+from resumable.training.patterns import Patterns, as_list
 from resumable.training.step import Step
 from resumable.training.training_setup import AnyModel, MakeOptimizer, MakeScheduler, TrainingSetup, default_optimizer
 from resumable.training.validation import After, Evaluate, Loss, Sets, Validation
@@ -52,6 +54,8 @@ class Run:
         resume: True continues the run, or starts it if there is none. False refuses a folder that holds a run. A
             step, a checkpoint's name or "best" goes back to that checkpoint.
         may_change: The names of settings that differ from the saved ones on purpose, such as ["lr"].
+        leave_out: Patterns of attributes that are no state, such as ["model.*.cache"]. The run finds what changes in
+            the models, the loss, the optimizers and the tracked objects, and neither saves nor puts back these.
         engine: "ddp", "elastic", "fsdp" or "deepspeed"; or `rs.DDP`, `rs.Elastic`, `rs.FSDP` or `rs.DeepSpeed`.
         precision: "fp32"; or "bf16" or "fp16", which compute under autocast.
         loss_scale: An `rs.LossScale`, for "fp16".
@@ -98,6 +102,7 @@ class Run:
         config: Any = None,
         resume: bool | int | str | None = False,
         may_change: Iterable[str] | None = None,
+        leave_out: Patterns = (),
         engine: str | EngineOptions = "ddp",
         precision: str = "fp32",
         loss_scale: LossScale | None = None,
@@ -126,7 +131,7 @@ class Run:
             verbose=verbose,
         )
         self._lifecycle = Lifecycle(path, world, launch, settings={"precision": precision})
-        self._setup = TrainingSetup(self._lifecycle, self._engine)
+        self._setup = TrainingSetup(self._lifecycle, self._engine, as_list(leave_out))
         self._option_values = {"engine": [plain_value(engine), type(engine).__name__.lower()], "timeout": [timeout]}
         self._loop: Loop | None = None
         self._validation_loaders: weakref.WeakSet[Loader] = weakref.WeakSet()
@@ -251,7 +256,7 @@ class Run:
             for batch in step:
                 step.backward(loss(trained, batch))
 
-        for step in self._begin_steps(train, validation, options, uniform=True, is_fit=True):
+        for step in self._begin_steps(train, validation, options, uniform=True, loss=loss):
             backward(step)
             closure = functools.partial(backward, step)
             step.update(clip_norm=clip_norm, norm_type=norm_type, closure=closure, ends_step=True)
@@ -287,8 +292,8 @@ class Run:
 
         Args:
             name: One that no other tracked object has.
-            value: An object with `state_dict` and `load_state_dict`, or a dict, list, set, deque, tensor, array or
-                random generator. Change it in place.
+            value: Any object, with or without a `state_dict`; or a dict, list, set, deque, tensor, array or random
+                generator. Change it in place.
             per_rank: Whether the ranks' copies differ. By default they are compared at each save, and stored apart
                 if they do.
 
@@ -338,7 +343,7 @@ class Run:
             >>> run.progress.step
             8
         """
-        return self._begin_steps(train, validation, options, uniform, is_fit=False)
+        return self._begin_steps(train, validation, options, uniform, own_loop=sys._getframe(1))
 
     def validate(self, model: nn.Module, loss: Loss, valid: Sets, evaluate: Evaluate | None = None) -> dict[str, float]:
         """Score a model, counting each sample once. Call it on every rank, after a step's update or after the loop.
@@ -408,15 +413,21 @@ class Run:
         self._lifecycle.request(Request(Action.PREEMPT, BY_CALL))
 
     def _begin_steps(
-        self, train: Loader, validation: Validation | None, options: Options, uniform: bool, is_fit: bool
+        self,
+        train: Loader,
+        validation: Validation | None,
+        options: Options,
+        uniform: bool,
+        loss: Loss | None = None,
+        own_loop: FrameType | None = None,
     ) -> Iterator[Step]:
         self._require_before_steps("steps or fit")
         check_loader("Training", train)
         check_names(options)
         if validation:
             self._validation_loaders.update(validation.sets.values())
-        loop = Loop(self._setup, validation, uniform, begins_with_batches=is_fit)
-        loop.begin(train, options, self._option_values)
+        loop = Loop(self._setup, validation, uniform, begins_with_batches=own_loop is None)
+        loop.begin(train, options, self._option_values, loss, own_loop)
         self._loop = loop
         return loop.steps()
 

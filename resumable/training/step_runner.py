@@ -27,6 +27,7 @@ from resumable.training.loss_output import Mean, Sum, normalize_loss
 from resumable.training.loss_rules import FIRST_RULES
 from resumable.training.metrics import Noted
 from resumable.training.optimizer_update import Clip, SkipCause, StepNumbers, check_clipping, decide_update
+from resumable.training.step_attributes import StepAttributes
 from resumable.training.step_metrics import StepMetrics
 from resumable.training.training_setup import TrainingSetup
 
@@ -45,12 +46,19 @@ class StepRunner:
         setup: The models, their optimizers and the engine.
         batches: This rank's share of the step.
         mover: Puts the batches on the device.
+        attributes: Takes back what the step does to plain attributes.
         uniform: Whether the step is one backward for each batch and then one update.
         is_first: Whether it is this start's first step.
     """
 
     def __init__(
-        self, setup: TrainingSetup, batches: StepBatches, mover: BatchMover, uniform: bool, is_first: bool
+        self,
+        setup: TrainingSetup,
+        batches: StepBatches,
+        mover: BatchMover,
+        attributes: StepAttributes,
+        uniform: bool,
+        is_first: bool,
     ) -> None:
         self.progress = setup.lifecycle.progress
         self.number = self.progress.step + 1
@@ -60,6 +68,7 @@ class StepRunner:
         self._setup = setup
         self._engine = setup.engine
         self._mover = mover
+        self._attributes = attributes
         self._runs_ahead = has_streams(setup.world.device)  # Whether the host queues work, and waits for it later.
         self._uniform = uniform
         self._is_first = is_first
@@ -85,6 +94,7 @@ class StepRunner:
         self._is_closed = False
 
         self._engine.begin_step(len(batches.all_samples))
+        attributes.begin_step()
 
     @property
     def is_filler(self) -> bool:
@@ -102,7 +112,8 @@ class StepRunner:
         self._passes += 1
         self._is_iterating = True
         is_checked = self._engine.is_rank_independent and self.number <= _STEPS_CHECKED
-        self._tracked_before = self._setup.tracked.digest() if is_checked else None
+        self._tracked_before = self._setup.hash_of_tracked(is_thorough=False) if is_checked else None
+        self._attributes.begin_pass()
         try:
             for number, request in enumerate(self.batches.requests):
                 self.leave_autocast()
@@ -110,6 +121,7 @@ class StepRunner:
                 self._request = request
                 self._is_last_batch = number == len(self.batches.requests) - 1
                 self._engine.enter_batch(request.slot)
+                self._attributes.enter_batch(request.slot)
                 if self._runs_ahead and self._guard.is_watching:
                     self._secure_gradients()
                 seed_all(device, self._setup.seeds.dropout, *request.position("forward"), self._passes)
@@ -146,6 +158,7 @@ class StepRunner:
             self._metrics.add_loss([schedule.tag for schedule in schedules], loss, weight, output.metrics, samples)
 
         self._guard.check()
+        self._engine.require_shapes([schedule.optimizer for schedule in schedules])
         is_last = self._uniform and self._request is not None and self._is_last_batch
         # autograd has a thread for each accelerator. With only one, handing the pass over to it just costs time.
         with torch.autograd.set_multithreading_enabled(False) if self._runs_ahead else contextlib.nullcontext():
@@ -167,6 +180,7 @@ class StepRunner:
             self._leave_batches()
         self._guard.check()
         schedules = self._choose(optimizer)
+        self._engine.require_shapes([schedule.optimizer for schedule in schedules])
         self._done += schedules
         # An update that follows a skipped one has no meeting of its own.
         self._ends_with_update = ends_step and self.is_complete and not self.skip
@@ -182,7 +196,7 @@ class StepRunner:
             self._pending.pop(schedule, None)
             self._engine.clear(schedule.optimizer)
         if self.skip:
-            self._engine.roll_back()
+            self._roll_back()
             return False
         self._engine.settle()
         return bool(stepped)
@@ -217,7 +231,7 @@ class StepRunner:
 
         values = results(self._metrics.totals) | {tag: float(value) for tag, value in self._values.items()}
         if self.skip:
-            self._engine.roll_back()
+            self._roll_back()
             for schedule in self._done:
                 if f"{schedule.tag}/loss/nonfinite" in values:
                     values[f"{schedule.tag}/loss"] = math.nan  # The mean of the finite rest would hide the event.
@@ -225,10 +239,11 @@ class StepRunner:
         elif self._stepped:
             self._engine.after_update(self.progress.updates)
             for schedule in self._stepped:
-                schedule.tick("update")
+                schedule.tick("update", self.progress.updates + 1)
+        self._engine.require_shapes()
         if self.batches.ends_epoch:
             for schedule in schedules:
-                schedule.tick("epoch")
+                schedule.tick("epoch", self.progress.epoch + 1)
                 schedule.tell_epochs(self.progress.epoch + 1)
         return StepResult(
             values,
@@ -244,7 +259,7 @@ class StepRunner:
         self.leave_autocast()
         self._guard.release()
         if not (self.is_complete or self._is_abandoned):
-            self._engine.roll_back()
+            self._roll_back()
         self._is_abandoned = True
 
     def leave_autocast(self) -> None:
@@ -252,6 +267,10 @@ class StepRunner:
         if self._autocast:
             self._autocast.__exit__(None, None, None)
             self._autocast = None
+
+    def _roll_back(self) -> None:
+        self._engine.roll_back()
+        self._attributes.roll_back()
 
     def _apply(self, schedules: list[Schedule], clip: Clip | None, repeat: Callable[[], None] | None) -> list[Schedule]:
         for schedule in schedules:
@@ -403,7 +422,8 @@ class StepRunner:
         self._request = None
         self._batch = None
         self._engine.enter_batch(None)
-        if self._tracked_before and self._tracked_before != self._setup.tracked.digest():
+        self._attributes.enter_batch(None)
+        if self._tracked_before and self._tracked_before != self._setup.hash_of_tracked(is_thorough=False):
             raise ResumableError(
                 "The elastic engine cannot make this independent of the ranks: tracked state is changed inside "
                 "`for batch in step`, where each rank sees other batches. Make it a buffer, or change it outside.",

@@ -14,16 +14,19 @@ from resumable.distributed.seeding import Seeds
 from resumable.engines import Engine
 from resumable.errors import ResumableError
 from resumable.lifecycle.lifecycle import Lifecycle
+from resumable.lifecycle.state.found.provider import FoundState
 from resumable.lifecycle.state.moving_average import MovingAverage
 from resumable.lifecycle.state.schedule import Pace, Schedule
 from resumable.lifecycle.state.schedules import Schedules
+from resumable.lifecycle.state.structure import Structures
 from resumable.lifecycle.state.tracked import TrackedObjects
+from resumable.objects.kinds import is_metric, is_optimizer
 from resumable.training.loss_rules import LossRules
 from resumable.training.model_setup import Model
 from resumable.training.provenance import Provenance
 
 MakeOptimizer = Callable[[Any], Optimizer | Sequence[Optimizer]]
-MakeScheduler = Callable[..., LRScheduler | None]  # From an optimizer, and `total_steps` if it asks for them.
+MakeScheduler = Callable[..., Any]  # From an optimizer, and `total_steps` if it asks for them.
 AnyModel = nn.Module | Callable[[], nn.Module] | Model
 
 # A model's name is a key at the top of a checkpoint and of the settings, beside these.
@@ -42,9 +45,10 @@ class TrainingSetup:
     Args:
         lifecycle: Saves and restores it.
         engine: Holds the models, and computes their gradients.
+        leave_out: Patterns of the paths in which the run does not look for state.
     """
 
-    def __init__(self, lifecycle: Lifecycle, engine: Engine) -> None:
+    def __init__(self, lifecycle: Lifecycle, engine: Engine, leave_out: Sequence[str]) -> None:
         self.lifecycle = lifecycle
         self.engine = engine
         self.world = lifecycle.world
@@ -54,11 +58,15 @@ class TrainingSetup:
         self._modules: dict[str, nn.Module] = {}
         self.loss_rules = LossRules(self._modules)
         self._provenance = Provenance(engine.models, self.loss_rules)
+        self.found = FoundState(lifecycle, engine.models, self.schedules, leave_out)
+        self.structures = Structures(engine.models, self.found.forward.baseline.code)
         lifecycle.register("provenance", self._provenance)
+        lifecycle.register("structures", self.structures)
         lifecycle.register("models", engine.models)
         lifecycle.register("schedules", self.schedules)
         lifecycle.register("engine", engine)
         lifecycle.register("tracked", self.tracked)
+        lifecycle.register("found", self.found)
 
     @property
     def seeds(self) -> Seeds:
@@ -100,6 +108,8 @@ class TrainingSetup:
         for full_name, each in optimizers.items():
             tag = f"train/{full_name.removesuffix('.optimizer')}" if self.schedules else "train"
             self.schedules.add(Schedule(full_name, tag, each, scheduler, pace))
+        self.structures.add(name)
+        self.found.add_model(name, list(optimizers))
         return built.module, builder.as_returned
 
     def track(self, name: str, value: Any, per_rank: bool | None) -> None:
@@ -110,7 +120,17 @@ class TrainingSetup:
                 schedule.scheduler = value
                 schedule.pace = "user"
                 return
-        self.tracked.add(name, value, per_rank, self.lifecycle.checkpoint)
+        tracked = self.tracked.add(name, value, per_rank)
+        self.found.add_tracked(tracked)
+        # At once, so that data can be encoded with a saved vocabulary, and again when the steps begin.
+        if (checkpoint := self.lifecycle.checkpoint) and not isinstance(value, nn.Module):
+            tracked.restore(checkpoint, self.world)
+            self.found.restore_tracked(tracked, checkpoint)
+
+    def hash_of_tracked(self, is_thorough: bool) -> str:
+        """A hash of the tracked objects. Only if it `is_thorough` does it look behind any state dict but a metric's."""
+        searched = [each.key for each in self.tracked if is_thorough or is_metric(each.value) or not each.is_declared()]
+        return self.tracked.digest() + self.found.hash_of_tracked(searched)
 
     def _free_earlier_runs(self) -> None:
         """A finished run's model is held by reference cycles. Python collects those by the host's memory alone."""
@@ -156,7 +176,7 @@ class _OptimizerBuilder:
             return {}
         self.as_returned = self._function(model)
         optimizers = self.as_returned if isinstance(self.as_returned, list | tuple) else [self.as_returned]
-        if not all(isinstance(each, Optimizer) for each in optimizers):
+        if not all(is_optimizer(each) for each in optimizers):
             raise ResumableError(
                 f"The optimizer function must return one or more torch optimizers, but returned {self.as_returned!r}.",
                 kind="bad_optimizer",

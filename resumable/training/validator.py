@@ -54,16 +54,24 @@ class Validator:
     def run(self) -> dict[str, float]:
         """Score each set, and return the scores by tag."""
         scores: dict[str, float] = {}
-        with preserved(self._world.device), self._setup.engine.evaluating(self._validation.model):
+        attributes = self._setup.found.forward.snapshot()
+        attributes.take()
+        self._interrupts.may_leave_trace = attributes.has_collectors
+        with contextlib.ExitStack() as no_trace:
+            no_trace.callback(attributes.put_back)  # Last, as a layer may need its attributes to leave evaluation mode.
+            no_trace.enter_context(preserved(self._world.device))
+            no_trace.enter_context(self._setup.engine.evaluating(self._validation.model))
             for name, loader in self._validation.sets.items():
                 scores |= self._score_set(name, loader)
             if after := self._validation.after:
                 self._seed("after validation")
-                self._world.together(lambda: after(dict(scores)))
+                with attributes.sparing():  # What this function sets, it means to keep.
+                    self._world.together(lambda: after(dict(scores)))
         return scores
 
     def _score_set(self, name: str, loader: Loader) -> dict[str, float]:
         world = self._world
+        loader.patterns = self._setup.found.inventory.patterns
         mover = BatchMover(world.device, loader.keep_on_host, is_from_workers=loader.workers > 0)
         tally = Tally(world.readout)
         predictions = Predictions(world.readout)

@@ -88,7 +88,7 @@ class DeepSpeedEngine(ShardedEngine):
         self._state = state
         counts = state.counts()
         self._frozen = [p for p in parameters.values() if p in stepped and not p.requires_grad]
-        self.notes.append(self._config.estimate(counts["parameters"], counts["trainable"], self.world.size))
+        self.setup_notes.append(self._config.estimate(counts["parameters"], counts["trainable"], self.world.size))
         with preserved(self.world.device):
             config = self._config.for_deepspeed(counts["trainable"])
             self._zero = Zero(state.model, list(self._trained.values()), config, self.world)

@@ -4,9 +4,11 @@ from collections.abc import Iterable
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 from torch.utils._pytree import tree_map_only
 
 from resumable.distributed.process_group import World
+from resumable.objects.copies import assign
 from resumable.samplers import derive_key
 
 # One module's own buffers, by name.
@@ -29,7 +31,7 @@ class BufferCopy:
         self._tables: list[_Table] = [module._buffers for model in models for module in model.modules()]
         self._slots: list[tuple[_Table, str]] = []
         self._originals: list[torch.Tensor | None] = []  # What each slot held at the last `take`.
-        self._live: list[torch.Tensor] = []  # Those of them that are not None.
+        self._live: list[torch.Tensor] = []  # Those of them that have values.
         self._copies: list[torch.Tensor] = []  # The values that those had.
 
     def take(self) -> None:
@@ -39,7 +41,7 @@ class BufferCopy:
         if not self._slots:
             return
         self._originals = [table[name] for table, name in self._slots]
-        self._live = [buffer for buffer in self._originals if buffer is not None]
+        self._live = [buffer for buffer in self._originals if buffer is not None and not is_lazy(buffer)]
         with torch.no_grad():
             if self._live and _forms(self._live) == _forms(self._copies):
                 torch._foreach_copy_(self._copies, self._live)  # This runs in every step, so memory is reused.
@@ -78,20 +80,6 @@ class BufferCopy:
 
     def _tables_on_cpu(self) -> list[_Table]:
         return [tree_map_only(torch.Tensor, torch.Tensor.cpu, dict(table)) for table in self._tables]
-
-
-def assign(buffer: torch.Tensor, value: torch.Tensor) -> None:
-    """Give a buffer a value of any shape, so that all who refer to the buffer see it.
-
-    Args:
-        buffer: The tensor to change. It stays on its device.
-        value: What to copy into it.
-    """
-    if buffer.shape != value.shape or buffer.is_sparse or not buffer.is_contiguous():
-        # An expanded buffer cannot be written in place.
-        buffer.data = value.to(buffer.device, copy=True)
-    else:
-        buffer.detach().copy_(value)
 
 
 def _forms(tensors: list[torch.Tensor]) -> list[tuple[torch.Size, torch.dtype]]:

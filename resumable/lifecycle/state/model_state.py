@@ -9,10 +9,12 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from resumable.distributed.process_group import World
-from resumable.lifecycle.state.buffers import assign
+from resumable.lifecycle.state.lazy_layers import lazy_names
 from resumable.lifecycle.state.shares import choose_writers, count_writers, is_plain, own_share
+from resumable.objects.copies import assign
 from resumable.storage.bundle.content_hash import content_hashes
 from resumable.storage.bundle.pieces import Shard
 from resumable.storage.bundle.reader import Bundle
@@ -34,7 +36,8 @@ def plain_name(name: str) -> str:
 
 def buffers_in(slots: list[Slot]) -> list[torch.Tensor]:
     """The tensors that the slots hold now. An empty slot is passed over."""
-    return [buffer for module, name in slots if (buffer := module._buffers[name]) is not None]
+    buffers = (module._buffers.get(name) for module, name in slots)
+    return [buffer for buffer in buffers if buffer is not None and not is_lazy(buffer)]
 
 
 class ModelState:
@@ -61,12 +64,11 @@ class ModelState:
         self._device = device
         self.shapes: dict[str, str] = {}
         self.first_names: dict[torch.Tensor, str] = {}
-        self._sizes: dict[str, int] = {}
         for name, parameter in self.parameters().items():
             dtype = str(parameter.dtype).removeprefix("torch.")
-            self.shapes[name] = f"{dtype}{list(parameter.shape)}"
+            self.shapes[name] = f"{dtype}{'[lazy]' if is_lazy(parameter) else list(parameter.shape)}"
             self.first_names[parameter] = name
-            self._sizes[name] = parameter.numel()
+        self.note_sizes()
         self.aliases: dict[str, str] = {}
         for name, parameter in model.named_parameters(remove_duplicate=False):
             self.aliases[plain_name(name)] = self.first_names[parameter]
@@ -91,6 +93,18 @@ class ModelState:
         self.fragments = {}
         for name, shard in shards.items():
             self.fragments[name] = nn.Parameter(shard.tensor, requires_grad=shard.tensor.is_floating_point())
+
+    def note_sizes(self) -> None:
+        """Note the size of each whole parameter. Call it again when lazy layers have got their shapes."""
+        self._sizes = {name: 0 if is_lazy(each) else each.numel() for each, name in self.first_names.items()}
+
+    def first_names_by_key(self) -> dict[str, str]:
+        """For each key of the state dict that holds a parameter, the name that this had when it was prepared."""
+        if self.shards:
+            return self.aliases
+        entries = self.model.state_dict(keep_vars=True).items()
+        parameters = ((key, value) for key, value in entries if isinstance(value, nn.Parameter))
+        return {plain_name(key): self.first_names[each] for key, each in parameters if each in self.first_names}
 
     def note_scratch(self) -> None:
         """Note the buffers as the script built them, to tell later which are new and which have changed."""
@@ -130,7 +144,7 @@ class ModelState:
         if self.shards or count_writers(self._sizes, world.size) == 1:
             return
         frozen = set(self._frozen_names())
-        values = {name: parameter.detach() for name, parameter in self.parameters().items() if is_plain(parameter.data)}
+        values = {name: parameter.data for name, parameter in self.parameters().items() if is_plain(parameter.data)}
         (own_hash,) = content_hashes([values])
         if len(set(world.gather((own_hash, *sorted(frozen))))) > 1:  # Their shares would make a model that none has.
             warnings.warn(
@@ -154,7 +168,7 @@ class ModelState:
         if _ASSUMED_BYTES_PER_VALUE * self._total_size(stored_once) < FROZEN_BYTES:
             stored_once = set()
 
-        entries = {plain_name(key): value for key, value in self.model.state_dict().items()}
+        entries = {plain_name(key): value for key, value in self.model.state_dict().items() if not is_lazy(value)}
         own_whole = own_share(entries, self.writers, world.rank)
         weights = {}
         for name in entries:
@@ -199,6 +213,7 @@ class ModelState:
             bundle: The checkpoint.
             name: The model's name in the run.
         """
+        self._give_shapes(bundle.forms(name))
         targets = {plain_name(key): self._shard(key) or value for key, value in self.model.state_dict().items()}
         skipped = {key for key in targets if key in self.left_out or self.aliases.get(key) in self.not_loaded}
         saved = bundle.load(name, into=targets, strict=False, without=skipped)
@@ -212,7 +227,7 @@ class ModelState:
         evaluating = {plain_name(name) for name, module in self.model.named_modules() if not module.training}
         return {
             "frozen": self._frozen_names(),
-            "late_buffers": sorted(self._buffer_slots().keys() - self._initial_buffer_names),
+            "late_buffers": sorted(self._late_buffer_names()),
             "eval": sorted(evaluating),
         }
 
@@ -239,6 +254,24 @@ class ModelState:
     def persistent_slots(self) -> list[Slot]:
         """Where the buffers live that belong in the state dict."""
         return [slot for slot in self._buffer_slots().values() if not _is_scratch(slot)]
+
+    def _late_buffer_names(self) -> list[str]:
+        """Those that the loop has added. Pruning's masks and parametrizations' buffers come back with the structure."""
+        names = []
+        for name, (module, attribute) in self._buffer_slots().items():
+            is_mask = attribute.endswith("_mask") and f"{attribute.removesuffix('_mask')}_orig" in module._parameters
+            if name not in self._initial_buffer_names and not is_mask and "parametrizations." not in name:
+                names.append(name)
+        return names
+
+    def _give_shapes(self, forms: dict[str, tuple[tuple[int, ...], torch.dtype]]) -> None:
+        """Give lazy layers the shapes that they had got."""
+        lazy: dict[str, Any] = lazy_names(self.model)
+        for name, tensor in lazy.items():
+            shape, _ = forms[plain_name(name)]
+            tensor.materialize(shape)
+        if lazy:
+            self.note_sizes()
 
     def _register_late_buffers(self, names: list[str], saved: dict[str, Any]) -> None:
         """Make an empty slot for each buffer that the loop had added."""
@@ -297,7 +330,7 @@ class ModelState:
         buffers = {}
         for name, (module, attribute) in self._buffer_slots().items():
             buffer = module._buffers[attribute]
-            if buffer is not None and _is_scratch((module, attribute)):
+            if buffer is not None and not is_lazy(buffer) and _is_scratch((module, attribute)):
                 buffers[name] = buffer
         return buffers
 

@@ -1,24 +1,35 @@
 """A run's models and their optimizers as state, by the plain models' names."""
 
+import contextlib
 from collections.abc import Set
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_map
 
 from resumable.distributed.process_group import World
 from resumable.lifecycle.state.model_state import ModelState
-from resumable.lifecycle.state.moving_average import MovingAverage
+from resumable.lifecycle.state.moving_average import MovingAverage, load_entries, own_entries
+from resumable.lifecycle.state.optimizer_modes import in_evaluation_mode, with_modes
 from resumable.lifecycle.state.optimizer_state import (
     add_later_groups,
     device_of,
     group_names,
+    has_torchs_state_dict,
     load_optimizer,
     optimizer_state,
+    parameters_of,
+    storable_part,
+    wrapped_optimizers,
 )
 from resumable.lifecycle.state.shares import own_share
+from resumable.objects.kinds import package_of
+from resumable.storage.bundle.content_hash import state_hash
 from resumable.storage.bundle.reader import Bundle
+from resumable.storage.bundle.state_tree import is_storable
 from resumable.storage.plain_values import Settings
 from resumable.storage.provider import Change, RankCopy, State, StateProvider, find_copy
 
@@ -28,6 +39,9 @@ class Models(StateProvider):
 
     Args:
         world: The ranks.
+
+    Attributes:
+        rank_local: The optimizers whose state differed between the ranks at the last save, as they share out work.
     """
 
     def __init__(self, world: World) -> None:
@@ -35,6 +49,7 @@ class Models(StateProvider):
         self.states: dict[str, ModelState] = {}
         self.optimizers: dict[str, Optimizer] = {}
         self.averages: dict[str, MovingAverage] = {}
+        self.rank_local: set[str] = set()
 
     def add(self, name: str, model: nn.Module, optimizers: dict[str, Optimizer]) -> None:
         """Take in a `model` that is ready on its device under a `name`, with its `optimizers` by their names."""
@@ -77,6 +92,15 @@ class Models(StateProvider):
         """Agree on which rank writes what."""
         for state in self.states.values():
             state.share_out_writing(self.world)
+        self.rank_local = {name for name, optimizer in self.optimizers.items() if self._differs_by_rank(optimizer)}
+
+    def _differs_by_rank(self, optimizer: Optimizer) -> bool:
+        is_sharded = any(state.shards for state in self.states.values())
+        if self.world.size == 1 or is_sharded or package_of(type(optimizer)) == "torch":
+            return False
+        states = [getattr(each, "state", {}) for each in wrapped_optimizers(optimizer)]
+        entries = [storable_part(entry) for state in states for entry in state.values()]
+        return len(set(self.world.gather(state_hash(list(filter(is_storable, entries)))))) > 1
 
     def capture(self) -> State:
         """This rank's part of the models and the optimizers."""
@@ -99,11 +123,32 @@ class Models(StateProvider):
             own = state.weights(self.world)
             if own or self.world.rank == 0:
                 weights[name] = own
-        for name, average in self.averages.items():
-            own = average.weights(self.world)
+        validated = {name: average.weights(self.world) for name, average in self.averages.items()}
+        for name, own in (validated | self._weights_in_evaluation_mode()).items():
             if own or self.world.rank == 0:
                 averages[name] = own
         return {**weights, "average": averages} if averages else weights
+
+    def _weights_in_evaluation_mode(self) -> dict[str, Any]:
+        """Of each model with no moving average, those that an optimizer's `eval()` changes."""
+        switched = self._switched_parameters()
+        with contextlib.ExitStack() as modes:
+            for optimizer in with_modes(self.optimizers.values()) if switched else ():
+                modes.enter_context(in_evaluation_mode(optimizer))
+            # Looked up again, as a switch may give a parameter other memory.
+            copies = tree_map(torch.clone, self._switched_parameters())
+        return {name: own_entries(self.states[name], values, self.world) for name, values in copies.items()}
+
+    def _switched_parameters(self) -> dict[str, dict[str, torch.Tensor]]:
+        optimizers = with_modes(self.optimizers.values())
+        stepped = {each for optimizer in optimizers for each in parameters_of(optimizer) if not is_lazy(each)}
+        switched = {}
+        for name, state in self.states.items() if stepped else ():
+            names = {fragment: key for key, fragment in state.fragments.items()} or state.first_names
+            values = {key: each.detach() for each, key in names.items() if each in stepped and each.requires_grad}
+            if values and name not in self.averages:
+                switched[name] = values
+        return switched
 
     def restore(self, checkpoint: Bundle, changed: Set[str]) -> None:
         """Load all that `checkpoint` has of these models, apart from what the `changed` settings replace."""
@@ -132,6 +177,8 @@ class Models(StateProvider):
             if name in self.averages:
                 self.averages[name].load(checkpoint, name)
                 self.averages[name].put_in()
+        for name, values in self._switched_parameters().items():
+            load_entries(self.states[name], values, checkpoint, name)
 
     def _capture_optimizers(self) -> dict[str, Any]:
         names = self._parameter_names()
@@ -144,8 +191,12 @@ class Models(StateProvider):
         captured = {}
         for name, optimizer in self.optimizers.items():
             packed = optimizer_state(optimizer, names)
+            # All else is also among the found state, with which rank 0's files share these tensors.
+            is_shared_out = has_torchs_state_dict(optimizer) and name not in self.rank_local
             shares = {
-                parameter: self._share_of(entries, packed["shapes"][parameter], writers[parameter])
+                parameter: self._share_of(
+                    entries, packed["shapes"][parameter], writers[parameter] if is_shared_out else 0
+                )
                 for parameter, entries in packed["state"].items()
             }
             captured[name] = {**packed, "state": shares} if self.world.rank == 0 else {"state": shares}

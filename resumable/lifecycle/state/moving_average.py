@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from resumable.distributed.process_group import World
 from resumable.lifecycle.state.model_state import ModelState
@@ -22,18 +23,23 @@ class MovingAverage:
     """
 
     def __init__(self, state: ModelState, decay: float) -> None:
-        trained = [name for name, parameter in state.parameters().items() if parameter.requires_grad]
         self._state = state
         self.decay = decay
-        self._live = {name: state.stepped()[name].detach() for name in trained}
+        self._trained = {name: state.stepped()[name] for name, each in state.parameters().items() if each.requires_grad}
+        self._live: dict[str, torch.Tensor] = {}
         self.reset()
 
     def reset(self) -> None:
         """Start the average again from the current weights."""
-        self._means = {
-            name: live.to(torch.promote_types(live.dtype, torch.float32), copy=True)
-            for name, live in self._live.items()
-        }
+        self._means: dict[str, torch.Tensor] = {}
+        self.start_missing()
+
+    def start_missing(self) -> None:
+        """Start the average of each weight that has none yet. That of a lazy layer has to wait for its shape."""
+        for name, parameter in self._trained.items():
+            if name not in self._means and not is_lazy(parameter):
+                live = self._live[name] = parameter.detach()
+                self._means[name] = live.to(torch.promote_types(live.dtype, torch.float32), copy=True)
 
     def update(self, updates: int) -> None:
         """Move the average towards the current weights, after so many earlier `updates`."""
@@ -60,28 +66,45 @@ class MovingAverage:
                 self._live[name].copy_(value)
 
     def weights(self, world: World) -> dict[str, Any]:
-        """Return what this rank writes to a checkpoint, under each name of a tied weight."""
-        own = {}
-        whole = {}
-        for name, held in self._held().items():
-            if isinstance(held, Shard):
-                own[name] = held.share(world.rank, world.size) if name in self._state.replicated else held
-            else:
-                whole[name] = held
-        own |= own_share(whole, self._state.writers, world.rank)
-        return {alias: own[name] for alias, name in self._state.aliases.items() if name in own}
+        """Return what this rank writes to a checkpoint."""
+        return own_entries(self._state, self._means, world)
 
     def load(self, bundle: Bundle, name: str) -> None:
         """Load the average of the model `name` from a checkpoint, or start anew if it has none."""
         self.reset()  # For an average that the saved run did not have.
-        if bundle.keys("average", name):
-            held = self._held()
-            into = {alias: held[first] for alias, first in self._state.aliases.items() if first in held}
-            bundle.load("average", name, into=into, strict=False)
+        load_entries(self._state, self._means, bundle, name)
 
-    def _held(self) -> dict[str, Any]:
-        """Return this rank's averages by name, as shards if the model is sharded."""
-        shards = self._state.shards
-        if not shards:
-            return dict(self._means)
-        return {name: Shard(mean, shards[name].start, shards[name].shape) for name, mean in self._means.items()}
+
+def own_entries(state: ModelState, values: dict[str, torch.Tensor], world: World) -> dict[str, Any]:
+    """Return what this rank writes of a second set of weights, under the keys of the model's state dict.
+
+    Args:
+        state: The model.
+        values: By the name that each parameter had when it was prepared, a tensor like the one that is stepped.
+        world: The ranks.
+    """
+    own = {}
+    whole = {}
+    for name, held in _held(state, values).items():
+        if isinstance(held, Shard):
+            own[name] = held.share(world.rank, world.size) if name in state.replicated else held
+        else:
+            whole[name] = held
+    own |= own_share(whole, state.writers, world.rank)
+    return {key: own[name] for key, name in state.first_names_by_key().items() if name in own}
+
+
+def load_entries(state: ModelState, values: dict[str, torch.Tensor], bundle: Bundle, name: str) -> None:
+    """Fill `values`, as `own_entries` takes them for `state`, with the averages in `bundle` of the model `name`."""
+    if bundle.keys("average", name):
+        held = _held(state, values)
+        into = {key: held[first] for key, first in state.first_names_by_key().items() if first in held}
+        bundle.load("average", name, into=into, strict=False)
+
+
+def _held(state: ModelState, values: dict[str, torch.Tensor]) -> dict[str, Any]:
+    """Return the values by name, as shards if the model is sharded."""
+    shards = state.shards
+    if not shards:
+        return dict(values)
+    return {name: Shard(value, shards[name].start, shards[name].shape) for name, value in values.items()}

@@ -5,7 +5,7 @@ What is stored of them, and how that is restored, is in `schedule_state`.
 
 import inspect
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import Any, Literal
 
 from torch.optim import Optimizer
@@ -33,6 +33,7 @@ class Schedule:
 
     Attributes:
         scheduler: The scheduler, once it is built.
+        scheduler_name: Its name in settings, such as "scheduler" or "critic.scheduler".
         unbuilt: `make`, while it waits for the run's length.
         needs_closure: Whether the optimizer's `step` requires a closure, as that of LBFGS does.
     """
@@ -56,7 +57,7 @@ class Schedule:
             for group in optimizer.param_groups:
                 group.setdefault("initial_lr", float(group["lr"]))  # Other schedulers note it themselves.
 
-        self._scheduler_name = "scheduler".join(name.rsplit("optimizer", 1))  # Only the last is replaced.
+        self.scheduler_name = "scheduler".join(name.rsplit("optimizer", 1))  # Only the last is replaced.
         self._built_groups = len(optimizer.param_groups)  # Any further ones were added by the loop.
         self._ticks = 0  # How often `tick` has stepped the scheduler.
         self._counters: list[int] | None = None  # The scheduler's, when the run last stepped it.
@@ -64,7 +65,23 @@ class Schedule:
     @property
     def follows_score(self) -> bool:
         """Whether the run steps the scheduler with each validation's score, as ReduceLROnPlateau needs."""
-        return isinstance(self.scheduler, ReduceLROnPlateau) and self.pace != "user"
+        return self._plateau is not None and self.pace != "user"
+
+    @property
+    def _plateau(self) -> ReduceLROnPlateau | None:
+        """The scheduler if it is a ReduceLROnPlateau, or the one inside timm's."""
+        inner = getattr(self.scheduler, "lr_scheduler", None) if schedule_state.takes_counts(self.scheduler) else None
+        return next((each for each in (self.scheduler, inner) if isinstance(each, ReduceLROnPlateau)), None)
+
+    def declared_state(self) -> dict[str, Any]:
+        """The scheduler's own state dict."""
+        return schedule_state.declared_state(self.scheduler)
+
+    def starts_again(self, changed: Set[str]) -> bool:
+        """Whether `changed` settings make the scheduler take its steps anew, so that its saved state is not used."""
+        has_changes = _options_of(self.name, changed) or _options_of(self.scheduler_name, changed)
+        is_other_class = f"{self.scheduler_name}.class" in changed
+        return is_other_class or (bool(has_changes) and self._plateau is None)  # A plateau's steps depend on scores.
 
     def learn_length(self, steps: int | None, epochs: int | None) -> None:
         """Build the scheduler, if it has waited for the run's length.
@@ -95,9 +112,9 @@ class Schedule:
         Args:
             mode: The run's mode, "min" or "max".
         """
-        if not self.follows_score:
+        if not (self.follows_score and self._plateau):
             return
-        scheduler_mode = schedule_state.scheduler_state(self.scheduler)["mode"]
+        scheduler_mode = self._plateau.mode
         if scheduler_mode != mode:
             raise ResumableError(
                 f"The run's mode is {mode!r}, and ReduceLROnPlateau's is {scheduler_mode!r}. Give both the same mode=.",
@@ -113,27 +130,46 @@ class Schedule:
                 rates[tag] = group["lr"]
         return rates
 
-    def tick(self, occasion: Pace) -> None:
+    def tick(self, occasion: Pace, count: int) -> None:
         """Step the scheduler, if this is its occasion.
 
         Args:
             occasion: What has just ended: an "update" or an "epoch".
+            count: How many of them the run has had, with this one.
         """
-        if self.scheduler and occasion == self.pace and not self.follows_score:
+        if not self.scheduler or self.pace == "user":
+            return
+        if schedule_state.takes_counts(self.scheduler):
+            self._tell_count(occasion, count)
+        elif occasion == self.pace and not self.follows_score:
             self.scheduler.step()
             self._ticks += 1
             self._counters = _step_counters(self.scheduler)
 
-    def score(self, value: float) -> None:
+    def _tell_count(self, occasion: Pace, count: int) -> None:
+        """timm's schedulers hear of both occasions, and heed the one that their own `t_in_epochs` names."""
+        scheduler: Any = self.scheduler
+        if occasion == "update":
+            scheduler.step_update(count)
+        elif not self.follows_score or count <= scheduler.warmup_t:  # After its warm-up, a plateau waits for the score.
+            scheduler.step(count)
+
+    def score(self, value: float, epochs: int) -> None:
         """Step a scheduler that follows the score.
 
         Args:
             value: The monitored score of the validation that has just ended.
+            epochs: The number of epochs that are over.
         """
-        if self.follows_score:
-            self.refuse_extra_step()
-            self.scheduler.step(value)  # type: ignore[union-attr, arg-type]
-            self._counters = _step_counters(self.scheduler)
+        if not self.follows_score:
+            return
+        self.refuse_extra_step()
+        scheduler: Any = self.scheduler
+        if schedule_state.takes_counts(scheduler):
+            scheduler.step(epochs, value)
+        else:
+            scheduler.step(value)
+        self._counters = _step_counters(scheduler)
 
     def tell_epochs(self, finished: int) -> None:
         """Pass the epoch on to a scheduler that wants it, as `Eden` does.
@@ -167,7 +203,7 @@ class Schedule:
             settings[f"{self.name}.{option}"] = value
         if self.scheduler:
             for option, value in schedule_state.scheduler_settings(self.scheduler, self.pace).items():
-                settings[f"{self._scheduler_name}.{option}"] = value
+                settings[f"{self.scheduler_name}.{option}"] = value
         return settings
 
     def comparable(self, saved: Settings, present: Settings) -> None:
@@ -179,7 +215,7 @@ class Schedule:
         """
         for key in saved.keys() ^ present.keys():
             owner, _, option = key.rpartition(".")
-            if owner in (self.name, self._scheduler_name) and option != "class":
+            if owner in (self.name, self.scheduler_name) and option != "class":
                 saved.pop(key, None)
                 present.pop(key, None)
 
@@ -200,7 +236,7 @@ class Schedule:
         present_factors = schedule_state.lambda_factors(self.scheduler, saved["scheduler"])
         if not present_factors or present_factors == saved_factors:
             return {}
-        return {f"{self._scheduler_name}.factor": (saved_factors, present_factors)}
+        return {f"{self.scheduler_name}.factor": (saved_factors, present_factors)}
 
     def state_dict(self) -> dict[str, Any]:
         """What a checkpoint holds of the hyperparameters and the scheduler."""
@@ -222,18 +258,16 @@ class Schedule:
             elapsed: The run's updates and epochs so far, for a scheduler that is new or has a new pace.
         """
         optimizer_changes = _options_of(self.name, changed)
-        scheduler_changes = _options_of(self._scheduler_name, changed)
+        scheduler_changes = _options_of(self.scheduler_name, changed)
         if self.scheduler and not self.follows_score:
             has_same_pace = saved["scheduler"] and "schedule_by" not in scheduler_changes
             self._ticks = saved["ticks"] if has_same_pace else elapsed[self.pace]
 
         groups = self.optimizer.param_groups
         built = self._built_groups
-        has_changes = bool(optimizer_changes or scheduler_changes)
-        can_replay = not isinstance(self.scheduler, ReduceLROnPlateau)  # Its steps depend on past scores.
         saved_state_fits = optimizer_changes.isdisjoint({"class", "groups"}) and "class" not in scheduler_changes
-        if self.scheduler and has_changes and can_replay:
-            schedule_state.replay(self.scheduler, self._ticks, groups, built, saved["scheduler"])
+        if self.scheduler and self.starts_again(changed) and self._plateau is None:
+            schedule_state.replay(self.scheduler, lambda: self._catch_up(elapsed), groups, built, saved["scheduler"])
         elif saved_state_fits:
             schedule_state.restore_groups(
                 groups[:built], saved["groups"][:built], optimizer_changes, keep_cuts=self.follows_score
@@ -244,13 +278,22 @@ class Schedule:
             groups[built:], saved["groups"][built:], is_new_class="class" in optimizer_changes
         )
 
+    def _catch_up(self, elapsed: dict[Pace, int]) -> None:
+        assert self.scheduler
+        if schedule_state.takes_counts(self.scheduler):
+            self._tell_count("update", elapsed["update"])
+            self._tell_count("epoch", elapsed["epoch"])
+            return
+        for _ in range(self._ticks):
+            self.scheduler.step()
+
 
 def _requires_argument(function: Callable[..., Any], name: str) -> bool:
     parameter = inspect.signature(function).parameters.get(name)
     return parameter is not None and parameter.default is inspect.Parameter.empty
 
 
-def _options_of(owner: str, setting_names: set[str]) -> set[str]:
+def _options_of(owner: str, setting_names: Set[str]) -> set[str]:
     """The options that belong to one owner: "lr" for the owner "optimizer" and the setting "optimizer.lr"."""
     options = set()
     for setting_name in setting_names:

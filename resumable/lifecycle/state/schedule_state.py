@@ -5,11 +5,13 @@ The functions here serve `Schedule`. They work on any optimizer and scheduler of
 
 import copy
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
+from resumable.storage.bundle.state_tree import is_storable
 from resumable.storage.plain_values import Settings, plain_value
 
 # The entries of one parameter group, such as "lr" and "betas".
@@ -19,19 +21,38 @@ Group = dict[str, Any]
 _LEARNING_RATE_COPIES = ("base_lrs", "_last_lr")
 
 
+def is_scheduler(value: Any) -> bool:
+    """Whether `value` acts as a scheduler. timm's do not derive from torch's class."""
+    return (
+        callable(getattr(type(value), "step", None))
+        and not hasattr(value, "param_groups")
+        and hasattr(value, "optimizer")
+    )
+
+
+def takes_counts(scheduler: Any) -> bool:
+    """Whether `scheduler` is of timm's kind, which is told the number of updates and of epochs."""
+    return hasattr(scheduler, "step_update")
+
+
 def group_states(optimizer: Optimizer) -> list[Group]:
-    """The hyperparameters of each of the optimizer's groups."""
-    return [_storable(group, "params", "param_names") for group in optimizer.param_groups]
+    """The hyperparameters of each of the optimizer's groups, without any that are objects."""
+    return [_storable(_hyperparameters(group)) for group in optimizer.param_groups]
+
+
+def declared_state(scheduler: Any) -> dict[str, Any]:
+    """The state dict of `scheduler`, or nothing if it has none."""
+    return scheduler.state_dict() if hasattr(scheduler, "state_dict") else {}
 
 
 def scheduler_state(scheduler: LRScheduler | None) -> dict[str, Any]:
-    """The scheduler's state dict without its functions, or nothing if there is no scheduler."""
-    return _storable(scheduler.state_dict()) if scheduler else {}
+    """The scheduler's state dict without its functions and objects, or nothing if there is no scheduler."""
+    return _storable(_without_functions(declared_state(scheduler)))
 
 
 def optimizer_settings(optimizer: Optimizer) -> Settings:
     """The optimizer's class and options. With several groups, each option is a list with a value for each."""
-    groups = group_states(optimizer)
+    groups = [_hyperparameters(group) for group in optimizer.param_groups]
     for group in groups:
         if "lr" in group:
             # A scheduler has changed "lr" already, and has noted what the script asked for.
@@ -52,7 +73,7 @@ def scheduler_settings(scheduler: LRScheduler, pace: str) -> Settings:
         scheduler: A scheduler that has been neither stepped nor restored.
         pace: When it is stepped.
     """
-    options = _without_learning_rates(plain_value(scheduler_state(scheduler)))
+    options = _without_learning_rates(plain_value(_options(scheduler)))
     return {"class": type(scheduler).__name__, "schedule_by": pace, **options}
 
 
@@ -118,15 +139,18 @@ def restore_scheduler(scheduler: LRScheduler, saved: dict[str, Any], changed: se
         changed: The options that keep their present values.
     """
     restored = {option: value for option, value in saved.items() if option not in changed}
-    scheduler.load_state_dict({**scheduler.state_dict(), **restored})
+    if restored:
+        scheduler.load_state_dict({**scheduler.state_dict(), **restored})
 
 
-def replay(scheduler: LRScheduler, steps: int, groups: list[Group], built_groups: int, saved: dict[str, Any]) -> None:
+def replay(
+    scheduler: LRScheduler, steps: Callable[[], None], groups: list[Group], built_groups: int, saved: dict[str, Any]
+) -> None:
     """Step a new scheduler to where the run is, as if it had had its present settings from the start.
 
     Args:
         scheduler: The scheduler.
-        steps: How often to step it.
+        steps: Takes all its steps so far.
         groups: The `param_groups` of its optimizer.
         built_groups: How many of them it was built for. The others are hidden from it meanwhile.
         saved: The saved scheduler's state.
@@ -135,8 +159,7 @@ def replay(scheduler: LRScheduler, steps: int, groups: list[Group], built_groups
     del groups[built_groups:]
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
-        for _ in range(steps):
-            scheduler.step()
+        steps()
     groups.extend(added_groups)
     if not added_groups:
         return
@@ -148,9 +171,30 @@ def replay(scheduler: LRScheduler, steps: int, groups: list[Group], built_groups
             values.extend(value for value in saved_values[built_groups:] if isinstance(value, int | float))
 
 
-def _storable(entries: dict[str, Any], *left_out: str) -> dict[str, Any]:
+def _options(scheduler: Any, outer: tuple[Any, ...] = ()) -> dict[str, Any]:
+    """A scheduler's state, with that of the schedulers which its state dict holds as objects."""
+    options = scheduler_state(scheduler)
+    outer = (*outer, scheduler)
+    for key, value in declared_state(scheduler).items():
+        held = value if isinstance(value, list | tuple) else [value]
+        inner = [each for each in held if is_scheduler(each) and each not in outer]
+        if inner:
+            options[key] = [{"class": type(each).__name__, **_options(each, outer)} for each in inner]
+    return options
+
+
+def _hyperparameters(group: Group) -> Group:
+    return _without_functions({key: value for key, value in group.items() if key not in ("params", "param_names")})
+
+
+def _without_functions(entries: dict[str, Any]) -> dict[str, Any]:
     """Functions are code, which the script builds again."""
-    return {key: value for key, value in entries.items() if key not in left_out and not callable(value)}
+    return {key: value for key, value in entries.items() if not callable(value)}
+
+
+def _storable(entries: dict[str, Any]) -> dict[str, Any]:
+    """The rest is among the found state."""
+    return {key: value for key, value in entries.items() if is_storable(value)}
 
 
 def _without_learning_rates(value: Any) -> Any:

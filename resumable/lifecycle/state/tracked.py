@@ -1,6 +1,5 @@
 """The user's own state: what `run.track` accepts, and how it is restored in place."""
 
-import random
 from collections import deque
 from collections.abc import Iterator, Set
 from typing import Any
@@ -10,16 +9,17 @@ import torch
 
 from resumable.distributed.process_group import World
 from resumable.errors import ResumableError, UnstorableState
-from resumable.lifecycle.state.buffers import assign
+from resumable.objects import generators
+from resumable.objects.copies import assign
+from resumable.objects.kinds import Kind, kind_of
 from resumable.storage.bundle.reader import Bundle
-from resumable.storage.bundle.state_tree import Place, digest
+from resumable.storage.bundle.state_tree import Place, digest, is_storable
 from resumable.storage.plain_values import Settings
 from resumable.storage.provider import Change, RankCopy, State, StateProvider, find_copy
 
 _FILLABLE = (dict, list, set, deque, torch.Tensor, np.ndarray)
 _DEEPEST = 20
-_WITH_GET_STATE = (torch.Generator, np.random.RandomState)
-_GENERATORS = (*_WITH_GET_STATE, np.random.Generator, random.Random)
+_CHANGEABLE = (Kind.CONTAINER, Kind.TENSOR, Kind.ARRAY, Kind.GENERATOR, Kind.OBJECT)
 
 
 class TrackedObjects(StateProvider):
@@ -31,23 +31,23 @@ class TrackedObjects(StateProvider):
 
     def __init__(self, world: World) -> None:
         self._world = world
-        self._objects: dict[str, _Tracked] = {}
+        self._objects: dict[str, Tracked] = {}
 
-    def add(self, name: str, value: Any, per_rank: bool | None, checkpoint: Bundle | None) -> None:
+    def __iter__(self) -> Iterator["Tracked"]:
+        return iter(self._objects.values())
+
+    def add(self, name: str, value: Any, per_rank: bool | None) -> "Tracked":
         """Begin to track an object.
 
         Args:
             name: One that no other has.
             value: The object.
             per_rank: Whether the ranks' copies differ, or None to compare them at each save.
-            checkpoint: What the run will go on from. The object is restored from it at once, so that data can be
-                encoded with a saved vocabulary, and again when the steps begin.
         """
         if name in self._objects:
             raise ResumableError(f"{name!r} is tracked already. Give each thing its own name.", kind="tracked_twice")
-        self._objects[name] = _Tracked(name, value, per_rank)
-        if checkpoint and not isinstance(value, torch.nn.Module):
-            self._objects[name].restore(checkpoint, self._world)
+        self._objects[name] = Tracked(name, value, per_rank)
+        return self._objects[name]
 
     def note_members(self) -> None:
         """Note what the containers hold now, which the user may hold on to, as with the tensors of a state dict."""
@@ -55,8 +55,8 @@ class TrackedObjects(StateProvider):
             tracked.note_members()
 
     def digest(self) -> str:
-        """A hash of all their state, to see whether some code has changed it."""
-        return digest([tracked.state() for tracked in self._objects.values()])
+        """A hash of all their declared state, to see whether some code has changed it."""
+        return digest([tracked.state() for tracked in self if tracked.is_declared()])
 
     def settings(self) -> Settings:
         """The objects' names."""
@@ -79,57 +79,75 @@ class TrackedObjects(StateProvider):
             tracked.restore(checkpoint, self._world)
 
 
-class _Tracked:
+class Tracked:
+    """One tracked object, and the state that it declares. All else in it is among the found state.
+
+    Args:
+        name: The user's name for it.
+        value: The object.
+        per_rank: Whether the ranks' copies differ, or None to compare them at each save.
+    """
+
     def __init__(self, name: str, value: Any, per_rank: bool | None) -> None:
         if isinstance(value, torch.optim.Optimizer):
             raise ResumableError(
                 f"{name!r} is an optimizer. Build it through run.prepare, which saves it too.", kind="tracked_optimizer"
             )
-        has_state_dict = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
-        if not has_state_dict and not isinstance(value, (*_FILLABLE, *_GENERATORS)):
+        self.has_state_dict = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+        self.is_data_set = isinstance(value, torch.utils.data.Dataset)
+        if not (self.has_state_dict or kind_of(value) in _CHANGEABLE):
             raise UnstorableState(
-                f"{name!r} is a {type(value).__name__}, which cannot be restored in place. Give it "
-                "state_dict and load_state_dict, or track a dict, list, set, deque, tensor, array or random generator."
+                f"{name!r} is a {type(value).__name__}, which cannot be restored in place. Track a dict or an object "
+                "that holds it, or give it state_dict and load_state_dict."
             )
+        self.name = name
         self.key = f"tracked.{name}"
+        self.value = value
         self._members_key = f"members.{name}"
-        self._value = value
         self._per_rank = per_rank
         self.note_members()
 
     def note_members(self) -> None:
-        self._members = dict(_members(self._value))
+        """Note the containers and tensors that it holds now."""
+        self._members = dict(_members(self.value))
+
+    def members(self) -> dict[Place, Any]:
+        """Those that `note_members` has found, by their places."""
+        return self._members
+
+    def is_declared(self) -> bool:
+        """Whether it is plain data, or has a state dict that is."""
+        return is_storable(self.state())
 
     def copies(self) -> Iterator[tuple[str, RankCopy]]:
-        """The state, and which members have been changed in place and not replaced."""
-        yield self.key, RankCopy(self.state(), self._per_rank)
+        """The declared state, and which members have been changed in place and not replaced."""
+        state = self.state()
+        if not is_storable(state):
+            return
+        yield self.key, RankCopy(state, self._per_rank)
         if self._members:
-            unreplaced = [place for place, member in _members(self._value) if self._members.get(place) is member]
+            unreplaced = [place for place, member in _members(self.value) if self._members.get(place) is member]
             yield self._members_key, RankCopy(unreplaced)
 
     def state(self) -> Any:
-        value = self._value
-        if hasattr(value, "state_dict"):
+        """What it declares. For an object with no state dict, that is the object itself."""
+        value = self.value
+        if self.has_state_dict:
             return value.state_dict()
-        if isinstance(value, np.random.Generator):
-            return value.bit_generator.state
-        if isinstance(value, random.Random):
-            return value.getstate()
-        return value.get_state() if isinstance(value, _WITH_GET_STATE) else value
+        if isinstance(value, np.random.RandomState):
+            return value.get_state()  # As a tuple, which is how format 1 has it.
+        return generators.state_of(value) if kind_of(value) is Kind.GENERATOR else value
 
     def restore(self, checkpoint: Bundle, world: World) -> None:
+        """Load the declared state that `checkpoint` has for this rank of the `world`, if it has any."""
         if not (where := find_copy(checkpoint, self.key, world.rank)):
             return
         state = checkpoint.load(*where, accelerator=world.device)
-        value = self._value
-        if hasattr(value, "load_state_dict"):
+        value = self.value
+        if self.has_state_dict:
             value.load_state_dict(state)
-        elif isinstance(value, np.random.Generator):
-            value.bit_generator.state = state
-        elif isinstance(value, random.Random):
-            value.setstate(state)
-        elif isinstance(value, _WITH_GET_STATE):
-            value.set_state(state)
+        elif kind_of(value) is Kind.GENERATOR:
+            generators.set_state(value, state)
         else:
             where_members = find_copy(checkpoint, self._members_key, world.rank)
             unreplaced = set(checkpoint.load(*where_members)) if where_members else set()

@@ -1,5 +1,6 @@
 """Telling whether tensors hold the same values as others, wherever they are and without moving them."""
 
+import json
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 from resumable.devices.checksum import row_checksums
 from resumable.devices.traits import has_streams
 from resumable.storage.bundle.manifest import IO_THREADS
-from resumable.storage.bundle.state_tree import digest
+from resumable.storage.bundle.state_tree import Place, digest, encode
 
 
 def content_hashes(groups: Iterable[Mapping[str, torch.Tensor]]) -> list[str]:
@@ -21,6 +22,22 @@ def content_hashes(groups: Iterable[Mapping[str, torch.Tensor]]) -> list[str]:
     summaries = list(map(_summarized, groups))  # In this thread, whose stream has the last writes to them.
     with ThreadPoolExecutor(IO_THREADS) as pool:
         return list(pool.map(digest, summaries))
+
+
+def state_hash(state: Any) -> str:
+    """Hash any state, as `content_hashes` does tensors.
+
+    Args:
+        state: Anything that a checkpoint can hold.
+    """
+    tensors: dict[str, torch.Tensor] = {}
+
+    def set_aside(place: Place, tensor: torch.Tensor) -> Any:
+        tensors[str(len(tensors))] = tensor
+        return {}
+
+    tree = json.dumps(encode(state, set_aside))
+    return digest([tree, _summarized(tensors)])
 
 
 def _summarized(tensors: Mapping[str, torch.Tensor]) -> Any:

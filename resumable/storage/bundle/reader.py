@@ -19,6 +19,17 @@ from resumable.storage.files import read_bytes
 from resumable.storage.retry import with_retries
 
 
+def is_compared(key: str) -> bool:
+    """Whether an entry of a checkpoint is the same in two runs that have the same bits.
+
+    What a run has found by itself may hold the time. And which objects were changed in place depends on the starts.
+
+    Args:
+        key: The entry's key, at the top of the state or of a rank's own part.
+    """
+    return not key.startswith(("found.", "members."))
+
+
 class Bundle:
     """A stored checkpoint, open for reading. Opening it checks its files against the manifest.
 
@@ -105,9 +116,22 @@ class Bundle:
                     torch.sparse_coo_tensor(tensor._indices(), tensor._values(), tensor.shape, check_invariants=True)
             return state
 
+    def load_compared(self) -> dict[str, Any]:
+        """Read all of a run's state that `is_compared`."""
+        state = self.load(without=[key for key in self.keys() if not is_compared(key)])
+        ranks = {rank: _compared_entries(own) for rank, own in state.get("ranks", {}).items()}
+        if any(ranks.values()):
+            state["ranks"] = ranks
+        else:
+            state.pop("ranks", None)
+        return state
+
     def leaves(self) -> Iterator[tuple[state_tree.Place, Any]]:
-        """Every plain value and every tensor's node, each with its place. No tensor is read."""
-        return encoded_tree.leaves(self._tree)
+        """Every plain value and every tensor's node that `is_compared`, each with its place. No tensor is read."""
+        for place, leaf in encoded_tree.leaves(self._tree):
+            key = place[2:3] if place[:1] == ("ranks",) else place[:1]
+            if all(is_compared(str(each)) for each in key):
+                yield place, leaf
 
     def load_leaf(self, node: Any) -> torch.Tensor:
         """Read one tensor, on the CPU.
@@ -203,6 +227,10 @@ class _Reading:
                 read(name)
         for target, source in self._copies:
             target.copy_(source)
+
+
+def _compared_entries(entries: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in entries.items() if is_compared(key)}
 
 
 def _tensors(state: Any, place: state_tree.Place = ()) -> Iterator[tuple[state_tree.Place, torch.Tensor]]:

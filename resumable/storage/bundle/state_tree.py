@@ -205,3 +205,16 @@ def digest(state: Any) -> str:
 
     checksum.update(json.dumps(encode(state, absorb)).encode())
     return checksum.hexdigest()
+
+
+def is_storable(state: Any) -> bool:
+    """Whether `encode` takes some state.
+
+    Args:
+        state: Anything.
+    """
+    try:
+        encode(state, lambda place, tensor: {})
+    except UnstorableState:
+        return False
+    return True

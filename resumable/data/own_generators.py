@@ -1,0 +1,105 @@
+"""The random generators that a data set, a transform or a collate function owns, keyed like the global ones.
+
+Left alone, such a generator gives the same numbers in every worker and epoch, and other numbers after a resume.
+"""
+
+import bisect
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from torch.utils.data import ConcatDataset, Subset
+
+from resumable.objects import generators
+from resumable.objects.kinds import Kind
+from resumable.objects.walk import Scope, walk
+from resumable.samplers import derive_key
+
+# The search goes outwards from the data set. What comes after this many objects is its records.
+_MOST_OBJECTS = 20_000
+_LONGEST_CONTAINER = 100
+
+
+class OwnGenerators:
+    """The generators that can be reached from some objects.
+
+    Args:
+        owners: The objects, each after its path, such as "data" in "data.transform.rng".
+        patterns: The paths that the user has left out.
+        apart_from: Objects not to look into.
+    """
+
+    def __init__(
+        self, owners: Sequence[tuple[str, Any]], patterns: Sequence[str], apart_from: Sequence[Any] = ()
+    ) -> None:
+        self._owners = owners
+        self._scope = Scope(set(map(id, apart_from)), patterns=patterns, longest=_LONGEST_CONTAINER, enters_data=True)
+        self._by_path: dict[str, Any] = {}
+        self._has_been_used = False
+        self._search()
+
+    def __bool__(self) -> bool:
+        return bool(self._by_path)
+
+    def seed(self, *position: int | str) -> None:
+        """Key each generator by `position` and by its own path."""
+        for path, generator in self._by_path.items():
+            generators.seed(generator, derive_key(*position, path))
+
+    def must_repeat(self) -> bool:
+        """Ask after each use of the owners. The first may make or seed a generator, and then does not count."""
+        if self._has_been_used:
+            return False
+        self._has_been_used = True
+        self._search()
+        return bool(self)
+
+    def _search(self) -> None:
+        nodes = itertools.islice(walk(self._owners, self._scope), _MOST_OBJECTS)
+        found = (node for node in nodes if node.kind is Kind.GENERATOR)
+        self._by_path = {node.path: node.value for node in found if not isinstance(node.value, itertools.count)}
+
+
+class SampleGenerators:
+    """For each sample of a data set, the generators that reading it may draw from.
+
+    Args:
+        dataset: The data set.
+        patterns: The paths that the user has left out.
+    """
+
+    def __init__(self, dataset: Any, patterns: Sequence[str]) -> None:
+        self._dataset = dataset
+        self._patterns = patterns
+        self._by_part: dict[int, OwnGenerators] = {}
+
+    def of(self, index: Any) -> OwnGenerators:
+        """Those for the sample `index`, or with None for any."""
+        part = _part_with(self._dataset, index)
+        if id(part) not in self._by_part:
+            self._by_part[id(part)] = OwnGenerators([("data", part)], self._patterns)
+        return self._by_part[id(part)]
+
+
+def generators_of_stream(stream: Any, collate: Any, patterns: Sequence[str]) -> OwnGenerators:
+    """The generators of the transforms of a `stream`, and of `collate`, apart from the user's `patterns`.
+
+    The stream's own are left to its state dict. Ranks may count on drawing the same shuffle from them.
+    """
+    attributes = getattr(stream, "__dict__", {})
+    transforms = [(f"data.{name}", value) for name, value in attributes.items() if callable(value)]
+    others = [value for value in attributes.values() if not callable(value)]
+    return OwnGenerators([*transforms, ("collate", collate)], patterns, apart_from=[stream, *others])
+
+
+def _part_with(dataset: Any, index: Any) -> Any:
+    """The data set inside torch's wrappers that holds a sample. Keying only its generators saves time."""
+    while type(dataset) in (Subset, ConcatDataset) and isinstance(index, int) and 0 <= index < len(dataset):
+        if type(dataset) is Subset:
+            index = int(dataset.indices[index])
+            dataset = dataset.dataset
+        else:
+            number = bisect.bisect_right(dataset.cumulative_sizes, index)
+            index -= dataset.cumulative_sizes[number - 1] if number else 0
+            dataset = dataset.datasets[number]
+    return dataset

@@ -1,0 +1,38 @@
+"""Making a loader's worker look, to the user's code, like one of a plain `DataLoader`."""
+
+import dataclasses
+import random
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.utils.data._utils import worker as torchs_worker
+
+from resumable.samplers import derive_key
+
+
+def first_worker_seed(*position: int | str) -> int:
+    """The seed of this rank's worker 0 for a `position`, such as an epoch. NumPy takes it too, as it has 31 bits."""
+    rank = dist.get_rank() if dist.is_initialized() else 0
+    return derive_key(*position, "workers", rank) >> 33
+
+
+def start_worker(then: Callable[[int], None] | None, worker: int) -> None:
+    """Let `get_worker_info()` show the user's data set and a seed of this worker's own.
+
+    Args:
+        then: The user's `worker_init_fn`, which is called afterwards.
+        worker: The worker's number.
+    """
+    info = torchs_worker.get_worker_info()
+    assert info
+    wrapper: Any = info.dataset
+    seed = wrapper.first_worker_seed + worker  # As in torch, where `seed - id` is what a rank's workers share.
+    torchs_worker._worker_info = dataclasses.replace(info, seed=seed, dataset=wrapper.dataset)
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+    if then:
+        then(worker)

@@ -1,0 +1,14 @@
+"""Finding the state inside ordinary Python objects, and putting it back in place, with no pickle.
+
+Read the modules in this order:
+
+    kinds           what a value is, and whether to look inside it
+    slots           an object's attributes, or a function's variables, by name
+    walk            everything that can be reached from an object, each with a path
+    copies          one thing as it was, to see what has changed
+    snapshot        undoing what a forward pass has changed
+    known_code      whether any code reads a name, which tells state from a record of the last batch
+    changes         what has changed, as plain data, and the way back
+    baseline        objects as the script has built them, against which a checkpoint is made
+    packing         new values as plain data; with `blanks` for their classes and `tensor_packing` for their tensors
+"""

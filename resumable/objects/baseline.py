@@ -1,0 +1,169 @@
+"""Objects as the script has built them. A checkpoint holds only how they differ from that.
+
+What has not changed needs no saving, as the script builds it again at a resume. And a value that the user edits between
+two starts, such as a dropout rate, is not overwritten by the old one.
+"""
+
+import dataclasses
+import types
+from collections.abc import Mapping
+from typing import Any
+
+from resumable.objects.changes import ChangeApplier, ChangePacker, values_of
+from resumable.objects.copies import ABSENT, Copy, SlotsCopy, ValuesHash, assign, next_hook, shallow_copies
+from resumable.objects.kinds import Kind
+from resumable.objects.known_code import KnownCode
+from resumable.objects.packing import Unpackable
+from resumable.objects.walk import Node, Scope, walk
+
+# A model's constant tensor of up to this size is stored too, as the script may have drawn it at random.
+LARGEST_CONSTANT = 1 << 20
+
+
+class Baseline:
+    """Some objects, and all that can be reached from them, as they were when they were added.
+
+    Attributes:
+        nodes: All that was found.
+        code: That of their classes and functions.
+    """
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.code = KnownCode()
+        self.first_hook = next_hook()
+        self._seen: set[int] = set()
+        self._owned: set[int] = set()  # What the objects hold themselves, and not through their code.
+        self._paths: set[str] = set()
+        self._copies: list[Copy] = []
+        self._constants: list[ValuesHash] = []
+        self._set_before_steps: dict[tuple[str, str], Any] = {}
+
+    def add(self, path: str, root: Any, scope: Scope, keeps_constants: bool = False) -> None:
+        """Take in another object.
+
+        Args:
+            path: Its name.
+            root: The object.
+            scope: Where not to go from it.
+            keeps_constants: Whether to store its small tensors and arrays also while they are unchanged.
+        """
+        found = list(walk([(path, root)], scope, self._seen))
+        self._owned |= {id(node.value) for node in walk([(path, root)], dataclasses.replace(scope, follows_code=False))}
+        for node in found:
+            while node.path in self._paths:  # A wrapper shares its layer's path, and two keys may read the same.
+                node.path += "'"
+            self._paths.add(node.path)
+            self._copies += shallow_copies(node, scope)
+            if node.kind in (Kind.TENSOR, Kind.ARRAY):
+                self._copies.append(hashed := ValuesHash(node))
+                if keeps_constants:
+                    self._constants.append(hashed)
+        self.nodes += found
+        self.code.add(node.value if _is_code(node) else type(node.value) for node in found)
+
+    def begin_steps(self) -> None:
+        """Note the attributes that the script has set since, as it may do so at every start, or only at the first."""
+        self.first_hook = next_hook()
+        self._set_before_steps = {
+            (copy.node.path, name): value
+            for copy in self._copies
+            if isinstance(copy, SlotsCopy)
+            for name, value in copy.changed().items()
+        }
+
+    def packer(self, elsewhere: Mapping[str, Any], is_whole: bool = False) -> ChangePacker:
+        """Pack all that has changed.
+
+        Args:
+            elsewhere: By their names, the things that the run keeps in another way.
+            is_whole: Whether to pack also what has not changed.
+        """
+        ids_elsewhere = set(map(id, elsewhere.values()))
+        packer = ChangePacker(self._known(elsewhere), self.code, self.first_hook)
+        for copy in self._copies:
+            takes_all = is_whole and id(copy.node.value) in self._owned and not _is_code(copy.node)
+            if id(copy.node.value) not in ids_elsewhere and (takes_all or copy.differs()):
+                packer.add(copy, takes_all)
+        for path, name, value in self._unchanged_since_steps():
+            if name in packer.changes.get(path, {}).get("set", ()) and value is not ABSENT:
+                packer.changes[path].setdefault("before_steps", []).append(name)
+                packer.findings.saved.remove(f"{path}.{name}")
+            packer.findings.unstorable.pop(f"{path}.{name}", None)
+        return packer
+
+    def constants(self, changes: Mapping[str, Any]) -> dict[str, Any]:
+        """The values of each small constant that is not among the `changes`, and the hash of each large one."""
+        constants = {}
+        for hashed in self._constants:
+            try:
+                values = values_of(hashed.node)
+            except Unpackable:
+                continue
+            if hashed.node.path not in changes:
+                is_small = not getattr(values, "is_sparse", False) and values.nbytes <= LARGEST_CONSTANT
+                constants[hashed.node.path] = {"hash": hashed.hash, "values": values if is_small else None}
+        return constants
+
+    def restore(self, packed: Mapping[str, Any], elsewhere: Mapping[str, Any], accelerator: Any) -> ChangeApplier:
+        """Make the changes that a checkpoint holds.
+
+        Args:
+            packed: From the `packer`.
+            elsewhere: By their names, the things that the run keeps in another way.
+            accelerator: Where to make what was on one.
+        """
+        changes = {}
+        before_steps = []
+        for path, change in packed["changes"].items():
+            names = change.get("before_steps", ())
+            set_again = [name for name in names if (path, name) in self._set_before_steps]
+            before_steps += [(path, name) for name in names if name not in set_again]
+            if set_again:
+                change = {
+                    **change,
+                    "set": {name: each for name, each in change["set"].items() if name not in set_again},
+                }
+            changes[path] = change
+        applier = ChangeApplier(packed, self._known(elsewhere), self.code, accelerator)
+        applier.apply(changes, self.nodes)
+
+        slots = {node.path: node.slots for node in self.nodes if node.slots}
+        for path, name in before_steps:
+            if path in slots:
+                self._set_before_steps[path, name] = slots[path].entries().get(name, ABSENT)
+        return applier
+
+    def restore_constants(self, constants: Mapping[str, Any]) -> tuple[list[str], list[str]]:
+        """Of the saved `constants` that this start has built otherwise, return those restored and those too large."""
+        restored = []
+        too_large = []
+        for hashed in self._constants:
+            node = hashed.node
+            saved = constants.get(node.path)
+            if saved is None or saved["hash"] == hashed.hash:
+                continue
+            values = saved["values"]
+            if values is None:
+                too_large.append(node.path)
+            elif type(values) is type(values_of(node)) and values.shape == node.value.shape:
+                assign(node.value, values)
+                restored.append(node.path)
+        return restored, too_large
+
+    def _known(self, elsewhere: Mapping[str, Any]) -> dict[str, Any]:
+        return {node.path: node.value for node in self.nodes if node.kind is not Kind.TUPLE} | dict(elsewhere)
+
+    def _unchanged_since_steps(self) -> list[tuple[str, str, Any]]:
+        if not self._set_before_steps:
+            return []
+        slots = {node.path: node.slots for node in self.nodes if node.slots}
+        return [
+            (path, name, value)
+            for (path, name), value in self._set_before_steps.items()
+            if slots[path].entries().get(name, ABSENT) is value
+        ]
+
+
+def _is_code(node: Node) -> bool:
+    return isinstance(node.value, type | types.FunctionType)

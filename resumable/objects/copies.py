@@ -1,0 +1,289 @@
+"""One thing as it was at some moment: enough of it to see whether it has changed, and mostly to put it back."""
+
+import itertools
+import operator
+from collections import OrderedDict, deque
+from collections.abc import Container, Iterable
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+import xxhash
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from resumable.objects import generators
+from resumable.objects.kinds import Kind, package_of
+from resumable.objects.slots import ModuleAttributes
+from resumable.objects.walk import Node, Scope
+from resumable.storage.bundle.content_hash import content_hashes
+from resumable.storage.bundle.state_tree import digest, is_storable
+
+ABSENT: Any = object()
+_ENGINES_PACKAGES = ("torch", "deepspeed", "resumable")
+
+
+class Copy(Protocol):
+    """What all copies have in common."""
+
+    node: Node
+
+    def differs(self) -> bool:
+        """Whether the thing has changed since."""
+
+    def put_back(self) -> None:
+        """Make the thing as it was."""
+
+
+class SlotsCopy:
+    """Which values an object's attributes, or a function's variables, had.
+
+    Args:
+        node: The object or the function.
+        scope: Has the names that the user has left out.
+    """
+
+    def __init__(self, node: Node, scope: Scope) -> None:
+        assert node.slots
+        self.node = node
+        self.slots = node.slots
+        self.entries = self.slots.entries()
+        self._scope = scope
+        self._module = node.value if isinstance(self.slots, ModuleAttributes) and self.slots.is_prepared else None
+        if self._module is not None:
+            self._structure = _structure_of(self._module)
+            self._buffer_names = set(self._module._buffers)
+
+    def changed(self) -> dict[str, Any]:
+        """The present value of each name that has another now. That is `ABSENT` for one that was deleted."""
+        present = self.slots.entries()
+        changed = {}
+        for name in self.entries | present:
+            before = self.entries.get(name, ABSENT)
+            value = present.get(name, ABSENT)
+            if value is before or self._scope.leaves_out(f"{self.node.path}.{name}"):
+                continue
+            if self._module is None or not (_has_tensors(before) or _has_tensors(value)):
+                changed[name] = value
+        return changed
+
+    def differs(self) -> bool:
+        """Whether any name has another value."""
+        return bool(self.changed())
+
+    def put_back(self, sparing: Container[str] = (), first_hook: int | None = None) -> None:
+        """Give each name its old value.
+
+        Args:
+            sparing: The names to leave as they are.
+            first_hook: From `next_hook`, when the copy was last known to be up to date.
+        """
+        if self._module is not None:
+            if _structure_of(self._module) != self._structure:
+                return  # It was pruned, or a lazy layer has got its shape. Its attributes belong to that.
+            for name in self._module._buffers.keys() - self._buffer_names:
+                del self._module._buffers[name]
+        for name, value in self.changed().items():
+            # The hooks stay, so a flag that says that they are there must stay too.
+            marks_hooks = value is True and first_hook is not None and has_new_hooks(self.node.value, first_hook)
+            if name in sparing or marks_hooks:
+                continue
+            if name in self.entries:
+                self.slots.put(name, self.entries[name])
+            else:
+                self.slots.remove(name)
+
+
+class ItemsCopy:
+    """Which items a dict, list, deque or set had.
+
+    Args:
+        node: The container.
+    """
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+        self._items = flat_items(node.value)
+
+    def differs(self) -> bool:
+        """Whether it has other items, or another order."""
+        return not are_identical(flat_items(self.node.value), self._items)
+
+    def put_back(self) -> None:
+        """Give it its old items."""
+        if self.differs():
+            refill(self.node.value, self._items)
+
+
+class GeneratorCopy:
+    """The state that a generator had.
+
+    Args:
+        node: The generator.
+    """
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+        self._state = generators.state_of(node.value)
+
+    def differs(self) -> bool:
+        """Whether it has been drawn from."""
+        return digest(generators.state_of(self.node.value)) != digest(self._state)
+
+    def put_back(self) -> None:
+        """Give it its old state."""
+        generators.set_state(self.node.value, self._state)
+
+
+class ValuesCopy:
+    """The values that a tensor or an array had.
+
+    Args:
+        node: The tensor or the array.
+    """
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+        self._version = version_of(node.value)
+        self._values = node.value.detach().clone() if node.kind is Kind.TENSOR else node.value.copy()
+
+    @property
+    def is_written_to(self) -> bool:
+        """Whether torch has counted a write since. It does not count one through `.data` or NumPy."""
+        return version_of(self.node.value) != self._version
+
+    def differs(self) -> bool:
+        """Whether it has other values."""
+        return self.is_written_to or digest(_plain(self.node.value)) != digest(_plain(self._values))
+
+    def put_back(self) -> None:
+        """Give it its old values."""
+        assign(self.node.value, self._values)
+        self._version = version_of(self.node.value)
+
+
+class ValuesHash:
+    """A hash of the values that a tensor or an array had. It takes no memory, and so cannot put them back.
+
+    Args:
+        node: The tensor or the array.
+    """
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+        self._version = version_of(node.value)
+        self.hash = _hash(node.value)
+
+    def differs(self) -> bool:
+        """Whether it has other values."""
+        return version_of(self.node.value) != self._version or _hash(self.node.value) != self.hash
+
+    def put_back(self) -> None:
+        """Refuse."""
+        raise TypeError("A hash cannot be put back.")
+
+
+def shallow_copies(node: Node, scope: Scope) -> list[Copy]:
+    """Copy all of `node` but the values of a tensor or an array. `scope` has the names that are left out."""
+    copies: list[Copy] = []
+    if node.slots and node.slots.views():
+        copies.append(SlotsCopy(node, scope))
+    if node.kind is Kind.CONTAINER:
+        copies.append(ItemsCopy(node))
+    if node.kind is Kind.GENERATOR:
+        copies.append(GeneratorCopy(node))
+    return copies
+
+
+def are_identical(items: list[Any], others: list[Any]) -> bool:
+    """Whether `items` and `others` are the very same objects."""
+    return len(items) == len(others) and all(map(operator.is_, items, others))
+
+
+def flat_items(container: Any) -> list[Any]:
+    """The items of a `container`. For a dict, each key and then its value."""
+    if isinstance(container, dict):
+        return list(itertools.chain.from_iterable(_base_of(container).items(container)))
+    return list(container)
+
+
+def refill(container: Any, items: Iterable[Any]) -> None:
+    """Replace all that `container` holds by `items`, which are as `flat_items` gives them."""
+    base = _base_of(container)
+    base.clear(container)
+    if isinstance(container, dict):
+        keys_and_values = iter(items)
+        for key in keys_and_values:
+            base.__setitem__(container, key, next(keys_and_values))
+    elif base is set:
+        set.update(container, items)
+    else:
+        base.extend(container, items)
+
+
+def assign(target: Any, values: Any) -> None:
+    """Give a tensor or an array, the `target`, other `values` in place, so that all who refer to it see them.
+
+    A tensor stays on its device, and may take another shape or dtype.
+    """
+    if isinstance(target, np.ndarray):
+        if target.flags.writeable:
+            target[...] = values
+        return
+    with torch.inference_mode(target.is_inference()):
+        has_same_form = target.shape == values.shape and target.dtype == values.dtype
+        if has_same_form and target.layout == torch.strided and 0 not in target.stride():  # Not expanded.
+            target.detach().copy_(values)
+        else:
+            target.data = values.to(target.device, copy=True)
+
+
+def version_of(value: Any) -> int | None:
+    """How many writes to `value` torch has counted, or None if it does not count them."""
+    return value._version if isinstance(value, torch.Tensor) and not value.is_inference() else None
+
+
+def next_hook() -> int:
+    """The number that torch will give to the next hook."""
+    return RemovableHandle.next_id
+
+
+def has_new_hooks(owner: Any, first_hook: int) -> bool:
+    """Whether `owner` is a module in which the script has registered a hook whose number is `first_hook` or more."""
+    if not isinstance(owner, nn.Module):
+        return False
+    tables: list[Any] = [parameter._backward_hooks or {} for parameter in owner.parameters()]
+    for module in owner.modules():
+        tables += [module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks]
+    hooks = [hook for table in tables for number, hook in table.items() if number >= first_hook]
+    # torch wraps some hooks in a class of its own.
+    functions = [getattr(hook, "func", getattr(hook, "hook", hook)) for hook in hooks]
+    return any(package_of(function) not in _ENGINES_PACKAGES for function in functions)
+
+
+def _base_of(container: Any) -> Any:
+    """The built-in class whose methods run none of a subclass's code."""
+    return next(base for base in (OrderedDict, dict, list, deque, set) if isinstance(container, base))
+
+
+def _structure_of(module: nn.Module) -> tuple[type, list[str]]:
+    return type(module), list(module._parameters)
+
+
+def _has_tensors(value: Any) -> bool:
+    """A layer with tensors is part of a model's structure, and no attribute."""
+    return isinstance(value, nn.Module) and any(True for _ in itertools.chain(value.parameters(), value.buffers()))
+
+
+def _plain(value: Any) -> Any:
+    plain = value.detach().as_subclass(torch.Tensor) if isinstance(value, torch.Tensor) else value
+    return plain if is_storable(plain) else None
+
+
+def _hash(value: Any) -> str:
+    plain = _plain(value)
+    if isinstance(plain, np.ndarray) and plain.flags.c_contiguous:
+        return xxhash.xxh3_128_hexdigest(plain.reshape(-1).view(np.uint8).data)  # Without a copy.
+    if isinstance(plain, torch.Tensor) and not plain.is_cpu and not plain.is_sparse:
+        return content_hashes([{"": plain}])[0]
+    return digest(plain)

@@ -1,0 +1,104 @@
+"""The random generators of Python, NumPy and torch behind one interface. A counter from `itertools` counts as one."""
+
+import itertools
+import random
+from collections import deque
+from typing import Any
+
+import numpy as np
+import torch
+
+_BIT_GENERATORS = {
+    each.__name__: each
+    for each in (np.random.PCG64, np.random.PCG64DXSM, np.random.MT19937, np.random.Philox, np.random.SFC64)
+}
+_ODD_MULTIPLIER = 0x2360ED051FC65DA44385DF649FCCF645  # PCG's own. It spreads a key over all 128 bits.
+
+
+def is_generator_class(cls: type) -> bool:
+    """Whether the objects of `cls` are generators that the functions here can handle."""
+    known = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator, itertools.count)
+    return issubclass(cls, known) and not issubclass(cls, random.SystemRandom)
+
+
+def is_global(generator: Any) -> bool:
+    """Whether `generator` is one that the run keys anyway."""
+    keyed = [random.random.__self__, np.random.rand.__self__, torch.default_generator]  # type: ignore[attr-defined]
+    return any(generator is each for each in [*keyed, *torch.cuda.default_generators])
+
+
+def state_of(generator: Any) -> Any:
+    """A copy of the state of `generator`, as plain data."""
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    if isinstance(generator, itertools.count):
+        return repr(generator)  # Nothing else shows where it is.
+    return generator.get_state()
+
+
+def set_state(generator: Any, state: Any) -> None:
+    """Give `generator` a `state` from `state_of`. A counter can only go forward."""
+    if isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, itertools.count):
+        present, stride = _counter_arguments(repr(generator))
+        target, _ = _counter_arguments(state)
+        steps = max(0, round((target - present) / stride)) if stride else 0
+        deque(itertools.islice(generator, steps), maxlen=0)
+    else:
+        generator.set_state(state)
+
+
+def recipe_of(generator: Any) -> str | None:
+    """What `make` needs for a generator like `generator`, or None if it is of a subclass."""
+    cls = type(generator)
+    if cls is torch.Generator:
+        return "torch" if generator.device.type == "cpu" else "accelerator"
+    return {random.Random: "python", np.random.Generator: "numpy", np.random.RandomState: "legacy"}.get(cls)
+
+
+def make(recipe: str, state: Any, accelerator: torch.device) -> Any:
+    """Make a generator by its `recipe`, with a `state`. One that was on an accelerator goes on `accelerator`."""
+    generator: Any
+    if recipe == "python":
+        generator = random.Random()
+    elif recipe in ("numpy", "legacy"):
+        bits = _BIT_GENERATORS[state["bit_generator"]]()
+        generator = np.random.Generator(bits) if recipe == "numpy" else np.random.RandomState(bits)
+    else:
+        generator = torch.Generator(accelerator if recipe == "accelerator" else "cpu")
+    set_state(generator, state)
+    return generator
+
+
+def seed(generator: Any, key: int) -> None:
+    """Start the random `generator` anew from a `key` of 64 bits."""
+    if isinstance(generator, random.Random):
+        generator.seed(key)
+    elif isinstance(generator, torch.Generator):
+        generator.manual_seed(key)
+    elif isinstance(generator, np.random.Generator):
+        _seed_bits(generator.bit_generator, key)
+    elif isinstance(generator._bit_generator, np.random.MT19937):
+        generator.seed(key >> 32)
+    else:
+        generator.set_state({**type(generator._bit_generator)(key).state, "has_gauss": 0, "gauss": 0.0})
+
+
+def _seed_bits(bits: Any, key: int) -> None:
+    if type(bits) is np.random.PCG64:  # NumPy's default. This is ten times as quick as making a new one.
+        words: Any = {"state": key * _ODD_MULTIPLIER % 2**128, "inc": 2 * key + 1}
+        bits.state = {"bit_generator": "PCG64", "state": words, "has_uint32": 0, "uinteger": 0}
+    else:
+        bits.state = type(bits)(key).state
+
+
+def _counter_arguments(text: str) -> tuple[float, float]:
+    start, _, stride = text.removeprefix("count(").removesuffix(")").partition(",")
+    return float(start), float(stride or 1)

@@ -1,0 +1,154 @@
+"""What a value is, as far as finding state goes."""
+
+import argparse
+import enum
+import functools
+import io
+import logging
+import socket
+import sys
+import threading
+import types
+from collections import deque
+from collections.abc import Iterator
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.optim.lr_scheduler import LRScheduler
+
+from resumable.objects.generators import is_generator_class
+
+_ATOMS = (types.NoneType, bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
+NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
+_TORCH_OBJECTS = (nn.Module, torch.optim.Optimizer, LRScheduler, torch.distributions.Distribution)
+_RESOURCES = (
+    io.IOBase,
+    socket.socket,
+    logging.Logger,
+    threading.Thread,
+    type(threading.Lock()),
+    type(threading.RLock()),
+)
+_OWN_PACKAGES = {"resumable", "samplers"}
+# Their objects report on a run, or hold its data. What changes in them belongs to the process, and not to training.
+_SERVICE_PACKAGES = {
+    *("aim", "clearml", "comet_ml", "mlflow", "neptune", "optuna", "tensorboard", "tensorboardX", "wandb"),
+    *("loguru", "matplotlib", "rich", "tqdm", "pytest", "_pytest"),
+    *("botocore", "datasets", "fsspec", "h5py", "pandas", "polars", "pyarrow", "upath"),
+    *("accelerate", "deepspeed", "numpy", "triton"),
+}
+
+
+class Kind(enum.Enum):
+    """How a value holds state."""
+
+    ATOM = enum.auto()  # A number or a string, which can only be replaced.
+    TENSOR = enum.auto()
+    ARRAY = enum.auto()
+    GENERATOR = enum.auto()  # Of random numbers, or an `itertools.count`.
+    CONTAINER = enum.auto()  # A dict, list, deque or set.
+    TUPLE = enum.auto()
+    OBJECT = enum.auto()  # Its state is in its attributes. So is that of a tensor subclass that wraps other tensors.
+    CLASS = enum.auto()
+    FUNCTION = enum.auto()
+    BOUND = enum.auto()  # A method or a partial, which holds a function and some of its arguments.
+    ITERATOR = enum.auto()  # It has a position, which cannot be read.
+    OPAQUE = enum.auto()
+
+
+def kind_of(value: Any) -> Kind:
+    """Classify a `value`."""
+    cls: type = type(value)
+    kind = _kind_of_class(cls)
+    return Kind.OPAQUE if kind is Kind.OBJECT and _is_service(value) else kind
+
+
+@functools.lru_cache(1024)
+def _kind_of_class(cls: type) -> Kind:
+    if cls in _ATOMS or issubclass(cls, np.number | np.bool_ | np.character | PurePath):
+        return Kind.ATOM
+    if issubclass(cls, torch.Tensor):
+        return _kind_of_tensor_class(cls)
+    if is_generator_class(cls):
+        return Kind.GENERATOR
+    if cls is np.ndarray:
+        return Kind.ARRAY
+    if issubclass(cls, type):
+        return Kind.CLASS
+    if cls is types.FunctionType:
+        return Kind.FUNCTION
+    if cls in (types.MethodType, types.BuiltinMethodType, functools.partial):
+        return Kind.BOUND
+    if issubclass(cls, tuple | frozenset):
+        return Kind.TUPLE
+    if issubclass(cls, enum.Enum | torch.jit.ScriptModule):
+        return Kind.OPAQUE
+    if issubclass(cls, _TORCH_OBJECTS) or cls in NAMESPACES:
+        return Kind.OBJECT
+    package = package_of(cls)
+    if package in _SERVICE_PACKAGES or _is_ours(cls):
+        return Kind.OPAQUE
+    if issubclass(cls, dict | list | deque | set):
+        return Kind.CONTAINER
+    if package in sys.stdlib_module_names or package == "torch":
+        return Kind.ITERATOR if issubclass(cls, Iterator) and not issubclass(cls, io.IOBase) else Kind.OPAQUE
+    has_attributes = cls.__dictoffset__ or hasattr(cls, "__slots__")
+    return Kind.OBJECT if has_attributes else Kind.OPAQUE
+
+
+def _kind_of_tensor_class(cls: type[torch.Tensor]) -> Kind:
+    if issubclass(cls, nn.UninitializedParameter | nn.UninitializedBuffer):
+        return Kind.OPAQUE
+    if cls.__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
+        return Kind.TENSOR
+    return Kind.OPAQUE if package_of(cls) == "torch" else Kind.OBJECT
+
+
+def _is_service(value: Any) -> bool:
+    """A library's object that holds a file, a lock or a thread is a client of something outside the process."""
+    if isinstance(value, _TORCH_OBJECTS) or is_users(type(value)):
+        return False
+    return any(isinstance(attribute, _RESOURCES) for attribute in getattr(value, "__dict__", {}).values())
+
+
+def is_optimizer(value: Any) -> bool:
+    """Whether `value` acts as an optimizer. Some wrappers do not derive from torch's class."""
+    has_methods = all(callable(getattr(type(value), name, None)) for name in ("step", "zero_grad"))
+    return has_methods and hasattr(value, "param_groups")
+
+
+def is_metric(value: Any) -> bool:
+    """Whether `value` collects results on purpose, as torchmetrics' and TorchEval's objects do."""
+    return all(callable(getattr(type(value), name, None)) for name in ("update", "compute", "reset"))
+
+
+def package_of(definition: Any) -> str:
+    """The top-level package of a `definition`, which is a class, a function or a module."""
+    return _module_name(definition).partition(".")[0]
+
+
+def is_users(definition: Any) -> bool:
+    """Whether a `definition`, which is a class, a function or a module, is the user's own and not a library's."""
+    name = _module_name(definition)
+    if name.partition(".")[0] in sys.stdlib_module_names or _is_ours(definition):
+        return False
+    module = sys.modules.get(name)
+    file = getattr(module, "__file__", None)
+    if name == "__main__" or module is None:  # Also a notebook, and code that was run with exec.
+        return package_of(definition) != "torch"
+    return bool(file) and "site-packages" not in str(file) and "dist-packages" not in str(file)
+
+
+def _is_ours(definition: Any) -> bool:
+    return package_of(definition) in _OWN_PACKAGES
+
+
+def _module_name(definition: Any) -> str:
+    if isinstance(definition, types.ModuleType):
+        return definition.__name__
+    if isinstance(definition, types.FunctionType):  # A decorator's wrapper claims the module of what it wraps.
+        return definition.__globals__.get("__name__") or ""
+    return str(getattr(definition, "__module__", None) or "")

@@ -1,0 +1,164 @@
+"""Reading compiled code, to learn how it uses a name.
+
+`self.hidden = h` carries a tensor into the next step if some code reads `self.hidden`. If none does, it is only a
+record of the last batch. The values cannot tell the two apart, but the code can.
+"""
+
+import contextlib
+import dis
+import enum
+import functools
+import sys
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from resumable.objects.kinds import is_users, package_of
+
+_NAMED = ("_ATTR", "_METHOD", "_DEREF", "_GLOBAL", "_NAME")
+_BY_STRING = {"getattr", "hasattr", "vars", "__dict__"}
+_FILLING_METHODS = {"append", "appendleft", "extend", "clear"}
+_ACCUMULATING_METHODS = {"add", "add_", "update"}
+
+
+class Use(enum.Enum):
+    """What code does with a name."""
+
+    READ = enum.auto()  # y = x + 1
+    ASSIGN = enum.auto()  # x = y
+    FILL = enum.auto()  # x[key] = y, or x.append(y)
+    ACCUMULATE = enum.auto()  # x += y, or x[key] += y
+
+
+class KnownCode:
+    """The code of some classes and functions. It is gathered only when a question is asked, which is rare."""
+
+    def __init__(self) -> None:
+        self._definitions: dict[int, Any] = {}
+        self._loose_code: list[types.CodeType] = []
+        self._loose_namespaces: list[dict[str, Any]] = []
+        self._functions: list[types.FunctionType] | None = None
+
+    def add(self, definitions: Iterable[Any]) -> None:
+        """Take in more `definitions`, which are classes and functions."""
+        self._definitions |= {id(definition): definition for definition in definitions}
+        self._functions = None
+
+    def add_frame(self, frame: types.FrameType) -> None:
+        """Take in the code of a running `frame`, such as the user's loop, and the user's functions that it names."""
+        self._loose_code.append(frame.f_code)
+        self._loose_namespaces.append(frame.f_globals)
+        named = (frame.f_globals.get(name) for code in nested_code(frame.f_code) for name in code.co_names)
+        self.add(each for each in named if isinstance(each, types.FunctionType | type) and is_users(each))
+
+    def is_only_written(self, name: str) -> bool:
+        """Whether the code writes `name`, and nothing depends on what it held before."""
+        uses = {use for code in self._code() for use in uses_in(code, name)}
+        return bool(uses) and uses <= {Use.ASSIGN, Use.FILL}
+
+    def names_beside(self, name: str) -> set[str]:
+        """All the names in the functions that assign `name`."""
+        assigning = (code for code in self._code() if Use.ASSIGN in uses_in(code, name))
+        return {other for code in assigning for other in (*code.co_names, *code.co_freevars)}
+
+    def packages(self) -> set[str]:
+        """The packages that the code is from, and those that its modules have imported."""
+        used = [function.__globals__ for function in self._all_functions()] + self._loose_namespaces
+        namespaces = {id(namespace): namespace for namespace in used}.values()
+        values = [value for namespace in namespaces for value in list(namespace.values())]
+        imported = [each for each in values if issubclass(type(each), type | types.FunctionType | types.ModuleType)]
+        own = {str(namespace.get("__name__")).partition(".")[0] for namespace in namespaces}
+        return own | set(map(package_of, [*self._definitions.values(), *imported]))
+
+    def _code(self) -> list[types.CodeType]:
+        return [function.__code__ for function in self._all_functions()] + self._loose_code
+
+    def _all_functions(self) -> list[types.FunctionType]:
+        if self._functions is None:
+            seen: dict[int, Any] = {}
+            pending = list(self._definitions.values())
+            while pending:
+                definition = pending.pop()
+                if id(definition) not in seen:
+                    seen[id(definition)] = definition
+                    pending += _related(definition)
+            self._functions = [each for each in seen.values() if isinstance(each, types.FunctionType)]
+        return self._functions
+
+
+def _related(definition: Any) -> Iterator[Any]:
+    """The code that a definition may run: a class's methods and its module's functions, or what a function wraps."""
+    members: list[Any] = []
+    if isinstance(definition, type):
+        members = [*definition.__bases__, *vars(definition).values()]
+        if not is_users(definition) and (module := sys.modules.get(definition.__module__)):
+            members += [each for each in vars(module).values() if type(each) is types.FunctionType]
+    elif isinstance(definition, types.FunctionType):
+        for cell in definition.__closure__ or ():
+            with contextlib.suppress(ValueError):  # It has no value yet.
+                members.append(cell.cell_contents)
+    elif isinstance(definition, property):
+        members = [definition.fget, definition.fset]
+    elif isinstance(definition, staticmethod | classmethod):
+        members = [definition.__func__]
+    code_kinds = (type, types.FunctionType, property, staticmethod, classmethod)
+    return (member for member in members if issubclass(type(member), code_kinds))
+
+
+def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
+    """Some `code`, and that of the functions and comprehensions inside it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from nested_code(constant)
+
+
+def uses_in(code: types.CodeType, name: str) -> set[Use]:
+    """How some `code` uses the attribute, global or closure variable `name`."""
+    uses: set[Use] = set()
+    for each in nested_code(code):
+        if name in each.co_consts and not _BY_STRING.isdisjoint(each.co_names):
+            uses.add(Use.READ)
+        if name in each.co_names or name in each.co_freevars or name in each.co_cellvars:
+            uses |= _uses_in_one(each, name)
+    return uses
+
+
+@functools.lru_cache(4096)
+def _uses_in_one(code: types.CodeType, name: str) -> frozenset[Use]:
+    instructions = list(dis.get_instructions(code))
+    # Every instruction knows its span of the source. A load that begins where a store does is part of its target.
+    stores = {_span(each) for each in instructions if each.opname.startswith("STORE_")} - {None}
+    loads = {_span(each) for each in instructions if each.opname.startswith(("LOAD_", "BINARY_"))}
+    uses = set()
+    just_assigned: set[str | None] = set()  # The owners whose `name` was assigned on the only way to here.
+    for before, instruction, after in zip([None, *instructions], instructions, [*instructions[1:], None], strict=False):
+        if instruction.is_jump_target:
+            just_assigned.clear()
+        if instruction.argval != name or not instruction.opname.endswith(_NAMED):
+            continue
+        owner = before.argrepr if before and instruction.opname.endswith(("_ATTR", "_METHOD")) else None
+        span = _span(instruction)
+        targets = {store for store in stores if store and span and store[:2] == span[:2]}
+        if not instruction.opname.startswith("LOAD_"):
+            uses.add(Use.ASSIGN)
+            just_assigned.add(owner)
+        elif owner in just_assigned:
+            continue
+        elif targets:
+            is_read_too = not loads.isdisjoint(targets)
+            uses.add(Use.ACCUMULATE if is_read_too else Use.FILL)
+        elif after and after.opname in ("LOAD_ATTR", "LOAD_METHOD") and after.argval in _FILLING_METHODS:
+            uses.add(Use.FILL)
+        elif after and after.opname in ("LOAD_ATTR", "LOAD_METHOD") and after.argval in _ACCUMULATING_METHODS:
+            uses.add(Use.ACCUMULATE)
+        else:
+            uses.add(Use.READ)
+    return frozenset(uses)
+
+
+def _span(instruction: dis.Instruction) -> tuple[int | None, ...] | None:
+    where = instruction.positions
+    if where is None or where.col_offset is None:
+        return None
+    return where.lineno, where.col_offset, where.end_lineno, where.end_col_offset

@@ -1,0 +1,264 @@
+"""Named places that hold values: an object's attributes, a class's, or the variables that a function uses.
+
+They are read and written directly, so that none of the owner's own code runs.
+"""
+
+import builtins
+import contextlib
+import dis
+import functools
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import nn
+
+from resumable.objects.kinds import is_users
+from resumable.objects.known_code import Use, nested_code, uses_in
+
+# What torch keeps in every module and optimizer for itself, such as hooks.
+_TORCHS_OWN = frozenset(vars(nn.Module())) - {"training"} | {"_opt_called", "_zero_grad_profile_name"}
+# What ZeRO stage 3 counts in each module during a step.
+_DEEPSPEEDS_OWN = frozenset({"ds_grads_remaining", "applied_pre_backward_ref_cnt", "ds_grads_remaining_graph_task_id"})
+_LEFT_OUT = _TORCHS_OWN | _DEEPSPEEDS_OWN
+_CODE = (types.ModuleType, type, types.FunctionType, types.BuiltinFunctionType)
+
+
+class Attributes:
+    """The attributes of an object, whether it has a `__dict__` or `__slots__`.
+
+    Args:
+        owner: The object.
+    """
+
+    def __init__(self, owner: Any) -> None:
+        self.owner = owner
+        self._dict = getattr(owner, "__dict__", {})
+        cls: type = type(owner)
+        self._descriptors = _slot_descriptors(cls)
+
+    def entries(self) -> dict[str, Any]:
+        """The values by name."""
+        entries = {name: value for name, value in self._dict.items() if name not in _LEFT_OUT}
+        for name, descriptor in self._descriptors.items():
+            with contextlib.suppress(AttributeError):  # It is empty.
+                entries[name] = descriptor.__get__(self.owner)
+        return entries
+
+    def followed(self) -> dict[str, Any]:
+        """All that a walk goes on to."""
+        return self.entries()
+
+    def views(self) -> list[Iterable[Any]]:
+        """Live views, which give other objects once an entry has changed. They are far quicker than `entries`."""
+        return [self] if self._descriptors else [self._dict.values()]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.entries().values())
+
+    def put(self, name: str, value: Any) -> None:
+        """Set the entry `name` to `value`."""
+        if name in self._descriptors:
+            self._descriptors[name].__set__(self.owner, value)
+        else:
+            self._dict[name] = value
+
+    def remove(self, name: str) -> None:
+        """Delete the entry `name`, if there is one."""
+        if name in self._descriptors:
+            with contextlib.suppress(AttributeError):
+                self._descriptors[name].__delete__(self.owner)
+        else:
+            self._dict.pop(name, None)
+
+
+class ModuleAttributes(Attributes):
+    """The attributes of a module, with its submodules.
+
+    Args:
+        owner: The module.
+        is_prepared: Whether the run keeps its parameters, buffers and mode already. Otherwise they are entries too.
+    """
+
+    def __init__(self, owner: nn.Module, is_prepared: bool) -> None:
+        super().__init__(owner)
+        self.is_prepared = is_prepared
+        self._tables: list[Any] = [owner._modules]
+        if not is_prepared:
+            self._tables += [owner._parameters, owner._buffers]
+
+    def entries(self) -> dict[str, Any]:
+        """The values by name."""
+        entries = super().entries()
+        for table in self._tables:
+            entries.update(table)
+        if self.is_prepared:
+            del entries["training"]
+        return entries
+
+    def views(self) -> list[Iterable[Any]]:
+        """Live views of the entries, and of the names of the module's own tensors."""
+        views = super().views() + [table.values() for table in self._tables]
+        return [*views, self.owner._parameters, self.owner._buffers]
+
+    def put(self, name: str, value: Any) -> None:
+        """Set the entry `name` to `value`, in the table where torch looks for it."""
+        module = self.owner
+        table = next((table for table in self._tables if name in table), None)
+        if isinstance(value, nn.Module) and (table is not None or self._dict.get(name) is None):
+            table = module._modules
+        elif isinstance(value, nn.Parameter) and not self.is_prepared and self._dict.get(name) is None:
+            table = module._parameters
+        if table is not None:
+            self._dict.pop(name, None)
+            table[name] = value
+        elif name not in module._parameters and name not in module._buffers:
+            super().put(name, value)
+
+    def remove(self, name: str) -> None:
+        """Delete the entry `name`, if there is one."""
+        super().remove(name)
+        for table in self._tables:
+            table.pop(name, None)
+
+
+class ClassAttributes(Attributes):
+    """The data in one of the user's classes, such as a counter that its objects share. A walk also follows its methods.
+
+    Args:
+        owner: The class.
+    """
+
+    def entries(self) -> dict[str, Any]:
+        """The values by name."""
+        return {name: value for name, value in self._dict.items() if _is_class_data(name, value)}
+
+    def followed(self) -> dict[str, Any]:
+        """The entries, the methods and the base classes."""
+        methods = {name: function_in(value) for name, value in self._dict.items()}
+        bases = {base.__name__: base for base in self.owner.__bases__}
+        return bases | {name: method for name, method in methods.items() if method} | self.entries()
+
+    def views(self) -> list[Iterable[Any]]:
+        """A live view, if the class has any data."""
+        return [self._dict.values()] if self.entries() else []
+
+    def put(self, name: str, value: Any) -> None:
+        """Set the entry `name` to `value`."""
+        type.__setattr__(self.owner, name, value)
+
+    def remove(self, name: str) -> None:
+        """Delete the entry `name`, if there is one."""
+        if name in self._dict:
+            type.__delattr__(self.owner, name)
+
+
+class Variables(Attributes):
+    """The variables in a function's closure. For the user's functions, also the globals and the defaults that it uses.
+
+    Args:
+        owner: The function.
+    """
+
+    def __init__(self, owner: types.FunctionType) -> None:
+        super().__init__(owner)
+        code = owner.__code__
+        self._cells = dict(zip(code.co_freevars, owner.__closure__ or (), strict=True))
+        self._globals = _globals_used_by(owner) if is_users(owner) else {}
+        # A name that stands for code stays what it is, unless this function assigns it.
+        present = self._read([*self._cells, *self._globals])
+        self._names = [
+            name
+            for name in [*self._cells, *self._globals]
+            if not isinstance(present.get(name), _CODE) or Use.ASSIGN in uses_in(code, name)
+        ]
+
+    def entries(self) -> dict[str, Any]:
+        """The values by name."""
+        return self._read(self._names)
+
+    def followed(self) -> dict[str, Any]:
+        """The entries, the code that the function names, its defaults and its own attributes."""
+        function = self.owner
+        defaults = {f"default{number}": value for number, value in enumerate(function.__defaults__ or ())}
+        own = {name: value for name, value in vars(function).items() if name != "__wrapped__"}
+        return defaults | (function.__kwdefaults__ or {}) | own | self._read([*self._cells, *self._globals])
+
+    def views(self) -> list[Iterable[Any]]:
+        """A live view, if the function has any variables."""
+        return [self] if self._names else []
+
+    def is_output(self, name: str) -> bool:
+        """Whether the function only adds to the variable `name`, as to a list of losses, and never looks at it."""
+        uses = uses_in(self.owner.__code__, name.rpartition(".")[2])
+        return bool(uses) and Use.READ not in uses
+
+    def put(self, name: str, value: Any) -> None:
+        """Set the variable `name` to `value`."""
+        if name in self._cells:
+            self._cells[name].cell_contents = value
+        elif name in self._globals:
+            self._globals[name][name.rpartition(".")[2]] = value
+
+    def remove(self, name: str) -> None:
+        """Delete the variable `name`, if it has a value."""
+        if name in self._cells:
+            del self._cells[name].cell_contents
+        elif name in self._globals:
+            self._globals[name].pop(name.rpartition(".")[2], None)
+
+    def _read(self, names: list[str]) -> dict[str, Any]:
+        values = {}
+        for name in names:
+            try:
+                cell = self._cells.get(name)
+                values[name] = cell.cell_contents if cell else self._globals[name][name.rpartition(".")[2]]
+            except (KeyError, ValueError):  # It has no value yet.
+                continue
+        return values
+
+
+def function_in(member: Any) -> types.FunctionType | None:
+    """The function behind a class's `member`, which may be a property or a static method. None if it is no code."""
+    if isinstance(member, staticmethod | classmethod):
+        member = member.__func__
+    elif isinstance(member, property):
+        member = member.fget
+    return member if isinstance(member, types.FunctionType) else None
+
+
+def _is_class_data(name: str, value: Any) -> bool:
+    return not (name.startswith(("__", "_abc_")) or hasattr(type(value), "__get__") or isinstance(value, type))
+
+
+def _globals_used_by(function: types.FunctionType) -> dict[str, dict[str, Any]]:
+    """For each global, the namespace that holds it. One in another of the user's modules is named `module.name`."""
+    namespace = function.__globals__
+    global_names, attribute_names = _names_in(function.__code__)
+    used: dict[str, dict[str, Any]] = {}
+    for name in global_names:
+        value = namespace.get(name)
+        if isinstance(value, types.ModuleType) and is_users(value):
+            used |= {f"{name}.{inner}": vars(value) for inner in attribute_names if inner in vars(value)}
+        elif name in namespace or not hasattr(builtins, name):
+            used[name] = namespace
+    return used
+
+
+@functools.lru_cache(4096)
+def _names_in(code: types.CodeType) -> tuple[list[str], list[str]]:
+    """The names of the globals in some code, and all its other names."""
+    instructions = [instruction for each in nested_code(code) for instruction in dis.get_instructions(each)]
+    global_names = {each.argval for each in instructions if each.opname.endswith("_GLOBAL")}
+    other_names = {name for each in nested_code(code) for name in each.co_names if not name.startswith("__")}
+    return sorted(global_names - {"__name__"}), sorted(other_names)
+
+
+@functools.lru_cache(1024)
+def _slot_descriptors(cls: type) -> dict[str, Any]:
+    descriptors: dict[str, Any] = {}
+    for base in cls.__mro__:
+        if "__slots__" in vars(base):
+            members = vars(base).items()
+            descriptors |= {name: each for name, each in members if isinstance(each, types.MemberDescriptorType)}
+    return descriptors
