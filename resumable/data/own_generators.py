@@ -57,7 +57,7 @@ class OwnGenerators:
     def _search(self) -> None:
         nodes = itertools.islice(walk(self._owners, self._scope), _MOST_OBJECTS)
         found = (node for node in nodes if node.kind is Kind.GENERATOR)
-        self._by_path = {node.path: node.value for node in found if not isinstance(node.value, itertools.count)}
+        self._by_path = {node.path: node.value for node in found if not generators.is_counter(node.value)}
 
 
 class SampleGenerators:

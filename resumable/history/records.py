@@ -50,6 +50,7 @@ class StartRecord(TypedDict):
     validation_data: NotRequired[dict[str, Any]]
     identity: NotRequired[str]
     layout: NotRequired[dict[str, Any]]
+    keys_own_generators: NotRequired[bool]
     code: NotRequired[dict[str, str]]
 
 

@@ -1,6 +1,10 @@
-"""The random generators of Python, NumPy and torch behind one interface. A counter from `itertools` counts as one."""
+"""The random generators of Python, NumPy and torch behind one interface.
+
+So are counters: `itertools.count`, and the iterators over a range, a list or a tuple. They can only go forward.
+"""
 
 import itertools
+import operator
 import random
 from collections import deque
 from typing import Any
@@ -12,13 +16,19 @@ _BIT_GENERATORS = {
     each.__name__: each
     for each in (np.random.PCG64, np.random.PCG64DXSM, np.random.MT19937, np.random.Philox, np.random.SFC64)
 }
+_COUNTERS: tuple[type, ...] = (itertools.count, type(iter(range(0))), type(iter([])), type(iter(())))
 _ODD_MULTIPLIER = 0x2360ED051FC65DA44385DF649FCCF645  # PCG's own. It spreads a key over all 128 bits.
 
 
 def is_generator_class(cls: type) -> bool:
     """Whether the objects of `cls` are generators that the functions here can handle."""
-    known = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator, itertools.count)
+    known = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator, *_COUNTERS)
     return issubclass(cls, known) and not issubclass(cls, random.SystemRandom)
+
+
+def is_counter(value: Any) -> bool:
+    """Whether `value` is a counter."""
+    return isinstance(value, _COUNTERS)
 
 
 def is_global(generator: Any) -> bool:
@@ -35,8 +45,8 @@ def state_of(generator: Any) -> Any:
         return generator.bit_generator.state
     if isinstance(generator, np.random.RandomState):
         return generator.get_state(legacy=False)
-    if isinstance(generator, itertools.count):
-        return repr(generator)  # Nothing else shows where it is.
+    if is_counter(generator):
+        return _position(generator)
     return generator.get_state()
 
 
@@ -46,10 +56,8 @@ def set_state(generator: Any, state: Any) -> None:
         generator.setstate(state)
     elif isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
-    elif isinstance(generator, itertools.count):
-        present, stride = _counter_arguments(repr(generator))
-        target, _ = _counter_arguments(state)
-        steps = max(0, round((target - present) / stride)) if stride else 0
+    elif is_counter(generator):
+        steps = max(0, round(state - _position(generator)))
         deque(itertools.islice(generator, steps), maxlen=0)
     else:
         generator.set_state(state)
@@ -99,6 +107,9 @@ def _seed_bits(bits: Any, key: int) -> None:
         bits.state = type(bits)(key).state
 
 
-def _counter_arguments(text: str) -> tuple[float, float]:
-    start, _, stride = text.removeprefix("count(").removesuffix(")").partition(",")
-    return float(start), float(stride or 1)
+def _position(counter: Any) -> float:
+    """A number that grows by one with each item."""
+    if not isinstance(counter, itertools.count):
+        return -operator.length_hint(counter)
+    start, _, stride = repr(counter).removeprefix("count(").removesuffix(")").partition(",")  # Nothing else shows it.
+    return float(start) / (float(stride or 1) or 1)

@@ -48,7 +48,7 @@ class Kind(enum.Enum):
     ATOM = enum.auto()  # A number or a string, which can only be replaced.
     TENSOR = enum.auto()
     ARRAY = enum.auto()
-    GENERATOR = enum.auto()  # Of random numbers, or an `itertools.count`.
+    GENERATOR = enum.auto()  # Of random numbers, or a counter.
     CONTAINER = enum.auto()  # A dict, list, deque or set.
     TUPLE = enum.auto()
     OBJECT = enum.auto()  # Its state is in its attributes. So is that of a tensor subclass that wraps other tensors.

@@ -93,7 +93,7 @@ class ModuleAttributes(Attributes):
         for table in self._tables:
             entries.update(table)
         if self.is_prepared:
-            del entries["training"]
+            entries.pop("training", None)
         return entries
 
     def views(self) -> list[Iterable[Any]]:

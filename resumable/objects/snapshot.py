@@ -21,6 +21,7 @@ from resumable.objects.copies import (
     shallow_copies,
     version_of,
 )
+from resumable.objects.generators import is_counter
 from resumable.objects.kinds import Kind, is_metric
 from resumable.objects.slots import Variables
 from resumable.objects.walk import Node, Scope, walk
@@ -100,8 +101,8 @@ class Snapshot:
 
     @property
     def has_collectors(self) -> bool:
-        """Whether there is a metric or an `itertools.count`, which `put_back` leaves as it is."""
-        return any(is_metric(node.value) or isinstance(node.value, itertools.count) for node in self.nodes)
+        """Whether there is a metric or a counter, which `put_back` leaves as it is."""
+        return any(is_metric(node.value) or is_counter(node.value) for node in self.nodes)
 
     @contextlib.contextmanager
     def sparing(self) -> Iterator[None]:
@@ -149,9 +150,7 @@ class Snapshot:
     def _copies_of(self, node: Node, earlier_large: dict[int, ValuesCopy]) -> list[Copy]:
         value = node.value
         if node.kind not in (Kind.TENSOR, Kind.ARRAY):
-            return (
-                [] if self._is_long(node) or isinstance(value, itertools.count) else shallow_copies(node, self._scope)
-            )
+            return [] if self._is_long(node) or is_counter(value) else shallow_copies(node, self._scope)
         if node.kind is Kind.TENSOR and (isinstance(value, nn.Parameter) or value.grad_fn or value.is_meta):
             return []  # No forward pass writes to these in place.
         if self._is_small(node):

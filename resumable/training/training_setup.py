@@ -20,7 +20,7 @@ from resumable.lifecycle.state.schedule import Pace, Schedule
 from resumable.lifecycle.state.schedules import Schedules
 from resumable.lifecycle.state.structure import Structures
 from resumable.lifecycle.state.tracked import TrackedObjects
-from resumable.objects.kinds import is_metric, is_optimizer
+from resumable.objects.kinds import is_optimizer
 from resumable.training.loss_rules import LossRules
 from resumable.training.model_setup import Model
 from resumable.training.provenance import Provenance
@@ -129,8 +129,7 @@ class TrainingSetup:
 
     def hash_of_tracked(self, is_thorough: bool) -> str:
         """A hash of the tracked objects. Only if it `is_thorough` does it look behind any state dict but a metric's."""
-        searched = [each.key for each in self.tracked if is_thorough or is_metric(each.value) or not each.is_declared()]
-        return self.tracked.digest() + self.found.hash_of_tracked(searched)
+        return self.tracked.digest() + self.found.hash_of_tracked(is_thorough)
 
     def _free_earlier_runs(self) -> None:
         """A finished run's model is held by reference cycles. Python collects those by the host's memory alone."""

@@ -115,7 +115,7 @@ def test_signals_to_the_job_do_not_end_the_child():
     [
         lambda data, index: 1 / 0,
         lambda data, index: os.kill(os.getpid(), signal.SIGKILL),
-        lambda data, index, generator=random.Random(0): generator.random(),  # noqa: B008
+        lambda data, index: random.SystemRandom().random(),
     ],
     ids=["raises", "crashes", "never the same twice"],
 )

@@ -133,7 +133,7 @@ def test_a_real_resume_checks_the_steps_that_it_replays(tmp_path, capsys, forget
             calls.append(forgetful)
             return toy.loss(model, batch).loss * (1 + sum(calls) / 1000)
 
-        toy.train(tmp_path, loss=loss, save_every=8, keep_best=0, **options)
+        toy.train(tmp_path, loss=loss, save_every=8, keep_best=0, run={"leave_out": "*.calls"}, **options)
 
     with pytest.raises(ZeroDivisionError):
         launch(before=lambda run: 1 / (11 - run.progress.step))

@@ -32,7 +32,7 @@ def test_deterministic_kernels_can_be_turned_off(tmp_path):
         ({"train": torch.utils.data.DataLoader([1])}, ["not_a_loader", "rs.Loader"]),
         ({"optimizer": toy.adamw(toy.Net())}, ["needs_factory", "optimizer"]),
         ({"optimizer": lambda _: toy.adamw(toy.Net())}, ["foreign_parameter"]),
-        ({"model": lambda: nn.LazyLinear(2)}, ["lazy_model"]),
+        ({"model": lambda: nn.LazyLinear(2), "run": {"engine": "fsdp"}}, ["lazy_model"]),
     ],
 )
 def test_a_mistake_is_named_and_leaves_the_folder_free(tmp_path, options, expected):

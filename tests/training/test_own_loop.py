@@ -10,7 +10,6 @@ import torch
 import torch.distributed.nn.functional as collectives
 import torch.nn.functional as F
 from torch import nn
-from torch.nn.utils import prune
 
 import resumable as rs
 from tests.support import toy
@@ -150,24 +149,24 @@ def test_members_of_tracked_containers_keep_their_identity(tmp_path):
     assert assert_exact(holding_on_to_members, tmp_path).state()["tracked.notes"]["losses"] == [1, 2, 3, 4, 5]
 
 
-def pruning(path, stops, rebuilds=True):
+def growing(path, stops, rebuilds=True):
     with toy.open_run(path) as run:
         model, _ = run.prepare(toy.Net(), toy.adamw)
         if rebuilds and run.progress.step >= 2:
-            prune.identity(model.head, "weight")
+            model.extra = nn.Linear(3, 3).to(run.device)
         for step in run.steps(toy.loader(), max_steps=5):
             plain_step(step, model)
             if step.number == 2:
-                prune.l1_unstructured(model.head, "weight", 0.5)
+                model.extra = nn.Linear(3, 3).to(run.device)
             if stops:
                 run.preempt()
 
 
 @pytest.mark.device
-def test_a_model_whose_tensors_change_must_be_rebuilt(tmp_path):
-    with raises(rs.SettingsChanged, in_order("head.weight_orig", "tensor", "not set")):
-        toy.with_stops(pruning, tmp_path / "forgetful", stops=True, rebuilds=False)
-    assert_exact(pruning, tmp_path)
+def test_a_model_that_gets_new_layers_must_be_rebuilt(tmp_path):
+    with raises(rs.SettingsChanged, in_order("extra.weight", "tensor", "not set")):
+        toy.with_stops(growing, tmp_path / "forgetful", stops=True, rebuilds=False)
+    assert_exact(growing, tmp_path)
 
 
 class Restless(nn.Module):
@@ -378,10 +377,9 @@ def test_mistakes_in_a_step_are_named(tmp_path, body, expected):
             body(step, model, optimizer)
 
 
-def test_state_that_cannot_be_stored_fails_before_the_first_step(tmp_path):
-    with raises(rs.UnstorableState, "['tracked.extras']['hook']"), toy.open_run(tmp_path) as run:
-        run.track("extras", {"hook": print})
-        run.steps(toy.loader())
+def test_what_cannot_be_changed_in_place_cannot_be_tracked(tmp_path):
+    with raises(rs.UnstorableState, "'best'", "float"), toy.open_run(tmp_path) as run:
+        run.track("best", 0.5)
 
 
 def test_state_that_is_made_empty_holds_no_stray_bytes(tmp_path):

@@ -86,7 +86,7 @@ class ForwardState:
         for node in self.baseline.nodes:
             is_used_up = inspect.isgenerator(node.value) and node.value.gi_frame is None
             if node.kind is Kind.ITERATOR and not is_used_up and not self.baseline.code.is_only_written(node.name):
-                packer.findings.unstorable[node.path] = f"{type(node.value).__name__}, whose position cannot be read"
+                packer.findings.unstorable[node.path] = f"running iterator ({type(node.value).__name__})"
         constants = self.baseline.constants(packer.changes)
         stored = packer.packed() | {"constants": constants} if packer.changes or constants else {}
         return Found(stored, packer.findings)

@@ -77,8 +77,9 @@ class FoundState(StateProvider):
             optimizer.begin_steps()
         self.forward.begin_steps(loss, callbacks, loop)
 
-    def hash_of_tracked(self, keys: Sequence[str]) -> str:
-        """A hash of the undeclared state of the tracked objects with these `keys`."""
+    def hash_of_tracked(self, is_thorough: bool) -> str:
+        """A hash of the tracked objects' undeclared state. Unless it `is_thorough`, only of what surely is state."""
+        keys = [key for key, tracked in self._tracked.items() if is_thorough or tracked.is_all_state]
         kept = self.inventory.everything() if keys else {}
         return state_hash([self._tracked[key].find(kept).stored for key in keys])
 
@@ -90,7 +91,12 @@ class FoundState(StateProvider):
         self._tell(saved)
 
     def compare(self, saved: Settings, present: Settings, checkpoint: Bundle | None) -> dict[str, Change]:
-        """Find the optimizers whose state in `checkpoint` is tied to other ranks. `saved` and `present` stay."""
+        """Find the state in `checkpoint` that is tied to its ranks. Their number may go into `saved` and `present`."""
+        if checkpoint:
+            own = {key for rank in checkpoint.keys(KEY) if rank != "0" for key in checkpoint.keys(KEY, rank)}
+            if any(tracked.is_all_state for key, tracked in self._tracked.items() if key in own):
+                saved["ranks"] = checkpoint.manifest.info["environment"]["ranks"]
+                present["ranks"] = self._world.size
         changes = {}
         for name, optimizer in self._optimizers.items():
             if not (checkpoint and name in checkpoint.keys(KEY, "0")):

@@ -9,6 +9,8 @@ from resumable.lifecycle.state.found.inventory import Inventory, without
 from resumable.lifecycle.state.found.part import Found, lost_warnings
 from resumable.lifecycle.state.tracked import Tracked
 from resumable.objects.baseline import Baseline
+from resumable.objects.copies import ABSENT
+from resumable.objects.kinds import is_metric
 
 
 class TrackedState:
@@ -35,12 +37,28 @@ class TrackedState:
         packer.findings.saved.clear()  # The user knows.
         if is_declared:
             packer.findings.unstorable.clear()  # Its state dict may stand for them.
-        return Found(packer.packed() if packer.changes else {}, packer.findings)
+        stored = {}
+        if (
+            self._tracked.has_state_dict and not is_declared
+        ):  # It holds objects, so a checkpoint cannot take it as it is.
+            packed = packer.pack_value(f"{self._tracked.name}.state_dict()", self._tracked.state())
+            stored = {} if packed is ABSENT else {"state_dict": packed}
+        return Found(packer.packed() | stored if packer.changes or stored else {}, packer.findings)
 
     def restore(self, stored: Mapping[str, Any], changed: Set[str]) -> list[str]:
         """Put back what was `stored`, whatever has `changed`."""
         elsewhere = self._elsewhere(self._inventory.everything())
-        return lost_warnings(self._baseline.restore(stored, elsewhere, self._inventory.models.world.device).lost)
+        device = self._inventory.models.world.device
+        if "state_dict" in stored:
+            applier = self._baseline.restore({**stored, "changes": {}}, elsewhere, device)
+            if (state := applier.unpack_value(self._tracked.name, stored["state_dict"])) is not ABSENT:
+                self._tracked.value.load_state_dict(state)
+        return lost_warnings(self._baseline.restore(stored, elsewhere, device).lost)
+
+    @property
+    def is_all_state(self) -> bool:
+        """Whether what is found in it is surely state. Beside a state dict, it is mostly timings and caches."""
+        return is_metric(self._tracked.value) or not self._tracked.is_declared()
 
     def _elsewhere(self, kept: Mapping[str, Any]) -> dict[str, Any]:
         value = self._tracked.value

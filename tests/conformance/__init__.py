@@ -1,0 +1,1 @@
+"""Other people's optimizers, schedulers, models, metrics and transforms, each stopped and resumed at zero tolerance."""
