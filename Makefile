@@ -6,7 +6,7 @@ PYTEST := $(BIN)/pytest --dist loadgroup
 WORKERS ?= 4
 INSTALL := install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test quick soak lint bench bench-engines gpu-report
+.PHONY: demo test quick soak conformance lint bench bench-engines gpu-report
 
 demo: .venv/has-library
 	$(BIN)/python experiments/demo.py
@@ -22,6 +22,9 @@ soak: .venv/has-tools
 	$(PYTEST) --numprocesses $(WORKERS) --exhaustive -m exhaustive
 	FUZZ_EXAMPLES=$${FUZZ_EXAMPLES:-500} $(PYTEST) --numprocesses $(WORKERS) --timeout 0 tests/storage/test_fuzzed_files.py
 	$(BIN)/python -m tests.soak
+
+conformance: .venv/has-tools
+	$(BIN)/python -m tests.conformance $(ONLY)
 
 # The peers get an environment of their own, where our tools do not slow their imports.
 bench: .venv-bench/has-peers
@@ -45,8 +48,9 @@ lint: .venv/has-tools
 	$(BIN)/pip $(INSTALL) --editable .
 	touch $@
 
-.venv/has-tools: .venv/has-library
+.venv/has-tools: .venv/has-library tests/conformance/apart.txt
 	$(BIN)/pip $(INSTALL) --editable ".[dev]"
+	$(BIN)/pip $(INSTALL) --no-deps --upgrade --target .venv/apart --requirement tests/conformance/apart.txt
 	touch $@
 
 .venv-bench/has-peers: pyproject.toml constraints.txt

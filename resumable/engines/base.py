@@ -30,7 +30,7 @@ from resumable.lifecycle.state.buffers import BufferCopy
 from resumable.lifecycle.state.lazy_layers import LazyLayers, lazy_names
 from resumable.lifecycle.state.model_state import ModelState, buffers_in
 from resumable.lifecycle.state.models import Models
-from resumable.lifecycle.state.optimizer_modes import in_evaluation_mode, with_modes
+from resumable.lifecycle.state.optimizer_modes import has_stepped, in_evaluation_mode, with_modes
 from resumable.lifecycle.state.optimizer_state import parameters_of
 from resumable.storage.bundle.reader import Bundle
 from resumable.storage.bundle.state_tree import digest
@@ -366,7 +366,8 @@ class Engine(StateProvider, ABC):
         """Put the optimizers that have modes, and so their weights, in this `mode`."""
         optimizers = with_modes(self.models.optimizers.values())
         for optimizer in optimizers:
-            getattr(optimizer, mode)()
+            if mode == "train" or has_stepped(optimizer):
+                getattr(optimizer, mode)()
         if optimizers:
             self.spread_weights()
 

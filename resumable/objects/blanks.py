@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from resumable.objects.kinds import NAMESPACES, package_of
+from resumable.objects.kinds import NAMESPACES, TORCH_OBJECTS, package_of
 
 _BASES = (OrderedDict, defaultdict, dict, deque, list, set, NAMESPACES[0], object)
 _ALWAYS_ALLOWED = {*_BASES, *NAMESPACES, Counter, tuple, frozenset, torch.Tensor, nn.Parameter} - {object}
-_ALLOWED_IN_TORCH = (nn.Module, torch.distributions.Distribution, tuple, enum.Enum)
+_ALLOWED_IN_TORCH = (*TORCH_OBJECTS, tuple, enum.Enum)
 
 
 class Classes:

@@ -158,7 +158,9 @@ class ValuesCopy:
 
     def put_back(self) -> None:
         """Give it its old values."""
-        assign(self.node.value, self._values)
+        is_expanded = self.node.kind is Kind.TENSOR and not self.node.value.is_sparse and 0 in self.node.value.stride()
+        if self.is_written_to or not is_expanded:
+            assign(self.node.value, self._values)
         self._version = version_of(self.node.value)
 
 
@@ -233,7 +235,7 @@ def assign(target: Any, values: Any) -> None:
     with torch.inference_mode(target.is_inference()):
         has_same_form = target.shape == values.shape and target.dtype == values.dtype
         if has_same_form and target.layout == torch.strided and 0 not in target.stride():  # Not expanded.
-            target.detach().copy_(values)
+            target.data.copy_(values)  # Through `.data`, so that it does not count as a write of the script's.
         else:
             target.data = values.to(target.device, copy=True)
 

@@ -23,7 +23,7 @@ from resumable.objects.generators import is_generator_class
 
 _ATOMS = (types.NoneType, bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
 NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
-_TORCH_OBJECTS = (nn.Module, torch.optim.Optimizer, LRScheduler, torch.distributions.Distribution)
+TORCH_OBJECTS = (nn.Module, torch.optim.Optimizer, LRScheduler, torch.distributions.Distribution)
 _RESOURCES = (
     io.IOBase,
     socket.socket,
@@ -86,7 +86,7 @@ def _kind_of_class(cls: type) -> Kind:
         return Kind.TUPLE
     if issubclass(cls, enum.Enum | torch.jit.ScriptModule):
         return Kind.OPAQUE
-    if issubclass(cls, _TORCH_OBJECTS) or cls in NAMESPACES:
+    if issubclass(cls, TORCH_OBJECTS) or cls in NAMESPACES:
         return Kind.OBJECT
     package = package_of(cls)
     if package in _SERVICE_PACKAGES or _is_ours(cls):
@@ -109,7 +109,7 @@ def _kind_of_tensor_class(cls: type[torch.Tensor]) -> Kind:
 
 def _is_service(value: Any) -> bool:
     """A library's object that holds a file, a lock or a thread is a client of something outside the process."""
-    if isinstance(value, _TORCH_OBJECTS) or is_users(type(value)):
+    if isinstance(value, TORCH_OBJECTS) or is_users(type(value)):
         return False
     return any(isinstance(attribute, _RESOURCES) for attribute in getattr(value, "__dict__", {}).values())
 

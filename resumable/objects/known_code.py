@@ -143,7 +143,7 @@ def _uses_in_one(code: types.CodeType, name: str) -> frozenset[Use]:
         if not instruction.opname.startswith("LOAD_"):
             uses.add(Use.ASSIGN)
             just_assigned.add(owner)
-        elif owner in just_assigned:
+        elif owner in just_assigned and Use.ACCUMULATE not in uses:
             continue
         elif targets:
             is_read_too = not loads.isdisjoint(targets)

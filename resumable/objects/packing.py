@@ -177,8 +177,12 @@ class Packer:
 
     def _attributes(self, value: Any) -> dict[str, Any]:
         entries = _slots_of(value).entries()
-        # torch.compile marks the tensors that it has seen.
-        return {name: self.pack(each) for name, each in entries.items() if not name.startswith("_dynamo")}
+        # torch.compile marks the tensors that it has seen, and a scheduler wraps `step` only to warn of mistakes.
+        return {
+            name: self.pack(each)
+            for name, each in entries.items()
+            if not name.startswith("_dynamo") and not (name == "step" and hasattr(each, "_wrapped_by_lr_sched"))
+        }
 
     def _class_name(self, value: Any, make: Callable[[Any], Any] | None = None) -> str:
         cls = type(value)

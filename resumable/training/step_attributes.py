@@ -1,6 +1,8 @@
 """Taking back what a step's forward passes have done to plain attributes. The engine does the same for buffers."""
 
+from resumable.errors import ResumableError
 from resumable.lifecycle.state.found.forward import ForwardState
+from resumable.objects.generators import is_counter
 
 
 class StepAttributes:
@@ -51,6 +53,14 @@ class RankIndependentAttributes(StepAttributes):
         self._before_pass = forward.snapshot()
         self._after_first = forward.snapshot()
         self._slot: int | None = None
+        self._before_pass.take()
+        for node in self._before_pass.nodes:
+            if is_counter(node.value):
+                raise ResumableError(
+                    f"The elastic engine cannot make this independent of the ranks: {node.path} is an iterator, which "
+                    "cannot be taken back between micro-batches. Count in a number, or name it in Run(leave_out=[...]).",
+                    kind="depends_on_ranks",
+                )
 
     def begin_pass(self) -> None:
         """Before a pass over the step's batches."""

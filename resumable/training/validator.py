@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from resumable.data.device_transfer import BatchMover
@@ -13,6 +13,7 @@ from resumable.distributed.metric_reduction import results, total
 from resumable.distributed.process_group import slots_of
 from resumable.distributed.seeding import preserved, seed_all
 from resumable.errors import ResumableError
+from resumable.lifecycle.state.buffers import BufferCopy
 from resumable.lifecycle.state.validation_data import ValidationData
 from resumable.training.interrupt_check import InterruptCheck
 from resumable.training.loss_output import normalize_loss, scalar
@@ -61,6 +62,7 @@ class Validator:
             no_trace.callback(attributes.put_back)  # Last, as a layer may need its attributes to leave evaluation mode.
             no_trace.enter_context(preserved(self._world.device))
             no_trace.enter_context(self._setup.engine.evaluating(self._validation.model))
+            self._undo_batch = self._make_undo() if self._setup.engine.is_rank_independent else lambda: None
             for name, loader in self._validation.sets.items():
                 scores |= self._score_set(name, loader)
             if after := self._validation.after:
@@ -68,6 +70,20 @@ class Validator:
                 with attributes.sparing():  # What this function sets, it means to keep.
                     self._world.together(lambda: after(dict(scores)))
         return scores
+
+    def _make_undo(self) -> Callable[[], None]:
+        """Which batches follow each other depends on the ranks. So each must start from the same attributes."""
+        attributes = self._setup.found.forward.snapshot()
+        buffers = BufferCopy(self._setup.engine.models.modules)
+        attributes.take()
+        buffers.take()
+
+        def undo() -> None:
+            if attributes.changed_copies():
+                attributes.put_back()
+                buffers.put_back()
+
+        return undo
 
     def _score_set(self, name: str, loader: Loader) -> dict[str, float]:
         world = self._world
@@ -87,6 +103,7 @@ class Validator:
                     if self._seen and number == 0 and world.rank == 0:
                         self._seen.see(name, loader, request, batch)
                     self._score_batch(request, mover.move(batch), tally, predictions)
+                    self._undo_batch()
                     if request is requests[-1] or time.monotonic() - last_read > _SECONDS_BETWEEN_READS:
                         tally.read()
                         predictions.read()

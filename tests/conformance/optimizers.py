@@ -6,6 +6,7 @@ import inspect
 import pytorch_optimizer
 import schedulefree
 import torch
+from torch import nn
 
 from tests.conformance.harness import STEPS, Case, Job, adamw
 from tests.conformance.packages import timm_optimizers, torchao_optimizers
@@ -53,6 +54,15 @@ def _build(cls, model, parameters=None):
     return cls(parameters(model) if parameters else list(model.parameters()), **options)
 
 
+def _without_convolution():
+    return nn.Sequential(nn.Flatten(), nn.Linear(40, 64), nn.Tanh(), nn.Linear(64, 2))
+
+
+def _in_a_group(build, model):
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    return build(model)
+
+
 def _pytorch_optimizer():
     muon = functools.partial(_by_shape, matrices={"use_muon": True}, others={"use_muon": False})
     low_rank = functools.partial(_by_shape, matrices=LOW_RANK, others={})
@@ -61,7 +71,11 @@ def _pytorch_optimizer():
         parameters = muon if "muon" in name or name == "adago" else None
         if name == "spectralsphere":
             parameters = lambda model: muon(model)[:1]  # noqa: E731
-        yield name, Job(optimizer=functools.partial(_build, cls, parameters=parameters))
+        build = functools.partial(_build, cls, parameters=parameters)
+        if name in ("demo", "distributedmuon"):
+            yield name, Job(model=_without_convolution, optimizer=functools.partial(_in_a_group, build))
+        else:
+            yield name, Job(optimizer=build)
         if name in ("galore", "apollo", "fira"):
             yield f"{name}, low rank", Job(optimizer=functools.partial(_build, cls, parameters=low_rank))
     for name in "Lookahead", "OrthoGrad", "ScheduleFreeWrapper", "TRAC":
@@ -72,7 +86,7 @@ def _pytorch_optimizer():
 def _schedulefree():
     for name, cls in inspect.getmembers(schedulefree, inspect.isclass):
         if "Wrapper" in name:
-            yield name, Job(optimizer=lambda model, cls=cls: cls(torch.optim.RMSprop(model.parameters(), 0.01)))
+            yield name, Job(optimizer=lambda model, cls=cls: cls(torch.optim.SGD(model.parameters(), 0.01)))
         else:
             yield name, Job(optimizer=lambda model, cls=cls: cls(model.parameters(), lr=0.01))
 

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import torch
 
-os.environ.update(NO_ALBUMENTATIONS_UPDATE="1", HF_HUB_OFFLINE="1")  # Neither may use the network.
+os.environ.update(NO_ALBUMENTATIONS_UPDATE="1", HF_HUB_OFFLINE="1", GLOO_SOCKET_IFNAME="lo")  # No network.
+os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 sys.path.append(str(Path(sys.prefix, "apart")))
 if torch.version.cuda is None:
     # torchvision's compiled operators need a CUDA build of torch. Its Python side only needs these two to be declared.

@@ -16,21 +16,10 @@ from tests.support import toy
 from tests.support.cases import on_devices, slow
 from tests.support.devices import DEVICE
 from tests.support.errors import all_fail, in_order, raises
-from tests.support.ranks import attempt, on_ranks
+from tests.support.ranks import attempt
+from tests.support.resuming import assert_exact
 
 RANKS = pytest.mark.parametrize("ranks", [1, slow(3 if DEVICE == "cpu" else 2)])
-
-
-def both_ways(script, folder):
-    script(folder / "unbroken", stops=False)
-    return toy.with_stops(script, folder / "stopped", stops=True)
-
-
-def assert_exact(script, folder, ranks=1):
-    launches = on_ranks(ranks, both_ways, script, folder)[0] if ranks > 1 else both_ways(script, folder)
-    assert launches == rs.read(folder / "stopped").progress.step > 3
-    assert toy.outcome(folder / "stopped") == toy.outcome(folder / "unbroken")
-    return rs.read(folder / "stopped")
 
 
 def plain_step(step, model):

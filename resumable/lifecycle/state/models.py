@@ -165,9 +165,9 @@ class Models(StateProvider):
                 state.load_modes(checkpoint.load("modes", name))
         for name, optimizer in self.optimizers.items():
             is_regrouped = f"{name}.groups" in changed
-            if name in stored and f"{name}.class" not in changed:
+            if name in stored and changed.isdisjoint({f"{name}.class", f"{name}.state"}):
                 self._restore_optimizer(optimizer, checkpoint, name, is_regrouped)
-            elif name in stored and not is_regrouped:  # Another class starts afresh, on all that the old one trained.
+            elif name in stored and not is_regrouped:  # It starts afresh, on all that the old one trained.
                 add_later_groups(optimizer, checkpoint.load(name, "members"), self._parameter_names())
 
     def load_validated_weights(self, checkpoint: Bundle) -> None:

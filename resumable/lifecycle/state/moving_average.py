@@ -26,7 +26,6 @@ class MovingAverage:
         self._state = state
         self.decay = decay
         self._trained = {name: state.stepped()[name] for name, each in state.parameters().items() if each.requires_grad}
-        self._live: dict[str, torch.Tensor] = {}
         self.reset()
 
     def reset(self) -> None:
@@ -38,13 +37,14 @@ class MovingAverage:
         """Start the average of each weight that has none yet. That of a lazy layer has to wait for its shape."""
         for name, parameter in self._trained.items():
             if name not in self._means and not is_lazy(parameter):
-                live = self._live[name] = parameter.detach()
+                live = parameter.detach()
                 self._means[name] = live.to(torch.promote_types(live.dtype, torch.float32), copy=True)
 
+    @torch.no_grad()
     def update(self, updates: int) -> None:
         """Move the average towards the current weights, after so many earlier `updates`."""
         if self._means:
-            live = [self._live[name].to(mean.dtype) for name, mean in self._means.items()]
+            live = [self._trained[name].to(mean.dtype) for name, mean in self._means.items()]
             # The decay is lower at first, or the initial weights would linger.
             decay = min(self.decay, (1 + updates) / (10 + updates))
             torch._foreach_lerp_(list(self._means.values()), live, 1 - decay)
@@ -52,18 +52,18 @@ class MovingAverage:
     def put_in(self) -> None:
         """Overwrite the model's weights with the average."""
         for name, mean in self._means.items():
-            self._live[name].copy_(mean)
+            self._trained[name].detach().copy_(mean)
 
     @contextlib.contextmanager
     def swapped_in(self) -> Iterator[None]:
         """Give the model the averaged weights, and afterwards its trained ones again."""
-        trained = {name: live.clone() for name, live in self._live.items()}
+        trained = {name: self._trained[name].detach().clone() for name in self._means}
         try:
             self.put_in()
             yield
         finally:
             for name, value in trained.items():
-                self._live[name].copy_(value)
+                self._trained[name].detach().copy_(value)
 
     def weights(self, world: World) -> dict[str, Any]:
         """Return what this rank writes to a checkpoint."""

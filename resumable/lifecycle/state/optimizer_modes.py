@@ -14,12 +14,21 @@ def with_modes(optimizers: Iterable[Any]) -> list[Any]:
     return [each for each in optimizers if all(callable(getattr(each, name, None)) for name in ("train", "eval"))]
 
 
+def has_stepped(optimizer: Any) -> bool:
+    """Whether `optimizer` has any state. Until then both modes have the same weights, and some cannot switch."""
+    entries = getattr(optimizer, "state", {None: None}).values()
+    return any(not isinstance(entry, dict) or entry for entry in entries)
+
+
 @contextlib.contextmanager
 def in_evaluation_mode(optimizer: Any) -> Iterator[None]:
     """Switch `optimizer` to its evaluation mode, and afterwards leave no trace of that.
 
     Its own `train()` only computes the way back, which rounds. So the weights come back from a copy.
     """
+    if not has_stepped(optimizer):
+        yield
+        return
     parameters = [parameter for parameter in parameters_of(optimizer) if parameter.requires_grad]
     weights = [parameter.detach().clone() for parameter in parameters]
     versions = [parameter._version for parameter in parameters]

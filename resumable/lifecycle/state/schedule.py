@@ -3,6 +3,7 @@
 What is stored of them, and how that is restored, is in `schedule_state`.
 """
 
+import functools
 import inspect
 import operator
 from collections.abc import Callable, Set
@@ -68,10 +69,13 @@ class Schedule:
         return self._plateau is not None and self.pace != "user"
 
     @property
-    def _plateau(self) -> ReduceLROnPlateau | None:
-        """The scheduler if it is a ReduceLROnPlateau, or the one inside timm's."""
-        inner = getattr(self.scheduler, "lr_scheduler", None) if schedule_state.takes_counts(self.scheduler) else None
-        return next((each for each in (self.scheduler, inner) if isinstance(each, ReduceLROnPlateau)), None)
+    def _plateau(self) -> Any:
+        """The scheduler if it needs a score, as ReduceLROnPlateau does; or such a one inside timm's; or None."""
+        scheduler: Any = self.scheduler
+        if schedule_state.takes_counts(scheduler):
+            scheduler = getattr(scheduler, "lr_scheduler", None)
+        cls: type = type(scheduler)
+        return scheduler if _needs_score(cls) else None
 
     def declared_state(self) -> dict[str, Any]:
         """The scheduler's own state dict."""
@@ -112,12 +116,13 @@ class Schedule:
         Args:
             mode: The run's mode, "min" or "max".
         """
-        if not (self.follows_score and self._plateau):
+        if not self.follows_score:
             return
-        scheduler_mode = self._plateau.mode
+        scheduler_mode = getattr(self._plateau, "mode", mode)
         if scheduler_mode != mode:
             raise ResumableError(
-                f"The run's mode is {mode!r}, and ReduceLROnPlateau's is {scheduler_mode!r}. Give both the same mode=.",
+                f"The run's mode is {mode!r}, and {type(self._plateau).__name__}'s is {scheduler_mode!r}. "
+                "Give both the same mode=.",
                 kind="plateau_mode",
             )
 
@@ -259,7 +264,7 @@ class Schedule:
         """
         optimizer_changes = _options_of(self.name, changed)
         scheduler_changes = _options_of(self.scheduler_name, changed)
-        if self.scheduler and not self.follows_score:
+        if self.scheduler and not self.follows_score and not schedule_state.takes_counts(self.scheduler):
             has_same_pace = saved["scheduler"] and "schedule_by" not in scheduler_changes
             self._ticks = saved["ticks"] if has_same_pace else elapsed[self.pace]
 
@@ -291,6 +296,13 @@ class Schedule:
 def _requires_argument(function: Callable[..., Any], name: str) -> bool:
     parameter = inspect.signature(function).parameters.get(name)
     return parameter is not None and parameter.default is inspect.Parameter.empty
+
+
+@functools.lru_cache(64)
+def _needs_score(cls: Any) -> bool:
+    step = getattr(cls, "step", None)
+    asks_for_it = step is not None and any(_requires_argument(step, name) for name in ("metrics", "metric"))
+    return asks_for_it or issubclass(cls, ReduceLROnPlateau)
 
 
 def _options_of(owner: str, setting_names: Set[str]) -> set[str]:

@@ -75,6 +75,7 @@ class _Structure:
         self._code = code
         self._device = device
         self._first_renamings = self._renamings()
+        self._first_orders = self._orders()
         self._first_buffers = {name: weakref.ref(buffer) for name, buffer in self._buffers().items()}
 
     def changes(self) -> dict[str, Any]:
@@ -84,7 +85,8 @@ class _Structure:
         if replaced:
             changes["replaced_buffers"] = replaced
         renamings = self._renamings()
-        if renamings.keys() == self._first_renamings.keys() or self._state.shards:
+        orders = {path: order for path, order in self._orders().items() if order != self._first_orders.get(path, order)}
+        if (renamings.keys() == self._first_renamings.keys() and not orders) or self._state.shards:
             return changes
 
         packer = ChangePacker({}, self._code, next_hook())
@@ -94,7 +96,7 @@ class _Structure:
             if packed is not ABSENT:
                 added.append([*place, packed])
         removed = [list(place) for place in self._first_renamings if place not in renamings]
-        return changes | {"renamed": {"added": added, "removed": removed, "tables": packer.packed()}}
+        return changes | {"renamed": {"added": added, "removed": removed, "orders": orders, "tables": packer.packed()}}
 
     def repeat(self, changes: dict[str, Any]) -> None:
         layers = self._layers()
@@ -122,6 +124,14 @@ class _Structure:
             elif parametrizations is not ABSENT:
                 for each in parametrizations:
                     parametrize.register_parametrization(layers[path], name, each, unsafe=True)
+        for path, order in renamed["orders"].items():
+            if path in layers and layers[path]._parameters.keys() == set(order):
+                parameters = layers[path]._parameters
+                parameters.update({name: parameters.pop(name) for name in order})
+
+    def _orders(self) -> dict[str, list[str]]:
+        """The names of each layer's own parameters. One that was renamed and has its first name again comes last."""
+        return {path: list(layer._parameters) for path, layer in self._layers().items()}
 
     def _renamings(self) -> dict[Place, list[nn.Module] | None]:
         """The parametrizations of each tensor that has any, and None for each that is pruned."""

@@ -35,7 +35,7 @@ class TrackedState:
             return Found()  # A container or a generator is stored as it is.
         packer = self._baseline.packer(self._elsewhere(kept), is_whole=not is_declared)
         packer.findings.saved.clear()  # The user knows.
-        if is_declared:
+        if self._tracked.has_state_dict:
             packer.findings.unstorable.clear()  # Its state dict may stand for them.
         stored = {}
         if (
