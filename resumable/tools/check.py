@@ -26,10 +26,10 @@ _CAUSES_OF_NONDETERMINISM = {
 # The likely cause when only the resumed run differs.
 _CAUSES_OF_LOST_STATE = {
     Stage.START: "This state does not come back as it was saved. Check that load_state_dict undoes state_dict.",
-    Stage.BATCH: "The data set or its collation keeps state, such as a counter, a cache or a generator of its own. "
-    "Draw on the global generators instead.",
-    Stage.LOSS: f"The batches are the same, so the model or the loss keeps state, such as a plain attribute. {_TRACK}",
-    Stage.REST: f"The losses are the same, so the loop, optimizer or a metric keeps state, such as a counter. {_TRACK}",
+    Stage.BATCH: "The data set or its collation keeps state, such as a counter or a cache of augmented samples. "
+    "Let each sample depend on its index and the epoch alone.",
+    Stage.LOSS: f"The batches are the same, so the loss depends on state that the run cannot see. {_TRACK}",
+    Stage.REST: f"The losses are the same, so the loop or a metric keeps state, such as a counter. {_TRACK}",
 }
 
 

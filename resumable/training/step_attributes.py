@@ -58,7 +58,7 @@ class RankIndependentAttributes(StepAttributes):
             if is_counter(node.value):
                 raise ResumableError(
                     f"The elastic engine cannot make this independent of the ranks: {node.path} is an iterator, which "
-                    "cannot be taken back between micro-batches. Count in a number, or name it in Run(leave_out=[...]).",
+                    "cannot go back between micro-batches. Count in a number, or name it in Run(leave_out=[...]).",
                     kind="depends_on_ranks",
                 )
 
