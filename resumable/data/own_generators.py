@@ -71,11 +71,12 @@ class SampleGenerators:
     def __init__(self, dataset: Any, patterns: Sequence[str]) -> None:
         self._dataset = dataset
         self._patterns = patterns
+        self._is_wrapped = type(dataset) in (Subset, ConcatDataset)
         self._by_part: dict[int, OwnGenerators] = {}
 
     def of(self, index: Any) -> OwnGenerators:
         """Those for the sample `index`, or with None for any."""
-        part = _part_with(self._dataset, index)
+        part = _part_with(self._dataset, index) if self._is_wrapped else self._dataset
         if id(part) not in self._by_part:
             self._by_part[id(part)] = OwnGenerators([("data", part)], self._patterns)
         return self._by_part[id(part)]

@@ -6,6 +6,7 @@ Read the modules in this order:
     slots           an object's attributes, or a function's variables, by name
     walk            everything that can be reached from an object, each with a path
     copies          one thing as it was, to see what has changed
+    watch           noticing quickly that nothing has changed
     snapshot        undoing what a forward pass has changed
     known_code      whether any code reads a name, which tells state from a record of the last batch
     changes         what has changed, as plain data, and the way back

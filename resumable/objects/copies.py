@@ -1,7 +1,6 @@
 """One thing as it was at some moment: enough of it to see whether it has changed, and mostly to put it back."""
 
 import itertools
-import operator
 from collections import OrderedDict, deque
 from collections.abc import Container, Iterable
 from typing import Any, Protocol
@@ -16,6 +15,7 @@ from resumable.objects import generators
 from resumable.objects.kinds import Kind, package_of
 from resumable.objects.slots import ModuleAttributes
 from resumable.objects.walk import Node, Scope
+from resumable.objects.watch import are_identical
 from resumable.storage.bundle.content_hash import content_hashes
 from resumable.storage.bundle.state_tree import digest, is_storable
 
@@ -188,18 +188,13 @@ class ValuesHash:
 def shallow_copies(node: Node, scope: Scope) -> list[Copy]:
     """Copy all of `node` but the values of a tensor or an array. `scope` has the names that are left out."""
     copies: list[Copy] = []
-    if node.slots and node.slots.views():
+    if node.slots and node.slots.can_change:
         copies.append(SlotsCopy(node, scope))
     if node.kind is Kind.CONTAINER:
         copies.append(ItemsCopy(node))
     if node.kind is Kind.GENERATOR:
         copies.append(GeneratorCopy(node))
     return copies
-
-
-def are_identical(items: list[Any], others: list[Any]) -> bool:
-    """Whether `items` and `others` are the very same objects."""
-    return len(items) == len(others) and all(map(operator.is_, items, others))
 
 
 def flat_items(container: Any) -> list[Any]:

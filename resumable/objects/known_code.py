@@ -129,7 +129,8 @@ def _uses_in_one(code: types.CodeType, name: str) -> frozenset[Use]:
     instructions = list(dis.get_instructions(code))
     # Every instruction knows its span of the source. A load that begins where a store does is part of its target.
     stores = {_span(each) for each in instructions if each.opname.startswith("STORE_")} - {None}
-    loads = {_span(each) for each in instructions if each.opname.startswith(("LOAD_", "BINARY_"))}
+    reading = [each for each in instructions if each.opname.startswith(("LOAD_", "BINARY_"))]
+    loads = {_span(each) for each in reading if each.opname != "LOAD_CONST"}  # An implicit `return None` has any span.
     uses = set()
     just_assigned: set[str | None] = set()  # The owners whose `name` was assigned on the only way to here.
     for before, instruction, after in zip([None, *instructions], instructions, [*instructions[1:], None], strict=False):

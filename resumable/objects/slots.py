@@ -8,13 +8,14 @@ import contextlib
 import dis
 import functools
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 from torch import nn
 
 from resumable.objects.kinds import is_users
 from resumable.objects.known_code import Use, nested_code, uses_in
+from resumable.objects.watch import Watch
 
 # What torch keeps in every module and optimizer for itself, such as hooks.
 _TORCHS_OWN = frozenset(vars(nn.Module())) - {"training"} | {"_opt_called", "_zero_grad_profile_name"}
@@ -34,6 +35,7 @@ class Attributes:
     def __init__(self, owner: Any) -> None:
         self.owner = owner
         self._dict = getattr(owner, "__dict__", {})
+        self._apart_from: Container[str] = ()
         cls: type = type(owner)
         self._descriptors = _slot_descriptors(cls)
 
@@ -49,12 +51,24 @@ class Attributes:
         """All that a walk goes on to."""
         return self.entries()
 
-    def views(self) -> list[Iterable[Any]]:
-        """Live views, which give other objects once an entry has changed. They are far quicker than `entries`."""
-        return [self] if self._descriptors else [self._dict.values()]
+    @property
+    def can_change(self) -> bool:
+        """Whether the entries are worth looking at again."""
+        return True
+
+    def add_to(self, watch: Watch, apart_from: Container[str] = ()) -> None:
+        """Let a `watch` notice a new entry, and a change to any `apart_from` some names."""
+        self._apart_from = apart_from
+        if self._descriptors:
+            watch.add_items(self)
+            return
+        watch.add_entries(
+            self._dict, [name for name in self.entries() if name in self._dict and name not in apart_from]
+        )
+        watch.add_length(self._dict)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.entries().values())
+        return iter([value for name, value in self.entries().items() if name not in self._apart_from])
 
     def put(self, name: str, value: Any) -> None:
         """Set the entry `name` to `value`."""
@@ -96,10 +110,13 @@ class ModuleAttributes(Attributes):
             entries.pop("training", None)
         return entries
 
-    def views(self) -> list[Iterable[Any]]:
-        """Live views of the entries, and of the names of the module's own tensors."""
-        views = super().views() + [table.values() for table in self._tables]
-        return [*views, self.owner._parameters, self.owner._buffers]
+    def add_to(self, watch: Watch, apart_from: Container[str] = ()) -> None:
+        """Let a `watch` notice a new entry or tensor, and a change to any entry `apart_from` some names."""
+        super().add_to(watch, apart_from)
+        for table in self._tables:
+            watch.add_entries(table, [name for name in table if name not in apart_from])
+        for table in self.owner._modules, self.owner._parameters, self.owner._buffers:
+            watch.add_length(table)
 
     def put(self, name: str, value: Any) -> None:
         """Set the entry `name` to `value`, in the table where torch looks for it."""
@@ -139,9 +156,10 @@ class ClassAttributes(Attributes):
         bases = {base.__name__: base for base in self.owner.__bases__}
         return bases | {name: method for name, method in methods.items() if method} | self.entries()
 
-    def views(self) -> list[Iterable[Any]]:
-        """A live view, if the class has any data."""
-        return [self._dict.values()] if self.entries() else []
+    @property
+    def can_change(self) -> bool:
+        """Whether the class has any data."""
+        return bool(self.entries())
 
     def put(self, name: str, value: Any) -> None:
         """Set the entry `name` to `value`."""
@@ -184,14 +202,19 @@ class Variables(Attributes):
         own = {name: value for name, value in vars(function).items() if name != "__wrapped__"}
         return defaults | (function.__kwdefaults__ or {}) | own | self._read([*self._cells, *self._globals])
 
-    def views(self) -> list[Iterable[Any]]:
-        """A live view, if the function has any variables."""
-        return [self] if self._names else []
+    @property
+    def can_change(self) -> bool:
+        """Whether the function has any variables."""
+        return bool(self._names)
+
+    def add_to(self, watch: Watch, apart_from: Container[str] = ()) -> None:
+        """Let a `watch` notice a change to any variable `apart_from` some names."""
+        self._apart_from = apart_from
+        watch.add_items(self)
 
     def is_output(self, name: str) -> bool:
         """Whether the function only adds to the variable `name`, as to a list of losses, and never looks at it."""
-        uses = uses_in(self.owner.__code__, name.rpartition(".")[2])
-        return bool(uses) and Use.READ not in uses
+        return _is_output(self.owner.__code__, name.rpartition(".")[2])
 
     def put(self, name: str, value: Any) -> None:
         """Set the variable `name` to `value`."""
@@ -225,6 +248,12 @@ def function_in(member: Any) -> types.FunctionType | None:
     elif isinstance(member, property):
         member = member.fget
     return member if isinstance(member, types.FunctionType) else None
+
+
+@functools.lru_cache(4096)
+def _is_output(code: types.CodeType, name: str) -> bool:
+    uses = uses_in(code, name)
+    return bool(uses) and Use.READ not in uses
 
 
 def _is_class_data(name: str, value: Any) -> bool:

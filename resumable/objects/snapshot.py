@@ -1,12 +1,10 @@
 """Undoing what some code has done to attributes, containers, tensors and generators.
 
-`Snapshot.take` runs before every step. So it remembers which objects have never changed, and for all of those together
-only compares one list of pointers.
+`Snapshot.take` runs before every step. So it divides what it finds into a steady part, which it copies once and then
+only watches, and a restless part, which has changed before and is looked into anew each time.
 """
 
 import contextlib
-import dataclasses
-import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -14,22 +12,25 @@ from torch import nn
 
 from resumable.objects.copies import (
     Copy,
+    ItemsCopy,
     SlotsCopy,
     ValuesCopy,
-    are_identical,
     next_hook,
     shallow_copies,
     version_of,
 )
 from resumable.objects.generators import is_counter
 from resumable.objects.kinds import Kind, is_metric
-from resumable.objects.slots import Variables
-from resumable.objects.walk import Node, Scope, walk
+from resumable.objects.slots import Attributes, Variables
+from resumable.objects.walk import Node, Scope, path_to, walk
+from resumable.objects.watch import Watch, are_identical
 
 # Up to this size, values are copied each time. Beyond it, only a tensor is, and only after torch has counted a write.
 _SMALL_BYTES = 64 << 10
 # A larger tensor is probably data, of which a copy might not fit in memory.
 LARGEST_BYTES = 64 << 20
+
+_WITH_VALUES = (Kind.TENSOR, Kind.ARRAY, Kind.GENERATOR)
 
 Roots = list[tuple[str, Any]]
 
@@ -51,15 +52,17 @@ class Snapshot:
         self.nodes: list[Node] = []
         self._survey = survey
         self._is_thorough = is_thorough
-        self._restless: dict[int, Any] = {}  # What has changed before, by id. It is looked into anew each time.
-        self._views: list[Iterable[Any]] = []
-        self._viewed: list[Any] | None = None
+        self._watch = Watch()
+        self._watched: list[Copy] = []
+        # By a restless thing's id, the names in it that have changed. Each is kept, so that no other can take its id.
+        self._changed_names: dict[int, set[str]] = {}
+        self._kept: list[Any] = []
         self._large: dict[int, ValuesCopy] = {}
         self._spared: dict[int, set[str] | None] = {}
 
     def take(self) -> None:
         """Copy everything as it is now, in place of the last copy."""
-        if self._viewed is None or not are_identical(self._look(), self._viewed):
+        if self._watch.has_changed():
             self._plan()
         self._first_hook = next_hook()
         self._spared = {}
@@ -85,7 +88,7 @@ class Snapshot:
     def changed_copies(self) -> list[Copy]:
         """Those of `copies` whose things have changed since the last `take`."""
         candidates = self.copies
-        if are_identical(self._look(), self._viewed or []):
+        if not self._watch.has_changed():
             candidates = self.copies[len(self._steady_copies) :]
         changed: list[Copy] = []
         for copy in candidates:
@@ -118,34 +121,62 @@ class Snapshot:
             if id(copy.node.value) not in regrown:
                 self._spared[id(copy.node.value)] = set(copy.changed()) if isinstance(copy, SlotsCopy) else None
 
-    def _look(self) -> list[Any]:
-        return list(itertools.chain.from_iterable(self._views))
-
     def _plan(self) -> None:
-        """Divide all that there is into the steady part, which is copied here once, and the rest."""
-        for copy in self._steady_copies if self._viewed is not None else ():
-            if copy.differs():
-                self._restless[id(copy.node.value)] = copy.node.value
+        """Divide all that there is into the steady part and the restless one."""
+        self._note_changes()
         roots, self._scope = self._survey()
         everything = list(walk(roots, self._scope, skips_outputs=True))
-        restless = [node for node in everything if id(node.value) in self._restless or self._is_long(node)]
-        self._restless = {id(node.value): node.value for node in restless}
+        restless = [node for node in everything if id(node.value) in self._changed_names or self._is_long(node)]
+        self._changed_names = {id(node.value): self._changed_names.get(id(node.value), set()) for node in restless}
+        self._kept = [node.value for node in restless]
         self._restless_roots = [(node.path, node.value) for node in restless]
 
-        # Layers and code stay where they are, also below something that changes.
-        fixtures = [(node.path, node.value) for node in everything if _is_fixture(node)]
-        is_elsewhere = _Either(self._scope.elsewhere, self._restless)
-        steady_scope = dataclasses.replace(self._scope, elsewhere=is_elsewhere)
-        self._steady_ids: set[int] = set()
-        self._steady_nodes = list(walk(fixtures + roots, steady_scope, self._steady_ids, skips_outputs=True))
-        with_values = (Kind.TENSOR, Kind.ARRAY, Kind.GENERATOR)
-        self._with_values = [node for node in self._steady_nodes if node.kind in with_values]
-        holders = [node for node in self._steady_nodes if node.kind not in with_values]
-        self._steady_copies: list[Copy] = [copy for node in holders for copy in shallow_copies(node, self._scope)]
-        self._views = [view for node in holders for view in _views_of(node)]
-        self._viewed = self._look()
+        # What a restless object holds is steady too, as far as it has never been replaced.
+        holders = [node for node in restless if node.slots]
+        roots = roots + [root for node in holders for root in self._unreplaced_in(node)]
+        self._steady_ids = set(self._changed_names)
+        self._steady_nodes = list(walk(roots, self._scope, self._steady_ids, skips_outputs=True))
+        self._steady_ids -= self._changed_names.keys()
+
+        self._with_values = [node for node in self._steady_nodes if node.kind in _WITH_VALUES]
+        others = [node for node in self._steady_nodes if node.kind not in _WITH_VALUES]
+        self._steady_copies: list[Copy] = [copy for node in others for copy in shallow_copies(node, self._scope)]
+        holder_copies = [SlotsCopy(node, self._scope) for node in holders]
+        self._begin_watching([*self._steady_copies, *holder_copies])
         self.nodes = self._steady_nodes
         self.copies = self._steady_copies
+
+    def _note_changes(self) -> None:
+        for copy in self._watched:
+            if copy.differs():
+                names = self._changed_names.setdefault(id(copy.node.value), set())
+                names.update(copy.changed() if isinstance(copy, SlotsCopy) else ())
+
+    def _unreplaced_in(self, node: Node) -> Roots:
+        assert node.slots
+        passed_over = self._changed_names[id(node.value)] | _output_names(node.slots, node.slots.entries())
+        return [
+            (path_to(node.path, name), value)
+            for name, value in node.slots.followed().items()
+            if name not in passed_over
+        ]
+
+    def _begin_watching(self, copies: list[Copy]) -> None:
+        self._watched = copies
+        self._watch = Watch()
+        for copy in copies:
+            value = copy.node.value
+            if isinstance(copy, SlotsCopy):
+                left_out = {name for name in copy.entries if self._scope.leaves_out(f"{copy.node.path}.{name}")}
+                copy.slots.add_to(self._watch, apart_from=self._changed_names.get(id(value), set()) | left_out)
+            elif isinstance(value, dict):
+                self._watch.add_items(dict.keys(value))
+                self._watch.add_items(dict.values(value))
+            else:
+                self._watch.add_items(value)
+            if isinstance(copy, ItemsCopy):  # Or an item could move from one container to the next unseen.
+                self._watch.add_length(value)
+        self._watch.begin()
 
     def _copies_of(self, node: Node, earlier_large: dict[int, ValuesCopy]) -> list[Copy]:
         value = node.value
@@ -173,31 +204,13 @@ class Snapshot:
         return node.kind is Kind.CONTAINER and self._scope.is_long(node.value)
 
 
-class _Either:
-    """Contains what either of two containers does."""
-
-    def __init__(self, one: Any, other: Any) -> None:
-        self._both = (one, other)
-
-    def __contains__(self, item: object) -> bool:
-        return any(item in container for container in self._both)
-
-
-def _is_fixture(node: Node) -> bool:
-    return node.kind in (Kind.CLASS, Kind.FUNCTION) or isinstance(node.value, nn.Module)
-
-
 def _is_on_host(node: Node) -> bool:
     return node.kind is Kind.ARRAY or node.value.is_cpu
 
 
-def _views_of(node: Node) -> list[Iterable[Any]]:
-    views = node.slots.views() if node.slots else []
-    if node.kind is Kind.CONTAINER:
-        views += [dict.keys(node.value), dict.values(node.value)] if isinstance(node.value, dict) else [node.value]
-    return views
-
-
 def _outputs(copy: SlotsCopy) -> set[str]:
-    slots = copy.slots
-    return set(filter(slots.is_output, copy.changed())) if isinstance(slots, Variables) else set()
+    return _output_names(copy.slots, copy.changed()) if isinstance(copy.slots, Variables) else set()
+
+
+def _output_names(slots: Attributes, names: Iterable[str]) -> set[str]:
+    return set(filter(slots.is_output, names)) if isinstance(slots, Variables) else set()

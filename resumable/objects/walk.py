@@ -101,10 +101,15 @@ def walk(
         if node.slots:
             for key, item in node.slots.followed().items():
                 is_output = skips_outputs and isinstance(node.slots, Variables) and node.slots.is_output(key)
-                if not is_output and kind_of(item) is not Kind.ATOM:
-                    pending.append((path if key in _WRAPPERS else f"{path}.{key}", key, item))
+                if id(item) not in seen and not is_output and kind_of(item) is not Kind.ATOM:
+                    pending.append((path_to(path, key), key, item))
         if kind is Kind.OBJECT and id(type(value)) not in seen:
             pending.append((f"{path}.{type(value).__name__}", "", type(value)))
+
+
+def path_to(owner: str, name: str) -> str:
+    """The path of the attribute `name` of what has the path `owner`."""
+    return owner if name in _WRAPPERS else f"{owner}.{name}"
 
 
 def _kind_within(scope: Scope, value: Any) -> Kind:

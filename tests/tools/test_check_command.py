@@ -31,8 +31,8 @@ class Counter:
     def load_state_dict(self, state):
         self.count = state["count"]
 
-own, early = random.Random(0), build()
-with rs.Run(sys.argv[1], resume=True, device="cpu") as run:
+reads, early = iter(range(10**6)), build()
+with rs.Run(sys.argv[1], resume=True, device="cpu", leave_out="counter.*") as run:
     model, _ = run.prepare(build(), lambda model: torch.optim.Adam(model.parameters()))
     counter = run.track("counter", Counter())
     for step in run.steps(rs.Loader(Data(), batch_size=4), epochs=100):
@@ -82,8 +82,8 @@ def test_under_torchrun_from_a_users_test(engine):
     [
         exhaustive("prepare(build()", "prepare(early", 0, "model weight", False, "Build the model inside"),
         ("random.random())", "np.random.default_rng().random())", 1, "batch", False, "The data differs"),
-        ("random.random())", "own.random())", 2, "batch", True, "The data set or its collation keeps state"),
-        ('run.track("counter", Counter())', "Counter()", 4, "train/loss", True, "the model or the loss keeps state"),
+        ("random.random())", "next(reads))", 2, "batch", True, "The data set or its collation keeps state"),
+        ('run.track("counter", Counter())', "Counter()", 4, "train/loss", True, "the loss depends on state"),
         ('self.count = state["count"]', "pass", 1, "tracked.counter", True, "load_state_dict undoes state_dict"),
     ],
 )

@@ -4,6 +4,7 @@ Everything goes by the plain model's names, so a checkpoint does not depend on t
 A "scratch" buffer is one that was registered with `persistent=False`, and so is in no state dict.
 """
 
+import functools
 import warnings
 from typing import Any
 
@@ -29,6 +30,7 @@ _ASSUMED_BYTES_PER_VALUE = 4
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
+@functools.lru_cache(1 << 16)  # Each save asks for every name several times.
 def plain_name(name: str) -> str:
     """A name without what torch.compile and activation checkpointing add to it."""
     return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
