@@ -140,7 +140,7 @@ class Loader:
     @property
     def has_own_generators(self) -> bool:
         """Whether the data set or the collate function owns a random generator."""
-        return bool(OwnGenerators([("data", self.dataset), ("collate", self.collate)], self.patterns))
+        return bool(OwnGenerators([("data", self.dataset), ("collate", self.collate)], self.patterns, lent={}))
 
     def tell_epoch(self, epoch: int) -> None:
         """Call the data set's `set_epoch`, if it has one. A run does this before each epoch.

@@ -19,6 +19,16 @@ from resumable.samplers import derive_key
 _MOST_OBJECTS = 20_000
 _LONGEST_CONTAINER = 100
 
+# By their ids, the generators that have been seeded for one batch, each with the state that it had before.
+Lent = dict[int, tuple[Any, Any]]
+
+
+def give_back(lent: Lent) -> None:
+    """Give the `lent` generators their states again. The loss may draw from one too, and with workers sees no trace."""
+    for generator, state in lent.values():
+        generators.set_state(generator, state)
+    lent.clear()
+
 
 class OwnGenerators:
     """The generators that can be reached from some objects.
@@ -26,13 +36,15 @@ class OwnGenerators:
     Args:
         owners: The objects, each after its path, such as "data" in "data.transform.rng".
         patterns: The paths that the user has left out.
+        lent: Gets each generator that is seeded, for `give_back`.
         apart_from: Objects not to look into.
     """
 
     def __init__(
-        self, owners: Sequence[tuple[str, Any]], patterns: Sequence[str], apart_from: Sequence[Any] = ()
+        self, owners: Sequence[tuple[str, Any]], patterns: Sequence[str], lent: Lent, apart_from: Sequence[Any] = ()
     ) -> None:
         self._owners = owners
+        self._lent = lent
         self._scope = Scope(set(map(id, apart_from)), patterns=patterns, longest=_LONGEST_CONTAINER, enters_data=True)
         self._by_path: dict[str, Any] = {}
         self._has_been_used = False
@@ -44,6 +56,8 @@ class OwnGenerators:
     def seed(self, *position: int | str) -> None:
         """Key each generator by `position` and by its own path."""
         for path, generator in self._by_path.items():
+            if id(generator) not in self._lent:
+                self._lent[id(generator)] = (generator, generators.state_of(generator))
             generators.seed(generator, derive_key(*position, path))
 
     def must_repeat(self) -> bool:
@@ -66,9 +80,11 @@ class SampleGenerators:
     Args:
         dataset: The data set.
         patterns: The paths that the user has left out.
+        lent: Gets each generator that is seeded.
     """
 
-    def __init__(self, dataset: Any, patterns: Sequence[str]) -> None:
+    def __init__(self, dataset: Any, patterns: Sequence[str], lent: Lent) -> None:
+        self._lent = lent
         self._dataset = dataset
         self._patterns = patterns
         self._is_wrapped = type(dataset) in (Subset, ConcatDataset)
@@ -78,19 +94,19 @@ class SampleGenerators:
         """Those for the sample `index`, or with None for any."""
         part = _part_with(self._dataset, index) if self._is_wrapped else self._dataset
         if id(part) not in self._by_part:
-            self._by_part[id(part)] = OwnGenerators([("data", part)], self._patterns)
+            self._by_part[id(part)] = OwnGenerators([("data", part)], self._patterns, self._lent)
         return self._by_part[id(part)]
 
 
-def generators_of_stream(stream: Any, collate: Any, patterns: Sequence[str]) -> OwnGenerators:
-    """The generators of the transforms of a `stream`, and of `collate`, apart from the user's `patterns`.
+def generators_of_stream(stream: Any, collate: Any, patterns: Sequence[str], lent: Lent) -> OwnGenerators:
+    """The generators of a `stream`'s transforms and of `collate`. `patterns` and `lent` are as for `OwnGenerators`.
 
     The stream's own are left to its state dict. Ranks may count on drawing the same shuffle from them.
     """
     attributes = getattr(stream, "__dict__", {})
     transforms = [(f"data.{name}", value) for name, value in attributes.items() if callable(value)]
     others = [value for value in attributes.values() if not callable(value)]
-    return OwnGenerators([*transforms, ("collate", collate)], patterns, apart_from=[stream, *others])
+    return OwnGenerators([*transforms, ("collate", collate)], patterns, lent, apart_from=[stream, *others])
 
 
 def _part_with(dataset: Any, index: Any) -> Any:

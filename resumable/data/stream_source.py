@@ -12,7 +12,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from resumable.data.fingerprint import Fingerprint, fingerprint, same
 from resumable.data.loader import Loader
-from resumable.data.own_generators import generators_of_stream
+from resumable.data.own_generators import Lent, generators_of_stream, give_back
 from resumable.data.source import BatchSource, Position, StepBatches, data_settings
 from resumable.data.worker_start import first_worker_seed
 from resumable.data.workers import BatchRequest, one_thread
@@ -213,7 +213,8 @@ class _SizedBatches(IterableDataset[tuple[int, Any]]):
         worker = getattr(get_worker_info(), "id", 0)
         seed_all(device_for_loading(), *self._key, worker, "start")
         samples = iter(self.dataset)
-        own = generators_of_stream(self.dataset, self._collate, self._patterns)
+        lent: Lent = {}
+        own = generators_of_stream(self.dataset, self._collate, self._patterns, lent)
         while not self._has_ended:
             seed_all(device_for_loading(), *self._key, worker, self._count)
             own.seed(*self._key, worker, self._count)
@@ -222,5 +223,6 @@ class _SizedBatches(IterableDataset[tuple[int, Any]]):
                 self._count += 1
                 self._has_ended = len(batch) < self._size
                 collated = self._collate(batch) if batch else None
+            give_back(lent)
             if batch:
                 yield len(batch), collated

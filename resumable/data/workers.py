@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch.utils.data import Subset, TensorDataset, default_collate
 
-from resumable.data.own_generators import OwnGenerators, SampleGenerators
+from resumable.data.own_generators import Lent, OwnGenerators, SampleGenerators, give_back
 from resumable.distributed.seeding import device_for_loading, seed_all
 
 # Seeding costs more than reading a sample from one of these, which cannot draw a random number.
@@ -117,6 +117,7 @@ class Fetcher(torch.utils.data.Dataset[Any]):
         self.first_worker_seed = 0
         self.patterns: Sequence[str] = ()
         self._collate = collate
+        self._lent: Lent = {}
         self.forget_generators()
         # A Subset offers __getitems__ even where it only loops, and looping here gives each sample its own seed.
         self._subsets = []
@@ -133,7 +134,7 @@ class Fetcher(torch.utils.data.Dataset[Any]):
 
     def forget_generators(self) -> None:
         """Search for the generators again at the next read, as `set_epoch` or `worker_init_fn` may make new ones."""
-        self._sample_generators = SampleGenerators(self.dataset, self.patterns)
+        self._sample_generators = SampleGenerators(self.dataset, self.patterns, self._lent)
         self._collate_generators: OwnGenerators | None = None
 
     def __getitem__(self, request: BatchRequest) -> Any:
@@ -144,14 +145,20 @@ class Fetcher(torch.utils.data.Dataset[Any]):
             except (IndexError, RuntimeError, TypeError):
                 # Reading each sample works for any dtype and index, and names a bad sample.
                 self._tensors = None
-        with one_thread():
-            samples = self._read(request)
-            if isinstance(samples, Failure):
-                return samples
-            try:
-                return self._collated(samples, request)
-            except Exception as error:
-                return Failure.of(f"Collating {request.purpose} samples {request.samples}", error)
+        try:
+            with one_thread():
+                return self._read_and_collate(request)
+        finally:
+            give_back(self._lent)
+
+    def _read_and_collate(self, request: BatchRequest) -> Any:
+        samples = self._read(request)
+        if isinstance(samples, Failure):
+            return samples
+        try:
+            return self._collated(samples, request)
+        except Exception as error:
+            return Failure.of(f"Collating {request.purpose} samples {request.samples}", error)
 
     def _select_rows(self, samples: list[int]) -> Any:
         """Return what stacking the samples would give, in one call for each tensor."""
@@ -166,7 +173,7 @@ class Fetcher(torch.utils.data.Dataset[Any]):
         if self._collate is default_collate:
             return self._collate(samples)
         if self._collate_generators is None:
-            self._collate_generators = OwnGenerators([("collate", self._collate)], self.patterns)
+            self._collate_generators = OwnGenerators([("collate", self._collate)], self.patterns, self._lent)
         own = self._collate_generators
         position = (request.seed, *request.position("collate"))
         seed_all(device_for_loading(), *position)

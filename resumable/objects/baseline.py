@@ -5,19 +5,22 @@ two starts, such as a dropout rate, is not overwritten by the old one.
 """
 
 import dataclasses
+import math
 import types
 from collections.abc import Mapping
 from typing import Any
 
 from resumable.objects.changes import ChangeApplier, ChangePacker, values_of
-from resumable.objects.copies import ABSENT, Copy, SlotsCopy, ValuesHash, assign, next_hook, shallow_copies
+from resumable.objects.copies import ABSENT, LengthCopy, SlotsCopy, Trace, ValuesHash, assign, next_hook, shallow_copies
 from resumable.objects.kinds import Kind
-from resumable.objects.known_code import KnownCode
+from resumable.objects.known_code import KnownCode, Use
 from resumable.objects.packing import Unpackable
 from resumable.objects.walk import Node, Scope, walk
 
 # A model's constant tensor of up to this size is stored too, as the script may have drawn it at random.
 LARGEST_CONSTANT = 1 << 20
+# Beyond this many items or values, something that the code does not write to is taken for data.
+_LARGEST_SEARCHED = {Kind.CONTAINER: 20_000, Kind.TENSOR: 1 << 22, Kind.ARRAY: 1 << 22}
 
 
 class Baseline:
@@ -35,11 +38,15 @@ class Baseline:
         self._seen: set[int] = set()
         self._owned: set[int] = set()  # What the objects hold themselves, and not through their code.
         self._paths: set[str] = set()
-        self._copies: list[Copy] = []
+        self._aliased: set[int] = set()
+        self._traces: list[Trace] = []
         self._constants: list[ValuesHash] = []
         self._set_before_steps: dict[tuple[str, str], Any] = {}
+        self._late: Baseline | None = None  # Of the values of those.
 
-    def add(self, path: str, root: Any, scope: Scope, keeps_constants: bool = False) -> None:
+    def add(
+        self, path: str, root: Any, scope: Scope, keeps_constants: bool = False, may_hold_data: bool = False
+    ) -> None:
         """Take in another object.
 
         Args:
@@ -47,30 +54,45 @@ class Baseline:
             root: The object.
             scope: Where not to go from it.
             keeps_constants: Whether to store its small tensors and arrays also while they are unchanged.
+            may_hold_data: Whether to look only briefly at what is large, so that a save does not grow with the data.
         """
-        found = list(walk([(path, root)], scope, self._seen))
-        self._owned |= {id(node.value) for node in walk([(path, root)], dataclasses.replace(scope, follows_code=False))}
+        found = list(walk([(path, root)], scope, self._seen, met_again=self._aliased))
+        if found:
+            own = walk([(path, root)], dataclasses.replace(scope, follows_code=False))
+            self._owned |= {id(node.value) for node in own}
+            self.nodes += found
+            self.code.add(node.value if _is_code(node) else type(node.value) for node in found)
         for node in found:
             while node.path in self._paths:  # A wrapper shares its layer's path, and two keys may read the same.
                 node.path += "'"
             self._paths.add(node.path)
-            self._copies += shallow_copies(node, scope)
+            is_data = may_hold_data and self._is_data(node)
             if node.kind in (Kind.TENSOR, Kind.ARRAY):
-                self._copies.append(hashed := ValuesHash(node))
+                self._traces.append(hashed := ValuesHash(node, is_sampled=is_data))
                 if keeps_constants:
                     self._constants.append(hashed)
-        self.nodes += found
-        self.code.add(node.value if _is_code(node) else type(node.value) for node in found)
+            else:
+                self._traces += [LengthCopy(node)] if is_data else shallow_copies(node, scope)
 
-    def begin_steps(self) -> None:
-        """Note the attributes that the script has set since, as it may do so at every start, or only at the first."""
+    def begin_steps(self, scope: Scope) -> None:
+        """Note the attributes that the script has set since, as it may do so at every start, or only at the first.
+
+        Args:
+            scope: Where not to go from their values.
+        """
         self.first_hook = next_hook()
         self._set_before_steps = {
             (copy.node.path, name): value
-            for copy in self._copies
+            for copy in self._traces
             if isinstance(copy, SlotsCopy)
             for name, value in copy.changed().items()
         }
+        if self._set_before_steps:
+            self._late = Baseline()
+            self._late.code = self.code
+            self._late._seen = self._seen.copy()
+            for (path, name), value in self._set_before_steps.items():
+                self._late.add(f"{path}.{name}", value, scope, may_hold_data=True)
 
     def packer(self, elsewhere: Mapping[str, Any], is_whole: bool = False) -> ChangePacker:
         """Pack all that has changed.
@@ -80,8 +102,8 @@ class Baseline:
             is_whole: Whether to pack also what has not changed.
         """
         ids_elsewhere = set(map(id, elsewhere.values()))
-        packer = ChangePacker(self._known(elsewhere), self.code, self.first_hook)
-        for copy in self._copies:
+        packer = ChangePacker(self._known(elsewhere), self.code, self.first_hook, self._aliased)
+        for copy in self._traces:
             takes_all = is_whole and id(copy.node.value) in self._owned and not _is_code(copy.node)
             if id(copy.node.value) not in ids_elsewhere and (takes_all or copy.differs()):
                 packer.add(copy, takes_all)
@@ -90,6 +112,12 @@ class Baseline:
                 packer.changes[path].setdefault("before_steps", []).append(name)
                 packer.findings.saved.remove(f"{path}.{name}")
             packer.findings.unstorable.pop(f"{path}.{name}", None)
+        if self._late:
+            # A start that sets such an object again needs the changes in it, and any other start needs all of it.
+            late = self._late.packer(self._known(elsewhere))
+            packer.findings.saved += late.findings.saved
+            packer.findings.unstorable |= late.findings.unstorable
+            packer.late = late.packed() if late.changes else None
         return packer
 
     def constants(self, changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -127,6 +155,8 @@ class Baseline:
             changes[path] = change
         applier = ChangeApplier(packed, self._known(elsewhere), self.code, accelerator)
         applier.apply(changes, self.nodes)
+        if self._late and packed.get("late"):
+            self._late.restore(packed["late"], self._known(elsewhere), accelerator)
 
         slots = {node.path: node.slots for node in self.nodes if node.slots}
         for path, name in before_steps:
@@ -150,6 +180,12 @@ class Baseline:
                 assign(node.value, values)
                 restored.append(node.path)
         return restored, too_large
+
+    def _is_data(self, node: Node) -> bool:
+        if node.kind not in _LARGEST_SEARCHED or getattr(node.value, "is_sparse", False):
+            return False
+        size = len(node.value) if node.kind is Kind.CONTAINER else math.prod(node.value.shape)
+        return size > _LARGEST_SEARCHED[node.kind] and self.code.uses(node.name).isdisjoint({Use.FILL, Use.ACCUMULATE})
 
     def _known(self, elsewhere: Mapping[str, Any]) -> dict[str, Any]:
         return {node.path: node.value for node in self.nodes if node.kind is not Kind.TUPLE} | dict(elsewhere)

@@ -6,7 +6,7 @@ among the objects that this code could have made. No constructor runs, and a cla
 
 import enum
 import sys
-from collections import Counter, OrderedDict, defaultdict, deque
+from collections import Counter, OrderedDict, UserDict, UserList, defaultdict, deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,7 +16,9 @@ from torch import nn
 from resumable.objects.kinds import NAMESPACES, TORCH_OBJECTS, package_of
 
 _BASES = (OrderedDict, defaultdict, dict, deque, list, set, NAMESPACES[0], object)
-_ALWAYS_ALLOWED = {*_BASES, *NAMESPACES, Counter, tuple, frozenset, torch.Tensor, nn.Parameter} - {object}
+_ALWAYS_ALLOWED = {*_BASES, *NAMESPACES, Counter, UserDict, UserList, tuple, frozenset, torch.Tensor, nn.Parameter} - {
+    object
+}
 _ALLOWED_IN_TORCH = (*TORCH_OBJECTS, tuple, enum.Enum)
 
 

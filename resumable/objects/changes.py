@@ -4,12 +4,13 @@ Each change is a dict under the path of its thing:
 
     {"set": {name: value}, "deleted": [name]}     attributes or variables
     {"items": [value]}                            all that a container holds
+    {"unchanged": [key], "dropped": [key]}        beside a dict's items, so that the script's other entries stay
     {"values": tensor}                            a tensor or an array that was written in place
     {"state": state}                              a generator
 """
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,9 +18,9 @@ import torch
 
 from resumable.objects import generators
 from resumable.objects.blanks import Classes
-from resumable.objects.copies import ABSENT, Copy, ItemsCopy, SlotsCopy, assign, flat_items, has_new_hooks, refill
+from resumable.objects.copies import ABSENT, ItemsCopy, SlotsCopy, Trace, assign, flat_items, has_new_hooks, refill
 from resumable.objects.kinds import Kind, kind_of
-from resumable.objects.known_code import KnownCode
+from resumable.objects.known_code import KnownCode, Use
 from resumable.objects.packing import Gone, Packer, Unpackable, Unpacker
 from resumable.objects.walk import Node
 from resumable.storage.bundle.state_tree import is_storable
@@ -53,28 +54,36 @@ class ChangePacker:
         known: By their names, the things that the script builds at every start.
         code: That which may use the things.
         first_hook: From `next_hook`, before training could register any.
+        aliased: The ids of the things that have several names, so that one name does not tell whether they are read.
     """
 
-    def __init__(self, known: Mapping[str, Any], code: KnownCode, first_hook: int) -> None:
+    def __init__(
+        self, known: Mapping[str, Any], code: KnownCode, first_hook: int, aliased: Container[int] = ()
+    ) -> None:
         self.findings = Findings()
         self.changes: dict[str, dict[str, Any]] = {}
+        self.late: dict[str, Any] | None = None  # For `Baseline`: the same again, for objects that were added later.
         self._packer = Packer(known, Classes(code.packages))
         self._code = code
         self._first_hook = first_hook
+        self._aliased = aliased
         # Of the last `_attempt`.
         self._has_failed = False
         self._bytes_before = 0
 
-    def add(self, copy: Copy, is_whole: bool = False) -> None:
+    def add(self, copy: Trace, is_whole: bool = False) -> None:
         """Pack the present state of the thing in `copy`. Of attributes only the changed ones, unless it `is_whole`."""
         node = copy.node
         change: dict[str, Any] = {}
         if isinstance(copy, SlotsCopy):
             change = self._slot_changes(copy, is_whole)
-        elif isinstance(copy, ItemsCopy):
+        elif node.kind is Kind.CONTAINER:
             with self._attempt(node.path, node.name):
                 change = {"items": [self._packer.pack(item) for item in flat_items(node.value)]}
-                self._check_size(node.name)
+                if id(node.value) not in self._aliased:
+                    self._check_size(node.name)
+            if isinstance(copy, ItemsCopy) and isinstance(node.value, dict) and not is_whole:
+                change["unchanged"], change["dropped"] = copy.unchanged_and_deleted()
         elif node.kind is Kind.GENERATOR:
             with self._attempt(node.path, node.name):
                 change = {"state": generators.state_of(node.value)}
@@ -93,16 +102,22 @@ class ChangePacker:
             self.findings.unstorable[path] = _obstacle(error)
             return ABSENT
 
+    @property
+    def is_empty(self) -> bool:
+        """Whether nothing has changed."""
+        return not (self.changes or self.late)
+
     def packed(self) -> dict[str, Any]:
         """All that `ChangeApplier` needs."""
-        return {"changes": self.changes, **self._packer.tables()}
+        return {"changes": self.changes, "late": self.late, **self._packer.tables()}
 
     def _slot_changes(self, copy: SlotsCopy, is_whole: bool) -> dict[str, Any]:
         changed = copy.changed()
         entries = copy.slots.entries() | changed if is_whole else changed
         deleted = []
         packed = {}
-        made_by_script: set[str] = set()
+        tools: set[str] = set()
+        flags: set[str] = set()
         # The flags come last, when it is known what else had to be left out.
         for name in sorted(entries, key=lambda name: entries[name] is True):
             value = entries[name]
@@ -110,24 +125,39 @@ class ChangePacker:
             if value is ABSENT:
                 if kind_of(before) is not Kind.OPAQUE:  # Such as a hook's handle, which its owner will look for.
                     deleted.append(name)
-            elif not (value is True and self._marks_setup(copy.node, name, made_by_script)):
+            elif value is True and self._marks_setup(copy.node, name, tools):
+                flags.add(name)
+            else:
                 with self._attempt(f"{copy.node.path}.{name}", name, replaces_code=callable(before)):
                     candidate = self._packer.pack(value)
                     self._check_size(name)
                     packed[name] = candidate
-                if self._has_failed:
-                    made_by_script.add(name)
+                if self._has_failed and _is_tool(value):
+                    tools.add(name)
         self._has_failed = False
+        self._check_tools(copy.node, tools, saved=packed.keys(), flags=flags)
         in_order = {name: packed[name] for name in entries if name in packed}
         return {"set": in_order, "deleted": deleted} if packed or deleted else {}
 
-    def _marks_setup(self, node: Node, flag: str, made_by_script: set[str]) -> bool:
+    def _marks_setup(self, node: Node, flag: str, tools: set[str]) -> bool:
         """Whether a flag says that something was set up which no checkpoint holds, and so must be set up again."""
-        if made_by_script and not made_by_script.isdisjoint(self._code.names_beside(flag)):
+        if tools and not tools.isdisjoint(self._code.names_beside(flag)):
             return True
         if not has_new_hooks(node.value, self._first_hook):
             return False
         return any("hook" in name.lower() for name in (flag, *self._code.names_beside(flag)))
+
+    def _check_tools(self, node: Node, tools: set[str], saved: Set[str], flags: set[str]) -> None:
+        """A tool that is made when a counter is 0 would be missing at a resume, as the counter is restored."""
+        for name in sorted(tools):
+            uses = self._code.uses(name)
+            beside = self._code.names_beside(name)
+            is_made_again = Use.TEST in uses or not flags.isdisjoint(beside) or saved.isdisjoint(beside)
+            is_used = not uses <= {Use.ASSIGN, Use.ASSIGN_IF}
+            if is_used and Use.ASSIGN_IF in uses and not is_made_again:
+                self.findings.unstorable[f"{node.path}.{name}"] = (
+                    f"tool that a resume would not make again (make it under `if {name} is None`)"
+                )
 
     @contextlib.contextmanager
     def _attempt(self, path: str, name: str, replaces_code: bool = False) -> Iterator[None]:
@@ -197,7 +227,8 @@ class ChangeApplier:
                 if (value := self.unpack_value(f"{node.path}.{name}", packed)) is not ABSENT:
                     node.slots.put(name, value)
         if "items" in change:
-            refill(node.value, [self._unpacker.unpack(item) for item in change["items"]])
+            items = [self._unpacker.unpack(item) for item in change["items"]]
+            refill(node.value, _with_scripts_entries(node.value, items, change) if "unchanged" in change else items)
         if "state" in change:
             generators.set_state(node.value, change["state"])
         if "values" in change:
@@ -218,6 +249,15 @@ def values_of(node: Node) -> Any:
     return values
 
 
+def _with_scripts_entries(present: dict[Any, Any], items: list[Any], change: Mapping[str, Any]) -> list[Any]:
+    """A dict may hold options beside its counters. Those that training has not changed are as the script gives them."""
+    entries = dict(zip(items[::2], items[1::2], strict=True))
+    unchanged = set(change["unchanged"])
+    changed = (entries.keys() - unchanged) | set(change["dropped"])
+    entries |= {key: value for key, value in dict.items(present) if type(key) is str and key not in changed}
+    return flat_items(entries)
+
+
 def _fits(node: Node, change: Mapping[str, Any]) -> bool:
     if "values" in change:
         if isinstance(change["values"], torch.Tensor):
@@ -225,6 +265,8 @@ def _fits(node: Node, change: Mapping[str, Any]) -> bool:
         return node.kind is Kind.ARRAY and node.value.shape == change["values"].shape
     if "state" in change:
         return node.kind is Kind.GENERATOR
+    if "unchanged" in change:
+        return isinstance(node.value, dict)
     return node.kind is Kind.CONTAINER if "items" in change else node.slots is not None
 
 

@@ -1,6 +1,7 @@
 """One thing as it was at some moment: enough of it to see whether it has changed, and mostly to put it back."""
 
 import itertools
+import math
 from collections import OrderedDict, deque
 from collections.abc import Container, Iterable
 from typing import Any, Protocol
@@ -12,24 +13,29 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from resumable.objects import generators
-from resumable.objects.kinds import Kind, package_of
-from resumable.objects.slots import ModuleAttributes
+from resumable.objects.kinds import Kind
+from resumable.objects.slots import ModuleAttributes, is_scripts_hook
 from resumable.objects.walk import Node, Scope
 from resumable.objects.watch import are_identical
+from resumable.samplers import derive_key
 from resumable.storage.bundle.content_hash import content_hashes
 from resumable.storage.bundle.state_tree import digest, is_storable
 
 ABSENT: Any = object()
-_ENGINES_PACKAGES = ("torch", "deepspeed", "resumable")
+_SAMPLED_VALUES = 1 << 14
 
 
-class Copy(Protocol):
-    """What all copies have in common."""
+class Trace(Protocol):
+    """Enough of a thing to see whether it has changed."""
 
     node: Node
 
     def differs(self) -> bool:
         """Whether the thing has changed since."""
+
+
+class Copy(Trace, Protocol):
+    """Enough of a thing to put it back."""
 
     def put_back(self) -> None:
         """Make the thing as it was."""
@@ -109,6 +115,17 @@ class ItemsCopy:
         """Whether it has other items, or another order."""
         return not are_identical(flat_items(self.node.value), self._items)
 
+    def unchanged_and_deleted(self) -> tuple[list[Any], list[Any]]:
+        """Of a dict's keys that are strings, those that have their old values and those that are gone."""
+        present = self.node.value
+        if not isinstance(present, dict):
+            return [], []
+        before = {
+            key: value for key, value in zip(self._items[::2], self._items[1::2], strict=True) if type(key) is str
+        }
+        unchanged = [key for key, value in before.items() if dict.get(present, key, ABSENT) is value]
+        return unchanged, [key for key in before if key not in present]
+
     def put_back(self) -> None:
         """Give it its old items."""
         if self.differs():
@@ -134,6 +151,10 @@ class GeneratorCopy:
         """Give it its old state."""
         generators.set_state(self.node.value, self._state)
 
+    def branch(self, number: int) -> None:
+        """Give it a stream that depends on its old state and on a `number`."""
+        generators.seed(self.node.value, derive_key(digest(self._state), number))
+
 
 class ValuesCopy:
     """The values that a tensor or an array had.
@@ -146,6 +167,11 @@ class ValuesCopy:
         self.node = node
         self._version = version_of(node.value)
         self._values = node.value.detach().clone() if node.kind is Kind.TENSOR else node.value.copy()
+
+    def take_again(self) -> None:
+        """Copy a tensor's present values, into the same memory if they fit."""
+        assign(self._values, self.node.value.detach())
+        self._version = version_of(self.node.value)
 
     @property
     def is_written_to(self) -> bool:
@@ -169,20 +195,41 @@ class ValuesHash:
 
     Args:
         node: The tensor or the array.
+        is_sampled: Whether to hash only some of the values, as it is large and probably data.
+    """
+
+    def __init__(self, node: Node, is_sampled: bool = False) -> None:
+        self.node = node
+        self._is_sampled = is_sampled
+        self._version = version_of(node.value)
+        self.hash = self._present_hash()
+
+    def differs(self) -> bool:
+        """Whether it has other values."""
+        return version_of(self.node.value) != self._version or self._present_hash() != self.hash
+
+    def _present_hash(self) -> str:
+        values = self.node.value
+        if self._is_sampled:
+            stride = max(1, math.prod(values.shape) // _SAMPLED_VALUES) | 1  # Odd, or it might stay in one column.
+            values = values.flat[::stride] if self.node.kind is Kind.ARRAY else values.reshape(-1)[::stride]
+        return _hash(values)
+
+
+class LengthCopy:
+    """The length that a container had, which is very long and probably data.
+
+    Args:
+        node: The container.
     """
 
     def __init__(self, node: Node) -> None:
         self.node = node
-        self._version = version_of(node.value)
-        self.hash = _hash(node.value)
+        self._length = len(node.value)
 
     def differs(self) -> bool:
-        """Whether it has other values."""
-        return version_of(self.node.value) != self._version or _hash(self.node.value) != self.hash
-
-    def put_back(self) -> None:
-        """Refuse."""
-        raise TypeError("A hash cannot be put back.")
+        """Whether it has another length."""
+        return len(self.node.value) != self._length
 
 
 def shallow_copies(node: Node, scope: Scope) -> list[Copy]:
@@ -252,10 +299,7 @@ def has_new_hooks(owner: Any, first_hook: int) -> bool:
     tables: list[Any] = [parameter._backward_hooks or {} for parameter in owner.parameters()]
     for module in owner.modules():
         tables += [module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks]
-    hooks = [hook for table in tables for number, hook in table.items() if number >= first_hook]
-    # torch wraps some hooks in a class of its own.
-    functions = [getattr(hook, "func", getattr(hook, "hook", hook)) for hook in hooks]
-    return any(package_of(function) not in _ENGINES_PACKAGES for function in functions)
+    return any(is_scripts_hook(hook) for table in tables for number, hook in table.items() if number >= first_hook)
 
 
 def _base_of(container: Any) -> Any:

@@ -9,21 +9,22 @@ import socket
 import sys
 import threading
 import types
-from collections import deque
+from collections import UserDict, UserList, deque
 from collections.abc import Iterator
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
+from torch.quasirandom import SobolEngine
 
 from resumable.objects.generators import is_generator_class
 
 _ATOMS = (types.NoneType, bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
 NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
-TORCH_OBJECTS = (nn.Module, torch.optim.Optimizer, LRScheduler, torch.distributions.Distribution)
+TORCH_OBJECTS = (nn.Module, torch.optim.Optimizer, LRScheduler, torch.distributions.Distribution, SobolEngine)
 _RESOURCES = (
     io.IOBase,
     socket.socket,
@@ -32,7 +33,7 @@ _RESOURCES = (
     type(threading.Lock()),
     type(threading.RLock()),
 )
-_OWN_PACKAGES = {"resumable", "samplers"}
+_OUR_ROOT = Path(__file__).parents[2]
 # Their objects report on a run, or hold its data. What changes in them belongs to the process, and not to training.
 _SERVICE_PACKAGES = {
     *("aim", "clearml", "comet_ml", "mlflow", "neptune", "optuna", "tensorboard", "tensorboardX", "wandb"),
@@ -86,10 +87,10 @@ def _kind_of_class(cls: type) -> Kind:
         return Kind.TUPLE
     if issubclass(cls, enum.Enum | torch.jit.ScriptModule):
         return Kind.OPAQUE
-    if issubclass(cls, TORCH_OBJECTS) or cls in NAMESPACES:
+    if issubclass(cls, TORCH_OBJECTS) or cls in (*NAMESPACES, UserDict, UserList):
         return Kind.OBJECT
     package = package_of(cls)
-    if package in _SERVICE_PACKAGES or _is_ours(cls):
+    if _is_ours(cls) or (package in _SERVICE_PACKAGES and not is_users(cls)):
         return Kind.OPAQUE
     if issubclass(cls, dict | list | deque | set):
         return Kind.CONTAINER
@@ -142,8 +143,17 @@ def is_users(definition: Any) -> bool:
     return bool(file) and "site-packages" not in str(file) and "dist-packages" not in str(file)
 
 
+def is_library(cls: type) -> bool:
+    """Whether `cls` is from a library whose objects a walk looks into."""
+    return _kind_of_class(cls) is Kind.OBJECT and package_of(cls) != "torch"
+
+
 def _is_ours(definition: Any) -> bool:
-    return package_of(definition) in _OWN_PACKAGES
+    package = package_of(definition)
+    if package != "samplers":
+        return package == "resumable"
+    file = getattr(sys.modules.get(package), "__file__", None)  # Users have packages of that name too.
+    return file is None or Path(file).parent == _OUR_ROOT / package
 
 
 def _module_name(definition: Any) -> str:

@@ -17,6 +17,7 @@ from resumable.objects.kinds import is_users, package_of
 
 _NAMED = ("_ATTR", "_METHOD", "_DEREF", "_GLOBAL", "_NAME")
 _BY_STRING = {"getattr", "hasattr", "vars", "__dict__"}
+_DRAWING = {"next", "__next__", "send", "islice", "zip"}
 _FILLING_METHODS = {"append", "appendleft", "extend", "clear"}
 _ACCUMULATING_METHODS = {"add", "add_", "update"}
 
@@ -25,7 +26,9 @@ class Use(enum.Enum):
     """What code does with a name."""
 
     READ = enum.auto()  # y = x + 1
+    TEST = enum.auto()  # if x is None, which is a read too
     ASSIGN = enum.auto()  # x = y
+    ASSIGN_IF = enum.auto()  # if y: x = z, which is an assignment too
     FILL = enum.auto()  # x[key] = y, or x.append(y)
     ACCUMULATE = enum.auto()  # x += y, or x[key] += y
 
@@ -37,12 +40,14 @@ class KnownCode:
         self._definitions: dict[int, Any] = {}
         self._loose_code: list[types.CodeType] = []
         self._loose_namespaces: list[dict[str, Any]] = []
+        self._uses: dict[str, set[Use]] = {}
         self._functions: list[types.FunctionType] | None = None
 
     def add(self, definitions: Iterable[Any]) -> None:
         """Take in more `definitions`, which are classes and functions."""
         self._definitions |= {id(definition): definition for definition in definitions}
         self._functions = None
+        self._uses = {}
 
     def add_frame(self, frame: types.FrameType) -> None:
         """Take in the code of a running `frame`, such as the user's loop, and the user's functions that it names."""
@@ -53,13 +58,26 @@ class KnownCode:
 
     def is_only_written(self, name: str) -> bool:
         """Whether the code writes `name`, and nothing depends on what it held before."""
-        uses = {use for code in self._code() for use in uses_in(code, name)}
-        return bool(uses) and uses <= {Use.ASSIGN, Use.FILL}
+        uses = self.uses(name)
+        return bool(uses) and uses <= {Use.ASSIGN, Use.ASSIGN_IF, Use.FILL}
+
+    def uses(self, name: str) -> set[Use]:
+        """All that the code does with `name`."""
+        if name not in self._uses:
+            self._uses[name] = {use for code in self._code() for use in uses_in(code, name)}
+        return self._uses[name]
+
+    def draws_from(self, name: str) -> bool:
+        """Whether any code but a constructor may take the next item of the iterator `name`."""
+        drawing = (
+            code for code in self._code() if code.co_name != "__init__" and not _DRAWING.isdisjoint(code.co_names)
+        )
+        return any(Use.READ in uses_in(code, name) for code in drawing)
 
     def names_beside(self, name: str) -> set[str]:
         """All the names in the functions that assign `name`."""
         assigning = (code for code in self._code() if Use.ASSIGN in uses_in(code, name))
-        return {other for code in assigning for other in (*code.co_names, *code.co_freevars)}
+        return {other for code in assigning for other in (*code.co_names, *code.co_freevars) if other != name}
 
     def packages(self) -> set[str]:
         """The packages that the code is from, and those that its modules have imported."""
@@ -118,7 +136,7 @@ def uses_in(code: types.CodeType, name: str) -> set[Use]:
     uses: set[Use] = set()
     for each in nested_code(code):
         if name in each.co_consts and not _BY_STRING.isdisjoint(each.co_names):
-            uses.add(Use.READ)
+            uses |= {Use.READ, Use.TEST}
         if name in each.co_names or name in each.co_freevars or name in each.co_cellvars:
             uses |= _uses_in_one(each, name)
     return uses
@@ -127,35 +145,43 @@ def uses_in(code: types.CodeType, name: str) -> set[Use]:
 @functools.lru_cache(4096)
 def _uses_in_one(code: types.CodeType, name: str) -> frozenset[Use]:
     instructions = list(dis.get_instructions(code))
-    # Every instruction knows its span of the source. A load that begins where a store does is part of its target.
-    stores = {_span(each) for each in instructions if each.opname.startswith("STORE_")} - {None}
-    reading = [each for each in instructions if each.opname.startswith(("LOAD_", "BINARY_"))]
-    loads = {_span(each) for each in reading if each.opname != "LOAD_CONST"}  # An implicit `return None` has any span.
+    writes = _writes_by_start(instructions)
+    branches = [each for each in instructions if each.opname.startswith("POP_JUMP")]
     uses = set()
     just_assigned: set[str | None] = set()  # The owners whose `name` was assigned on the only way to here.
-    for before, instruction, after in zip([None, *instructions], instructions, [*instructions[1:], None], strict=False):
+    for place, instruction in enumerate(instructions):
         if instruction.is_jump_target:
             just_assigned.clear()
         if instruction.argval != name or not instruction.opname.endswith(_NAMED):
             continue
-        owner = before.argrepr if before and instruction.opname.endswith(("_ATTR", "_METHOD")) else None
-        span = _span(instruction)
-        targets = {store for store in stores if store and span and store[:2] == span[:2]}
+        owner = instructions[place - 1].argrepr if instruction.opname.endswith(("_ATTR", "_METHOD")) else None
         if not instruction.opname.startswith("LOAD_"):
             uses.add(Use.ASSIGN)
+            if any(branch.offset < instruction.offset < branch.argval for branch in branches):
+                uses.add(Use.ASSIGN_IF)
             just_assigned.add(owner)
-        elif owner in just_assigned and Use.ACCUMULATE not in uses:
-            continue
-        elif targets:
-            is_read_too = not loads.isdisjoint(targets)
-            uses.add(Use.ACCUMULATE if is_read_too else Use.FILL)
-        elif after and after.opname in ("LOAD_ATTR", "LOAD_METHOD") and after.argval in _FILLING_METHODS:
-            uses.add(Use.FILL)
-        elif after and after.opname in ("LOAD_ATTR", "LOAD_METHOD") and after.argval in _ACCUMULATING_METHODS:
-            uses.add(Use.ACCUMULATE)
-        else:
-            uses.add(Use.READ)
+        elif owner not in just_assigned or Use.ACCUMULATE in uses:
+            span = _span(instruction)
+            uses.add(writes.get(span[:2], Use.READ) if span else Use.READ)
+            following = instructions[place + 1].opname
+            if "JUMP_" in following or following == "TO_BOOL":
+                uses.add(Use.TEST)
     return frozenset(uses)
+
+
+def _writes_by_start(instructions: list[dis.Instruction]) -> dict[tuple[int | None, ...], Use]:
+    """By line and column, the expressions that are written to. A name that is loaded there only leads the way."""
+    reading = [each for each in instructions if each.opname.startswith(("LOAD_", "BINARY_"))]
+    read_spans = {_span(each) for each in reading if each.opname != "LOAD_CONST"}  # `return None` has any span.
+    writes = {}
+    for instruction in instructions:
+        span = _span(instruction)
+        method = instruction.argval if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD") else None
+        if span and instruction.opname.startswith("STORE_"):
+            writes[span[:2]] = Use.ACCUMULATE if span in read_spans else Use.FILL
+        elif span and (method in _FILLING_METHODS or method in _ACCUMULATING_METHODS):
+            writes[span[:2]] = Use.FILL if method in _FILLING_METHODS else Use.ACCUMULATE
+    return writes
 
 
 def _span(instruction: dis.Instruction) -> tuple[int | None, ...] | None:

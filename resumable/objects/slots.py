@@ -13,12 +13,16 @@ from typing import Any
 
 from torch import nn
 
-from resumable.objects.kinds import is_users
+from resumable.objects.kinds import is_users, package_of
 from resumable.objects.known_code import Use, nested_code, uses_in
 from resumable.objects.watch import Watch
 
 # What torch keeps in every module and optimizer for itself, such as hooks.
-_TORCHS_OWN = frozenset(vars(nn.Module())) - {"training"} | {"_opt_called", "_zero_grad_profile_name"}
+_TORCHS_OWN = frozenset(vars(nn.Module())) - {"training"} | {
+    "_opt_called",
+    "_zero_grad_profile_name",
+    "_dynamo_static_input_type",
+}
 # What ZeRO stage 3 counts in each module during a step.
 _DEEPSPEEDS_OWN = frozenset({"ds_grads_remaining", "applied_pre_backward_ref_cnt", "ds_grads_remaining_graph_task_id"})
 _LEFT_OUT = _TORCHS_OWN | _DEEPSPEEDS_OWN
@@ -110,6 +114,10 @@ class ModuleAttributes(Attributes):
             entries.pop("training", None)
         return entries
 
+    def followed(self) -> dict[str, Any]:
+        """The entries, and the script's hooks, which may be objects with state."""
+        return self.entries() | forward_hooks(self.owner)
+
     def add_to(self, watch: Watch, apart_from: Container[str] = ()) -> None:
         """Let a `watch` notice a new entry or tensor, and a change to any entry `apart_from` some names."""
         super().add_to(watch, apart_from)
@@ -140,7 +148,7 @@ class ModuleAttributes(Attributes):
 
 
 class ClassAttributes(Attributes):
-    """The data in one of the user's classes, such as a counter that its objects share. A walk also follows its methods.
+    """The data in a class, such as a counter that its objects share.
 
     Args:
         owner: The class.
@@ -151,8 +159,9 @@ class ClassAttributes(Attributes):
         return {name: value for name, value in self._dict.items() if _is_class_data(name, value)}
 
     def followed(self) -> dict[str, Any]:
-        """The entries, the methods and the base classes."""
-        methods = {name: function_in(value) for name, value in self._dict.items()}
+        """The entries and the base classes, and the methods of a class of the user's."""
+        members = self._dict.items() if is_users(self.owner) else ()
+        methods = {name: function_in(value) for name, value in members}
         bases = {base.__name__: base for base in self.owner.__bases__}
         return bases | {name: method for name, method in methods.items() if method} | self.entries()
 
@@ -172,7 +181,7 @@ class ClassAttributes(Attributes):
 
 
 class Variables(Attributes):
-    """The variables in a function's closure. For the user's functions, also the globals and the defaults that it uses.
+    """A function's closure and its own attributes. For the user's functions, also the globals that it uses.
 
     Args:
         owner: The function.
@@ -183,6 +192,7 @@ class Variables(Attributes):
         code = owner.__code__
         self._cells = dict(zip(code.co_freevars, owner.__closure__ or (), strict=True))
         self._globals = _globals_used_by(owner) if is_users(owner) else {}
+        self._globals |= {f"function.{name}": vars(owner) for name in vars(owner) if not name.startswith("__")}
         # A name that stands for code stays what it is, unless this function assigns it.
         present = self._read([*self._cells, *self._globals])
         self._names = [
@@ -196,11 +206,10 @@ class Variables(Attributes):
         return self._read(self._names)
 
     def followed(self) -> dict[str, Any]:
-        """The entries, the code that the function names, its defaults and its own attributes."""
+        """The entries, the code that the function names, and its defaults."""
         function = self.owner
         defaults = {f"default{number}": value for number, value in enumerate(function.__defaults__ or ())}
-        own = {name: value for name, value in vars(function).items() if name != "__wrapped__"}
-        return defaults | (function.__kwdefaults__ or {}) | own | self._read([*self._cells, *self._globals])
+        return defaults | (function.__kwdefaults__ or {}) | self._read([*self._cells, *self._globals])
 
     @property
     def can_change(self) -> bool:
@@ -239,6 +248,18 @@ class Variables(Attributes):
             except (KeyError, ValueError):  # It has no value yet.
                 continue
         return values
+
+
+def forward_hooks(module: nn.Module) -> dict[str, Any]:
+    """The forward hooks that the script has given to a `module`, as "hook0", "hook1" and so on."""
+    hooks = filter(is_scripts_hook, [*module._forward_pre_hooks.values(), *module._forward_hooks.values()])
+    return {f"hook{number}": hook for number, hook in enumerate(hooks)}
+
+
+def is_scripts_hook(hook: Any) -> bool:
+    """Whether a `hook` is neither torch's own nor an engine's."""
+    function = getattr(hook, "func", getattr(hook, "hook", hook))  # torch wraps some hooks in a class of its own.
+    return package_of(function) not in ("torch", "deepspeed", "resumable")
 
 
 def function_in(member: Any) -> types.FunctionType | None:

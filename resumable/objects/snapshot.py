@@ -12,6 +12,7 @@ from torch import nn
 
 from resumable.objects.copies import (
     Copy,
+    GeneratorCopy,
     ItemsCopy,
     SlotsCopy,
     ValuesCopy,
@@ -30,6 +31,8 @@ _SMALL_BYTES = 64 << 10
 # A larger tensor is probably data, of which a copy might not fit in memory.
 LARGEST_BYTES = 64 << 20
 
+# A container with more items, counting those inside them, would take too long to copy before every step.
+LONGEST_COPIED = 1000
 _WITH_VALUES = (Kind.TENSOR, Kind.ARRAY, Kind.GENERATOR)
 
 Roots = list[tuple[str, Any]]
@@ -76,14 +79,22 @@ class Snapshot:
         for node in self._with_values + found:
             self.copies += self._copies_of(node, earlier_large)
 
-    def put_back(self) -> None:
-        """Make everything as it was at the last `take`."""
+    def put_back(self, keeps_generators: bool = False) -> None:
+        """Make everything as it was at the last `take`, but for the generators if it `keeps_generators`."""
         for copy in self.copies:
+            if keeps_generators and isinstance(copy, GeneratorCopy):
+                continue
             spared = self._spared.get(id(copy.node.value), set())
             if isinstance(copy, SlotsCopy):
                 copy.put_back(_outputs(copy) | (spared or set()), self._first_hook)
             elif spared is not None and self._may_be_put_back(copy):
                 copy.put_back()
+
+    def branch_generators(self, number: int) -> None:
+        """Give each generator a stream of its own for this `number`, so that code which starts over draws anew."""
+        for copy in self.copies[len(self._steady_copies) :]:
+            if isinstance(copy, GeneratorCopy):
+                copy.branch(number)
 
     def changed_copies(self) -> list[Copy]:
         """Those of `copies` whose things have changed since the last `take`."""
@@ -118,8 +129,10 @@ class Snapshot:
         # A layer that has made itself a new buffer gets the old one back, and needs the attributes that go with that.
         regrown = {id(each) for each in modules if not are_identical(list(each._buffers.values()), buffers[id(each)])}
         for copy in later.changed_copies():
-            if id(copy.node.value) not in regrown:
-                self._spared[id(copy.node.value)] = set(copy.changed()) if isinstance(copy, SlotsCopy) else None
+            key = id(copy.node.value)
+            if key not in regrown:
+                earlier = self._spared.get(key) or set()
+                self._spared[key] = earlier | copy.changed().keys() if isinstance(copy, SlotsCopy) else None
 
     def _plan(self) -> None:
         """Divide all that there is into the steady part and the restless one."""
@@ -188,9 +201,10 @@ class Snapshot:
             return [ValuesCopy(node)]
         if version_of(value) is None or value.numel() * value.element_size() > LARGEST_BYTES:
             return []
-        copy = earlier_large.get(id(value))
-        self._large[id(value)] = ValuesCopy(node) if copy is None or copy.is_written_to else copy
-        return [self._large[id(value)]]
+        copy = self._large[id(value)] = earlier_large.get(id(value)) or ValuesCopy(node)
+        if copy.is_written_to:
+            copy.take_again()
+        return [copy]
 
     def _may_be_put_back(self, copy: Copy) -> bool:
         """A large tensor's copy lacks the writes that torch has not counted, so it is not used without need."""

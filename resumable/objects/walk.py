@@ -12,12 +12,14 @@ from torch import nn
 from torch.utils.data import Dataset
 
 from resumable.objects.generators import is_global
-from resumable.objects.kinds import Kind, is_metric, is_users, kind_of, package_of
+from resumable.objects.kinds import Kind, is_library, is_metric, is_users, kind_of, package_of
 from resumable.objects.slots import Attributes, ClassAttributes, ModuleAttributes, Variables
 
-# A longer container is probably data, such as a vocabulary.
-LONGEST_CONTAINER = 1000
-_WRAPPING_PACKAGES = ("torch", "resumable", "samplers")
+# A container with more items, counting those inside them, is probably data, such as a vocabulary.
+LONGEST_CONTAINER = 20_000
+# One with no more than this many of its own is probably a record, whose fields are judged one by one.
+_LONGEST_RECORD = 32
+_WRAPPING_PACKAGES = ("torch", "datasets", "resumable", "samplers")
 # What torch.compile and activation checkpointing put around a module. Paths are the same without them.
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 
@@ -30,7 +32,7 @@ class Scope:
         elsewhere: The ids of things that the run keeps in another way, or that are data.
         prepared: The ids of the modules whose parameters and buffers the run keeps.
         patterns: The paths that the user has left out, in which `*` stands for anything.
-        longest: The length beyond which a container's items are not looked into, or None for no limit.
+        longest: A container with more items than this, at any depth, is not looked into. None means no limit.
         enters_data: Whether to look into data sets.
         follows_code: Whether to look into functions and classes.
     """
@@ -48,7 +50,21 @@ class Scope:
 
     def is_long(self, container: Any) -> bool:
         """Whether `container` has too many items to look into."""
-        return self.longest is not None and len(container) > self.longest
+        if self.longest is None or len(container) <= _LONGEST_RECORD:
+            return False
+        count = 0
+        pending = [container]
+        while pending:
+            items = pending.pop()
+            count += len(items)
+            if count > self.longest:
+                return True
+            for item in dict.values(items) if isinstance(items, dict) else items:
+                if type(item) in (list, tuple, dict, set, deque):
+                    pending.append(item)
+                elif kind_of(item) is Kind.OBJECT and not isinstance(item, nn.Module):
+                    count += len(getattr(item, "__dict__", ()))
+        return count > self.longest
 
 
 @dataclass(slots=True)
@@ -71,7 +87,11 @@ class Node:
 
 
 def walk(
-    roots: Iterable[tuple[str, Any]], scope: Scope, seen: set[int] | None = None, skips_outputs: bool = False
+    roots: Iterable[tuple[str, Any]],
+    scope: Scope,
+    seen: set[int] | None = None,
+    skips_outputs: bool = False,
+    met_again: set[int] | None = None,
 ) -> Iterator[Node]:
     """Yield all but the atoms that can be reached from some objects, nearest first and each once.
 
@@ -80,11 +100,14 @@ def walk(
         scope: Where not to go.
         seen: The ids of things to pass over. Those that are found are added.
         skips_outputs: Whether to keep out of what only collects results: metrics, and lists that a function appends to.
+        met_again: Gets the ids of the things that have more than one name.
     """
     seen = set() if seen is None else seen
     pending = deque((path, path.rpartition(".")[2], value) for path, value in roots)
     while pending:
         path, name, value = pending.popleft()
+        if met_again is not None and id(value) in seen:
+            met_again.add(id(value))
         if id(value) in seen or id(value) in scope.elsewhere or (scope.patterns and scope.leaves_out(path)):
             continue
         kind = _kind_within(scope, value)
@@ -101,7 +124,7 @@ def walk(
         if node.slots:
             for key, item in node.slots.followed().items():
                 is_output = skips_outputs and isinstance(node.slots, Variables) and node.slots.is_output(key)
-                if id(item) not in seen and not is_output and kind_of(item) is not Kind.ATOM:
+                if not is_output and kind_of(item) is not Kind.ATOM:
                     pending.append((path_to(path, key), key, item))
         if kind is Kind.OBJECT and id(type(value)) not in seen:
             pending.append((f"{path}.{type(value).__name__}", "", type(value)))
@@ -132,7 +155,7 @@ def _slots_of(value: Any, kind: Kind, scope: Scope) -> Attributes | None:
         return Attributes(value)
     if kind is Kind.FUNCTION and scope.follows_code:
         return Variables(value)
-    if kind is Kind.CLASS and scope.follows_code and is_users(value):
+    if kind is Kind.CLASS and scope.follows_code and (is_users(value) or (scope.enters_data and is_library(value))):
         return ClassAttributes(value)
     return None
 

@@ -35,7 +35,8 @@ class StepAttributes:
     def roll_back(self) -> None:
         """Undo the passes since the step began, or since the last call."""
         if self._is_watching:
-            self._before_step.put_back()
+            # Like the data, generators move on. Otherwise the draw that has spoilt this step would spoil every other.
+            self._before_step.put_back(keeps_generators=True)
             self._is_watching = False
 
 
@@ -78,4 +79,6 @@ class RankIndependentAttributes(StepAttributes):
             if self._slot == 0:
                 self._after_first.take()
             self._before_pass.put_back()
+        if slot:
+            self._before_pass.branch_generators(slot)
         self._slot = slot

@@ -195,6 +195,8 @@ class StepRunner:
         for schedule in schedules:
             self._pending.pop(schedule, None)
             self._engine.clear(schedule.optimizer)
+            if schedule.clears_more:
+                schedule.optimizer.zero_grad()
         if self.skip:
             self._roll_back()
             return False

@@ -15,6 +15,7 @@ from resumable.distributed.seeding import preserved, seed_all
 from resumable.errors import ResumableError
 from resumable.lifecycle.state.buffers import BufferCopy
 from resumable.lifecycle.state.validation_data import ValidationData
+from resumable.objects.snapshot import Snapshot
 from resumable.training.interrupt_check import InterruptCheck
 from resumable.training.loss_output import normalize_loss, scalar
 from resumable.training.metrics import Tally
@@ -62,35 +63,37 @@ class Validator:
             no_trace.callback(attributes.put_back)  # Last, as a layer may need its attributes to leave evaluation mode.
             no_trace.enter_context(preserved(self._world.device))
             no_trace.enter_context(self._setup.engine.evaluating(self._validation.model))
-            self._undo_batch = self._make_undo() if self._setup.engine.is_rank_independent else lambda: None
             for name, loader in self._validation.sets.items():
-                scores |= self._score_set(name, loader)
+                scores |= self._score_set(name, loader, attributes)
             if after := self._validation.after:
                 self._seed("after validation")
                 with attributes.sparing():  # What this function sets, it means to keep.
                     self._world.together(lambda: after(dict(scores)))
         return scores
 
-    def _make_undo(self) -> Callable[[], None]:
-        """Which batches follow each other depends on the ranks. So each must start from the same attributes."""
+    def _make_fresh_start(self) -> Callable[[int], None]:
+        """Which batches follow each other depends on the ranks. So each, by its number, starts from the same state."""
         attributes = self._setup.found.forward.snapshot()
         buffers = BufferCopy(self._setup.engine.models.modules)
         attributes.take()
         buffers.take()
 
-        def undo() -> None:
+        def start_afresh(number: int) -> None:
             if attributes.changed_copies():
                 attributes.put_back()
                 buffers.put_back()
+            if number:
+                attributes.branch_generators(number)
 
-        return undo
+        return start_afresh
 
-    def _score_set(self, name: str, loader: Loader) -> dict[str, float]:
+    def _score_set(self, name: str, loader: Loader, attributes: Snapshot) -> dict[str, float]:
         world = self._world
         loader.patterns = self._setup.found.inventory.patterns
         mover = BatchMover(world.device, loader.keep_on_host, is_from_workers=loader.workers > 0)
         tally = Tally(world.readout)
         predictions = Predictions(world.readout)
+        start_afresh = self._make_fresh_start() if self._setup.engine.is_rank_independent else lambda number: None
         last_read = time.monotonic()
         requests = list(self._equal_requests(name, loader) if self._equal_shares else self._requests(name, loader))
         batches_on_every_rank = min(world.gather(len(requests)))
@@ -102,8 +105,8 @@ class Validator:
                     batch = next(batches)
                     if self._seen and number == 0 and world.rank == 0:
                         self._seen.see(name, loader, request, batch)
+                    start_afresh(request.step)
                     self._score_batch(request, mover.move(batch), tally, predictions)
-                    self._undo_batch()
                     if request is requests[-1] or time.monotonic() - last_read > _SECONDS_BETWEEN_READS:
                         tally.read()
                         predictions.read()
@@ -112,6 +115,7 @@ class Validator:
                     if world.size > 1 and (self._equal_shares or self._setup.engine.needs_lockstep):
                         raise  # The other ranks may be inside a collective of the forward pass.
                     self._interrupts.fail(error)
+        start_afresh(0)
         self._interrupts.after_set()
 
         scores = results(total(*world.gather(dict(tally.drain()))))
@@ -119,7 +123,8 @@ class Validator:
         if evaluate := self._validation.evaluate:
             shares = world.collect(predictions.by_sample)
             self._seed(name, "evaluate")
-            scores |= world.on_first(lambda: _evaluate(evaluate, name, shares))
+            with attributes.sparing():
+                scores |= world.on_first(lambda: _evaluate(evaluate, name, shares))
         return scores
 
     def _score_batch(self, request: BatchRequest, batch: Any, tally: Tally, predictions: Predictions) -> None:

@@ -2,6 +2,8 @@
 
 import functools
 import random
+import sys
+import types
 
 import numpy as np
 import pytest
@@ -13,7 +15,7 @@ from samplers import Mixture
 from tests.support import toy
 from tests.support.cases import slow
 from tests.support.ranks import on_ranks
-from tests.support.resuming import assert_exact, fitting
+from tests.support.resuming import assert_exact, fitting, square
 
 SIZE = 8
 GLOBAL = np.random.default_rng(0)
@@ -106,6 +108,26 @@ def test_they_resume_exactly_and_never_repeat(tmp_path, name):
     numbers = drawn(tmp_path / "one", loader_of(name))
     assert drawn(tmp_path / "workers", loader_of(name, num_workers=2)) == numbers
     assert len({*numbers, *drawn(tmp_path / "other", loader_of(name), seed=2)}) == 2 * 2 * 4 * SIZE
+
+
+def test_one_that_the_loss_shares_gives_the_same_bits_with_any_workers(tmp_path):
+    def train(workers):
+        data = Noisy()
+        noise = data.transforms["train"][0]
+        loader = rs.Loader(data, batch_size=2, num_workers=workers)
+        return fitting(
+            tmp_path / str(workers), train=loader, make_loss=lambda: lambda model, batch: square(model, batch * noise())
+        )
+
+    assert toy.same_bits(train(0), train(2))
+
+
+def test_a_users_module_may_have_a_librarys_name(tmp_path, monkeypatch):
+    module = types.ModuleType("datasets")
+    module.__file__ = str(tmp_path / "datasets.py")
+    monkeypatch.setitem(sys.modules, "datasets", module)
+    transform = type("Transform", (Noise,), {"__module__": "datasets"})()
+    assert rs.Loader(range(SIZE), batch_size=2, collate_fn=transform).has_own_generators
 
 
 def test_one_that_is_left_out_goes_its_own_way(tmp_path):

@@ -92,7 +92,29 @@ def counting_loss(model, batch):
     return square(model, batch) * CALLS
 
 
+def with_function_attribute():
+    def loss(model, batch):
+        loss.calls += 1
+        return square(model, batch) * loss.calls
+
+    loss.calls = 0
+    return loss
+
+
+def with_library_objects():
+    points = torch.quasirandom.SobolEngine(1)
+    table = collections.UserDict(calls=0)
+
+    def loss(model, batch):
+        table["calls"] += 1
+        return square(model, batch) * (points.draw().item() + table["calls"])
+
+    return loss
+
+
 LOSSES = {
+    "function attribute": with_function_attribute,
+    "library objects": with_library_objects,
     "closure": closure,
     "counters": with_counters,
     "object": LossObject,
@@ -256,6 +278,172 @@ class SetsItselfUp(nn.Module):
 
 def test_hooks_and_functions_that_a_first_call_makes_are_made_again(tmp_path):
     assert_exact(fitting, tmp_path, model=SetsItselfUp)
+
+
+def test_a_tool_that_only_a_counter_guards_is_refused_at_once(tmp_path):
+    def make_loss():
+        calls = 0
+        tool = None
+
+        def loss(model, batch):
+            nonlocal calls, tool
+            if calls == 0:
+                tool = functools.partial(square, model)
+            calls += 1
+            return tool(batch)
+
+        return loss
+
+    with raises(rs.UnstorableState, "loss.loss.tool", "is None"):
+        fitting(tmp_path, make_loss=make_loss)
+    assert rs.read(tmp_path).progress.step == 1
+
+
+class CountingHook:
+    def __init__(self):
+        self.calls = 0
+
+    def __call__(self, layer, inputs, output):
+        self.calls += 1
+        return output * self.calls
+
+
+class Remembering(nn.Linear):
+    """It only fills its store, which is too large to be saved just in case. The loss reads it under another name."""
+
+    def __init__(self, store):
+        super().__init__(4, 1)
+        self.store = store
+
+    def forward(self, batch):
+        self.store.append(batch.detach().repeat(1000, 1))
+        self.weight.anchor = getattr(self.weight, "anchor", 0) + self.weight.detach().sum()
+        return super().forward(batch) + self.weight.anchor
+
+
+def out_of_the_way(path, stops):
+    bank = collections.deque(maxlen=3)
+
+    def model():
+        layer = Remembering(bank)
+        layer.register_forward_hook(CountingHook())
+        return layer
+
+    fitting(path, stops, model=model, make_loss=lambda: lambda model, batch: square(model, batch) * sum(bank).mean())
+
+
+def test_state_in_a_hook_on_a_parameter_and_under_two_names(tmp_path):
+    assert_exact(out_of_the_way, tmp_path)
+
+
+def attaching_later(path, stops):
+    with toy.open_run(path) as run:
+        model, _ = run.prepare(small_model, lambda model: torch.optim.SGD(model.parameters(), 0.01))
+        model.register_forward_hook(CountingHook())
+        model.meter = meter = Meter()
+        if run.progress.step == 0:
+            model.first_only = Meter()
+        for step in run.steps(rs.Loader(rows(), batch_size=2)):
+            for batch in step:
+                step.backward(square(model, batch))
+            step.update()
+            meter.add(step.number)
+            model.first_only.add(1)
+            step.log("sum", sum(model.meter.values + model.first_only.values))
+            if stops:
+                run.preempt()
+
+
+def test_objects_that_are_attached_after_prepare_keep_their_state_and_identity(tmp_path):
+    assert assert_exact(attaching_later, tmp_path).latest("train/sum") == (6, 27)
+
+
+def test_an_option_beside_a_counter_comes_from_the_script(tmp_path):
+    def train(stops, **options):
+        state = {"calls": 0, **options}
+
+        def loss(model, batch):
+            state["calls"] += model.training
+            return square(model, batch) * state["factor"]
+
+        with toy.until_preempted():
+            fitting(tmp_path, stops, make_loss=lambda: loss)
+        return state
+
+    train(3, factor=1.0)
+    assert train(False, factor=5.0, added=True) == {"calls": 12, "factor": 5.0, "added": True}
+
+
+def drawing(path, draws, engine="ddp", is_bad=lambda draw: False):
+    generator = random.Random(0)
+
+    def loss(model, batch):
+        draw = generator.random()
+        draws.append(draw)
+        return square(model, batch) * (math.nan if is_bad(draw) else 1)
+
+    fitting(path, make_loss=lambda: loss, run={"engine": engine})
+
+
+def test_a_skipped_step_does_not_draw_the_same_again(tmp_path):
+    first = random.Random(0).random()
+    drawing(tmp_path, [], is_bad=lambda draw: draw == first)
+    assert rs.read(tmp_path).progress.skipped_steps == 1
+
+
+def test_on_the_elastic_engine_each_micro_batch_draws_other_numbers(tmp_path):
+    draws = []
+    drawing(tmp_path, draws, "elastic")
+    assert len(set(draws[:4])) == 4 and draws[4] != draws[5]
+
+
+def test_what_evaluate_sets_and_what_the_loss_only_files_away_is_kept(tmp_path):
+    class Trainer:
+        validations = 0
+
+        def loss(self, model, batch):
+            return rs.Output(square(model, batch) * (1 + self.validations), predictions=batch)
+
+        def evaluate(self, predictions):
+            self.validations += 1
+            return {}
+
+    def loss(model, batch):
+        history["train" if model.training else "valid"].append(0)
+        return trainer.loss(model, batch)
+
+    trainer = Trainer()
+    history = {"train": [], "valid": []}
+    fitting(tmp_path, make_loss=lambda: loss, evaluate=trainer.evaluate)
+    assert (trainer.validations, len(history["valid"])) == (3, 6)
+
+
+def test_an_iterator_that_nothing_draws_from_is_no_state(tmp_path):
+    def model():
+        layers = small_model()
+        layers.unused = layers.parameters()
+        return layers
+
+    assert_exact(fitting, tmp_path, model=model)
+
+
+def per_sample(path, stops):
+    """The data is passed over. The tables that the loss writes to are as large, and are not."""
+    records = [[[number] for number in range(200)] for _ in range(200)]
+    counts = dict.fromkeys(range(30_000), 0)
+    sums = np.zeros(5_000_000, dtype=np.int8)
+
+    def loss(model, batch):
+        if model.training:
+            counts[7] += 1
+            sums[12] += 1
+        return square(model, batch) * (counts[7] + int(sums[12]) + records[1][1][0])
+
+    fitting(path, stops, make_loss=lambda: loss, max_steps=4)
+
+
+def test_large_tables_that_the_loss_writes_to_are_saved(tmp_path):
+    assert_exact(per_sample, tmp_path)
 
 
 def calibrating(path, stops, rate=0.5):

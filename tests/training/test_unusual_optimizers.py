@@ -185,6 +185,20 @@ def test_what_an_optimizer_cannot_store_is_refused_after_one_step(tmp_path):
     assert rs.read(tmp_path).progress.step == 1
 
 
+def test_an_optimizers_own_zero_grad_is_called_after_each_update(tmp_path):
+    calls = []
+
+    class Clearing(torch.optim.SGD):
+        def zero_grad(self):
+            calls.append("zero_grad")
+
+        def step(self):
+            calls.append("step")
+
+    fitting(tmp_path, optimizer=lambda model: Clearing(model.parameters()), max_steps=2)
+    assert calls == ["zero_grad", "step", "zero_grad", "step", "zero_grad"]
+
+
 def schedule_free(model):
     return schedulefree.AdamWScheduleFree(model.parameters(), 0.05, foreach=False)
 

@@ -37,6 +37,7 @@ class Schedule:
         scheduler_name: Its name in settings, such as "scheduler" or "critic.scheduler".
         unbuilt: `make`, while it waits for the run's length.
         needs_closure: Whether the optimizer's `step` requires a closure, as that of LBFGS does.
+        clears_more: Whether it has a `zero_grad` of its own, which may reset more than the gradients.
     """
 
     def __init__(self, name: str, tag: str, optimizer: Optimizer, make: Callable[..., Any] | None, pace: Pace) -> None:
@@ -47,6 +48,7 @@ class Schedule:
         self.optimizer = optimizer
         self.pace: Pace = pace
         self.needs_closure = _requires_argument(type(optimizer).step, "closure")
+        self.clears_more = type(optimizer).zero_grad is not Optimizer.zero_grad
 
         self.scheduler: LRScheduler | None = None
         self.unbuilt: Callable[..., Any] | None = None

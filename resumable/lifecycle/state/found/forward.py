@@ -1,5 +1,6 @@
 """The state that forward passes keep outside the state dicts: in models' plain attributes, and in the loss."""
 
+import argparse
 import inspect
 import types
 from collections.abc import Mapping, Set
@@ -10,10 +11,12 @@ from torch import nn
 from resumable.distributed.process_group import World
 from resumable.lifecycle.state.found.inventory import Inventory, without
 from resumable.lifecycle.state.found.part import Found, lost_warnings, summary
+from resumable.lifecycle.state.model_state import plain_name
 from resumable.objects.baseline import Baseline
 from resumable.objects.changes import ChangeApplier, ChangePacker
 from resumable.objects.kinds import Kind
-from resumable.objects.snapshot import Roots, Snapshot
+from resumable.objects.slots import forward_hooks
+from resumable.objects.snapshot import LONGEST_COPIED, Roots, Snapshot
 from resumable.objects.walk import Scope
 
 
@@ -34,7 +37,15 @@ class ForwardState:
     def add_model(self, name: str, model: nn.Module) -> None:
         """Take in a prepared `model` under its `name`."""
         self._roots.append((name, model))
-        self.baseline.add(name, model, self._scope(), keeps_constants=True)
+        scope = self._scope()
+        self.baseline.add(name, model, scope, keeps_constants=True)
+        if self._inventory.models.states[name].shards:
+            return  # A sharded engine keeps attributes of its own on the parameters.
+        for key, parameter in model.named_parameters():
+            attributes = argparse.Namespace()
+            attributes.__dict__ = vars(parameter)
+            self._roots.append((f"{name}.{plain_name(key)}", attributes))
+            self.baseline.add(f"{name}.{plain_name(key)}", attributes, scope)
 
     def begin_steps(self, loss: Any, callbacks: Mapping[str, Any], loop: types.FrameType | None) -> None:
         """Take in the rest of the user's code.
@@ -46,15 +57,20 @@ class ForwardState:
         """
         if loss is not None:
             self._roots.append(("loss", loss))
-        for name, function in {"loss": loss, **callbacks}.items():
-            self.baseline.add(name, function, self._scope())
         if loop:
             self.baseline.code.add_frame(loop)
-        self.baseline.begin_steps()
+        scope = self._scope()
+        functions = {"loss": loss, **callbacks}
+        for name, state in self._inventory.models.states.items():
+            for path, layer in state.model.named_modules(prefix=name):
+                functions |= {f"{plain_name(path)}.{key}": hook for key, hook in forward_hooks(layer).items()}
+        for name, function in functions.items():
+            self.baseline.add(name, function, scope, may_hold_data=True)
+        self.baseline.begin_steps(scope)
 
     def snapshot(self) -> Snapshot:
         """Make a snapshot of the models and the loss, which is still to be taken."""
-        return Snapshot(lambda: (self._roots, self._scope()))
+        return Snapshot(lambda: (self._roots, self._scope(longest=LONGEST_COPIED)))
 
     def take_from_first(self, snapshot: Snapshot) -> None:
         """Make rank 0's changes since `snapshot` on every rank, in place of their own. Every rank calls it."""
@@ -85,10 +101,10 @@ class ForwardState:
         packer = self.baseline.packer(without(kept, own_modules))
         for node in self.baseline.nodes:
             is_used_up = inspect.isgenerator(node.value) and node.value.gi_frame is None
-            if node.kind is Kind.ITERATOR and not is_used_up and not self.baseline.code.is_only_written(node.name):
+            if node.kind is Kind.ITERATOR and not is_used_up and self.baseline.code.draws_from(node.name):
                 packer.findings.unstorable[node.path] = f"running iterator ({type(node.value).__name__})"
         constants = self.baseline.constants(packer.changes)
-        stored = packer.packed() | {"constants": constants} if packer.changes or constants else {}
+        stored = packer.packed() | {"constants": constants} if constants or not packer.is_empty else {}
         return Found(stored, packer.findings)
 
     def restore(self, stored: Mapping[str, Any], changed: Set[str]) -> list[str]:
@@ -108,7 +124,7 @@ class ForwardState:
             )
         return warnings
 
-    def _scope(self) -> Scope:
+    def _scope(self, **options: Any) -> Scope:
         inventory = self._inventory
         prepared = set(map(id, inventory.modules().values()))
-        return inventory.scope(inventory.all_but_modules(), prepared=prepared)
+        return inventory.scope(inventory.all_but_modules(), prepared=prepared, **options)

@@ -10,7 +10,9 @@ from resumable.lifecycle.state.model_state import plain_name
 from resumable.lifecycle.state.models import Models
 from resumable.lifecycle.state.optimizer_state import wrapped_optimizers
 from resumable.lifecycle.state.schedules import Schedules
-from resumable.objects.walk import LONGEST_CONTAINER, Scope
+from resumable.objects.walk import Scope
+
+_LONGEST_SETTING = 1000  # A data set's longer list or dict is its data.
 
 
 class Inventory:
@@ -36,9 +38,9 @@ class Inventory:
         """Note a `dataset` under a `name`, with the bulk of it that a loss may also refer to."""
         self._data[f"data {name}"] = dataset
         for attribute, value in getattr(dataset, "__dict__", {}).items():
-            parts = value if isinstance(value, tuple) and len(value) <= LONGEST_CONTAINER else [value]
+            parts = value if isinstance(value, tuple) and len(value) <= _LONGEST_SETTING else [value]
             for number, part in enumerate(parts):
-                is_long = isinstance(part, list | dict) and len(part) > LONGEST_CONTAINER
+                is_long = isinstance(part, list | dict) and len(part) > _LONGEST_SETTING
                 if is_long or isinstance(part, torch.Tensor | np.ndarray):
                     self._data[f"data {name}.{attribute}.{number}"] = part
 

@@ -46,7 +46,7 @@ class OptimizerState:
 
     def begin_steps(self) -> None:
         """Note what the script has set since it built the optimizer."""
-        self._baseline.begin_steps()
+        self._baseline.begin_steps(self._inventory.scope(self._inventory.everything(), longest=None))
 
     def find(self, kept: Mapping[str, Any]) -> Found:
         """What the optimizer's state dict does not cover. It may refer to what is `kept` in another way."""
@@ -56,7 +56,7 @@ class OptimizerState:
         for number, key, value in self._unusual_group_values():
             if (packed := self._pack(packer, f"param_groups.{number}.{key}", value)) is not ABSENT:
                 group_values.append([number, key, packed])
-        if not (packer.changes or entries or group_values):
+        if packer.is_empty and not (entries or group_values):
             return Found(findings=packer.findings)
         stored: dict[str, Any] = packer.packed() | {"entries": entries, "group_values": group_values}
         tensors = stored["blocks"] + [change["values"] for change in packer.changes.values() if "values" in change]
