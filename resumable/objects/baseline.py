@@ -7,7 +7,7 @@ two starts, such as a dropout rate, is not overwritten by the old one.
 import dataclasses
 import math
 import types
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from resumable.objects.changes import ChangeApplier, ChangePacker, values_of
@@ -26,16 +26,20 @@ _LARGEST_SEARCHED = {Kind.CONTAINER: 20_000, Kind.TENSOR: 1 << 22, Kind.ARRAY: 1
 class Baseline:
     """Some objects, and all that can be reached from them, as they were when they were added.
 
+    Args:
+        code: Some that is known already.
+        seen: The ids of things that another baseline has.
+
     Attributes:
         nodes: All that was found.
         code: That of their classes and functions.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, code: KnownCode | None = None, seen: Iterable[int] = ()) -> None:
         self.nodes: list[Node] = []
-        self.code = KnownCode()
+        self.code = code or KnownCode()
         self.first_hook = next_hook()
-        self._seen: set[int] = set()
+        self._seen = set(seen)
         self._owned: set[int] = set()  # What the objects hold themselves, and not through their code.
         self._paths: set[str] = set()
         self._aliased: set[int] = set()
@@ -88,9 +92,7 @@ class Baseline:
             for name, value in copy.changed().items()
         }
         if self._set_before_steps:
-            self._late = Baseline()
-            self._late.code = self.code
-            self._late._seen = self._seen.copy()
+            self._late = Baseline(self.code, self._seen)
             for (path, name), value in self._set_before_steps.items():
                 self._late.add(f"{path}.{name}", value, scope, may_hold_data=True)
 

@@ -23,8 +23,15 @@ _TORCHS_OWN = frozenset(vars(nn.Module())) - {"training"} | {
     "_zero_grad_profile_name",
     "_dynamo_static_input_type",
 }
-# What ZeRO stage 3 counts in each module during a step.
-_DEEPSPEEDS_OWN = frozenset({"ds_grads_remaining", "applied_pre_backward_ref_cnt", "ds_grads_remaining_graph_task_id"})
+# What ZeRO stage 3 keeps in each module, and changes during a pass.
+_DEEPSPEEDS_OWN = {
+    "_external_params",
+    "_original_parameters",
+    "applied_pre_backward_ref_cnt",
+    "pre_bwd_fn",
+    "post_bwd_fn",
+}
+_DEEPSPEEDS_OWN |= {"ds_grads_remaining", "ds_grads_remaining_graph_task_id", "ds_recompute_parameters"}
 _LEFT_OUT = _TORCHS_OWN | _DEEPSPEEDS_OWN
 _CODE = (types.ModuleType, type, types.FunctionType, types.BuiltinFunctionType)
 

@@ -197,7 +197,7 @@ def train_with_renamed_keys(path):
 @pytest.mark.device
 def test_a_rank_that_writes_no_weights_still_writes_its_averages(tmp_path):
     on_ranks(2, train_with_renamed_keys, tmp_path)
-    assert rs.read(tmp_path).state()["average"]["model"]["head.weight"].shape == (3, 7)
+    assert rs.read(tmp_path).state()["average"]["model"]["net.head.weight"].shape == (3, 7)
 
 
 def train_with_other_weights_on_each_rank(path):

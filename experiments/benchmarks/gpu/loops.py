@@ -64,7 +64,9 @@ def turn_order(names: Sequence[str], round_number: int) -> list[str]:
 
 def our_run(job: Job, device: torch.device, folder: Path, engine: str = "ddp") -> rs.Run:
     """Make a run for the `job`, with every default but the progress display."""
-    return rs.Run(folder, device=device, engine=engine, precision="bf16" if job.bf16 else "fp32", verbose=False)
+    precision = "bf16" if job.bf16 else "fp32"
+    instruments = ["loss.before_forward", "loss.places_by_step"]  # They measure the run, and are no part of it.
+    return rs.Run(folder, device=device, engine=engine, precision=precision, leave_out=instruments, verbose=False)
 
 
 def our_loader(job: Job) -> rs.Loader:
