@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 
 GROUPS = {
-    "steps": ["steps", "language", "launch"],
+    "steps": ["steps", "language", "finding", "launch"],
     "sampling": ["seek", "batches"],
     "saving": ["save", "stall", "load"],
     "features": ["features"],

@@ -1,6 +1,7 @@
 """The time that a trainer adds to a step, and to a launch."""
 
 import functools
+import itertools
 import os
 import shutil
 import statistics
@@ -17,7 +18,7 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset, TensorDataset
 
 from experiments.benchmarks.timing import apart, beyond, in_turns, show
-from experiments.benchmarks.trainers import RANKS, TRAINERS, Job, bare
+from experiments.benchmarks.trainers import RANKS, TRAINERS, Job, bare, resumable
 
 
 class Clocked(nn.Module):
@@ -115,6 +116,27 @@ def language(scratch: Path) -> None:
     floor = statistics.median(results["bare"])
     added = {name: 100 * seconds / floor for name, seconds in beyond(results, "bare").items()}
     show(f"Added to a bare step of {1e3 * floor:.1f} ms: the language model", added, "%")
+
+
+def finding_seconds(scratch: str) -> dict[str, list[float]]:
+    """The language model's layers are all watched, but not run, as their time would hide the difference."""
+    torch.set_num_threads(1)
+    folders = (Path(scratch, f"finding-{number}") for number in range(10**6))
+
+    def median_step(leave_out: str) -> float:
+        layers = nn.ModuleDict({"run": mlp(), "watched": language_job(Path(scratch)).model.requires_grad_(False)})
+        model = Clocked(layers, lambda layers, batch: squared_error(layers.get_submodule("run"), batch))
+        resumable(Job(model, noise(8 * 500), 8, next(folders), 500), leave_out)
+        return statistics.median(after - before for before, after in itertools.pairwise(model.marks))
+
+    patterns = {"finding state": "model.marks", "not finding it": "*"}
+    return in_turns({name: functools.partial(median_step, pattern) for name, pattern in patterns.items()}, 15)
+
+
+def finding(scratch: Path) -> None:
+    added = beyond(apart(finding_seconds, scratch)[0], "not finding it")
+    floor = statistics.median(apart(step_seconds, scratch, "language", [], 5)[0]["bare"])
+    show(f"Added to the language model's bare step of {1e3 * floor:.1f} ms", added, "µs")
 
 
 def launched(name: str, folder: str, resumes: bool) -> float:

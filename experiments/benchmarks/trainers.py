@@ -50,10 +50,11 @@ def bare(job: Job) -> None:
         optimizer.step()
 
 
-def resumable(job: Job) -> None:
+def resumable(job: Job, leave_out: str = "model.marks") -> None:
+    """By default it leaves out only the benchmark's own notes of the time."""
     import resumable as rs
 
-    with rs.Run(job.folder, resume=job.resumes, device="cpu", verbose=False) as run:
+    with rs.Run(job.folder, resume=job.resumes, device="cpu", leave_out=leave_out, verbose=False) as run:
         train = rs.Loader(job.data, batch_size=job.batch_size, collate_fn=job.collate)
         run.fit(job.model, nn.Module.__call__, optimizer=adamw, train=train, max_steps=job.steps, clip_norm=1.0)
 

@@ -47,7 +47,7 @@ class OwnGenerators:
         self._lent = lent
         self._scope = Scope(set(map(id, apart_from)), patterns=patterns, longest=_LONGEST_CONTAINER, enters_data=True)
         self._by_path: dict[str, Any] = {}
-        self._has_been_used = False
+        self.has_been_used = False
         self._search()
 
     def __bool__(self) -> bool:
@@ -62,9 +62,9 @@ class OwnGenerators:
 
     def must_repeat(self) -> bool:
         """Ask after each use of the owners. The first may make or seed a generator, and then does not count."""
-        if self._has_been_used:
+        if self.has_been_used:
             return False
-        self._has_been_used = True
+        self.has_been_used = True
         self._search()
         return bool(self)
 
@@ -89,6 +89,12 @@ class SampleGenerators:
         self._patterns = patterns
         self._is_wrapped = type(dataset) in (Subset, ConcatDataset)
         self._by_part: dict[int, OwnGenerators] = {}
+
+    @property
+    def may_exist(self) -> bool:
+        """False once a read has shown that the data set has none, so that its samples cost no extra time."""
+        own = self._by_part.get(id(self._dataset))  # A wrapper's parts are searched one by one.
+        return own is None or bool(own) or not own.has_been_used
 
     def of(self, index: Any) -> OwnGenerators:
         """Those for the sample `index`, or with None for any."""

@@ -188,29 +188,34 @@ class Fetcher(torch.utils.data.Dataset[Any]):
     def _read_each(self, request: BatchRequest) -> Any:
         samples = []
         device = device_for_loading()
+        has_own_generators = self._may_be_random and self._sample_generators.may_exist
         for place, index in enumerate(request.samples):
             try:
-                samples.append(self._read_one(request, place, device))
+                if has_own_generators:
+                    samples.append(self._read_with_own_generators(request, place, device))
+                    continue
+                if self._may_be_random:
+                    seed_all(device, request.seed, request.purpose, "sample", request.epoch, index)
+                samples.append(self._read_one(request, place))
             except Exception as error:
                 return Failure.of(f"Sample {index} of the {request.purpose} set", error)
         return samples
 
-    def _read_one(self, request: BatchRequest, place: int, device: torch.device) -> Any:
+    def _read_with_own_generators(self, request: BatchRequest, place: int, device: torch.device) -> Any:
         index = request.samples[place]
-        if not self._may_be_random:
-            return self.dataset[index]
         position = (request.seed, request.purpose, "sample", request.epoch, index)
-        seed_all(device, *position)
         own = self._sample_generators.of(index)
+        seed_all(device, *position)
         own.seed(*position)
+        sample = self._read_one(request, place)
+        return self._read_with_own_generators(request, place, device) if own.must_repeat() else sample
+
+    def _read_one(self, request: BatchRequest, place: int) -> Any:
         if request.records is not None:
             decode = self.dataset.decode or unchanged
-            sample = decode(request.records[place])
-        elif self._has_getitems:
-            sample = self.dataset.__getitems__([index])
-        else:
-            sample = self.dataset[index]
-        return self._read_one(request, place, device) if own.must_repeat() else sample
+            return decode(request.records[place])
+        index = request.samples[place]
+        return self.dataset.__getitems__([index]) if self._has_getitems else self.dataset[index]
 
     def _read_together(self, request: BatchRequest) -> Any:
         position = (request.seed, *request.position("samples"))

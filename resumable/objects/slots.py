@@ -31,7 +31,7 @@ _DEEPSPEEDS_OWN = {
     "pre_bwd_fn",
     "post_bwd_fn",
 }
-_DEEPSPEEDS_OWN |= {"ds_grads_remaining", "ds_grads_remaining_graph_task_id", "ds_recompute_parameters"}
+_DEEPSPEEDS_OWN |= {"ds_grads_remaining", "ds_recompute_parameters"}
 _LEFT_OUT = _TORCHS_OWN | _DEEPSPEEDS_OWN
 _CODE = (types.ModuleType, type, types.FunctionType, types.BuiltinFunctionType)
 
