@@ -11,7 +11,17 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from resumable.objects.changes import ChangeApplier, ChangePacker, values_of
-from resumable.objects.copies import ABSENT, LengthCopy, SlotsCopy, Trace, ValuesHash, assign, next_hook, shallow_copies
+from resumable.objects.copies import (
+    ABSENT,
+    ItemsCopy,
+    LengthCopy,
+    SlotsCopy,
+    Trace,
+    ValuesHash,
+    assign,
+    next_hook,
+    shallow_copies,
+)
 from resumable.objects.kinds import Kind
 from resumable.objects.known_code import KnownCode, Use
 from resumable.objects.packing import Unpackable
@@ -44,6 +54,7 @@ class Baseline:
         self._paths: set[str] = set()
         self._aliased: set[int] = set()
         self._traces: list[Trace] = []
+        self._always_changed: set[Trace] = set()
         self._constants: list[ValuesHash] = []
         self._set_before_steps: dict[tuple[str, str], Any] = {}
         self._late: Baseline | None = None  # Of the values of those.
@@ -91,6 +102,9 @@ class Baseline:
             if isinstance(copy, SlotsCopy)
             for name, value in copy.changed().items()
         }
+        for copy in self._traces:
+            if isinstance(copy, SlotsCopy | ItemsCopy) and copy.differs():
+                self._keep_as_changed(copy)
         if self._set_before_steps:
             self._late = Baseline(self.code, self._seen)
             for (path, name), value in self._set_before_steps.items():
@@ -107,7 +121,9 @@ class Baseline:
         packer = ChangePacker(self._known(elsewhere), self.code, self.first_hook, self._aliased)
         for copy in self._traces:
             takes_all = is_whole and id(copy.node.value) in self._owned and not _is_code(copy.node)
-            if id(copy.node.value) not in ids_elsewhere and (takes_all or copy.differs()):
+            if id(copy.node.value) not in ids_elsewhere and (
+                takes_all or copy in self._always_changed or copy.differs()
+            ):
                 packer.add(copy, takes_all)
         for path, name, value in self._unchanged_since_steps():
             if name in packer.changes.get(path, {}).get("set", ()) and value is not ABSENT:
@@ -157,6 +173,9 @@ class Baseline:
             changes[path] = change
         applier = ChangeApplier(packed, self._known(elsewhere), self.code, accelerator)
         applier.apply(changes, self.nodes)
+        for copy in self._traces:
+            if copy.node.path in changes:
+                self._keep_as_changed(copy, changes[copy.node.path])
         if self._late and packed.get("late"):
             self._late.restore(packed["late"], self._known(elsewhere), accelerator)
 
@@ -182,6 +201,27 @@ class Baseline:
                 assign(node.value, values)
                 restored.append(node.path)
         return restored, too_large
+
+    def _keep_as_changed(self, copy: Trace, restored: Mapping[str, Any] | None = None) -> None:
+        """Save what differs now, or was `restored`, in every later checkpoint too.
+
+        It may come to equal this baseline again, and yet differ from what the next start has when it is restored.
+        """
+        if isinstance(copy, SlotsCopy):
+            copy.always_changed.update(
+                [*restored.get("set", ()), *restored.get("deleted", ())] if restored else copy.changed()
+            )
+            return
+        if restored and restored.keys() <= {"set", "deleted", "before_steps"}:
+            return  # Only the attributes of this container have changed.
+        self._always_changed.add(copy)
+        if isinstance(copy, ItemsCopy) and isinstance(copy.node.value, dict):
+            unchanged, deleted = copy.unchanged_and_deleted()
+            if restored:
+                unchanged = restored.get("unchanged", ())
+                deleted = restored.get("dropped", ())
+            keys = {key for key in copy.node.value if type(key) is str}
+            copy.always_changed |= keys.difference(unchanged).union(deleted)
 
     def _is_data(self, node: Node) -> bool:
         if node.kind not in _LARGEST_SEARCHED or getattr(node.value, "is_sparse", False):

@@ -47,6 +47,9 @@ class SlotsCopy:
     Args:
         node: The object or the function.
         scope: Has the names that the user has left out.
+
+    Attributes:
+        always_changed: The names that count as changed also while they have their old values.
     """
 
     def __init__(self, node: Node, scope: Scope) -> None:
@@ -54,6 +57,7 @@ class SlotsCopy:
         self.node = node
         self.slots = node.slots
         self.entries = self.slots.entries()
+        self.always_changed: set[str] = set()
         self._scope = scope
         self._module = node.value if isinstance(self.slots, ModuleAttributes) and self.slots.is_prepared else None
         if self._module is not None:
@@ -64,10 +68,11 @@ class SlotsCopy:
         """The present value of each name that has another now. That is `ABSENT` for one that was deleted."""
         present = self.slots.entries()
         changed = {}
-        for name in self.entries | present:
+        for name in self.entries | present | dict.fromkeys(sorted(self.always_changed)):
             before = self.entries.get(name, ABSENT)
             value = present.get(name, ABSENT)
-            if value is before or self._scope.leaves_out(f"{self.node.path}.{name}"):
+            is_unchanged = value is before and name not in self.always_changed
+            if is_unchanged or self._scope.leaves_out(f"{self.node.path}.{name}"):
                 continue
             if self._module is None or not (_has_tensors(before) or _has_tensors(value)):
                 changed[name] = value
@@ -105,10 +110,14 @@ class ItemsCopy:
 
     Args:
         node: The container.
+
+    Attributes:
+        always_changed: A dict's keys that count as changed also while they have their old values.
     """
 
     def __init__(self, node: Node) -> None:
         self.node = node
+        self.always_changed: set[str] = set()
         self._items = flat_items(node.value)
 
     def differs(self) -> bool:
@@ -124,7 +133,8 @@ class ItemsCopy:
             key: value for key, value in zip(self._items[::2], self._items[1::2], strict=True) if type(key) is str
         }
         unchanged = [key for key, value in before.items() if dict.get(present, key, ABSENT) is value]
-        return unchanged, [key for key in before if key not in present]
+        deleted = [key for key in [*before, *sorted(self.always_changed)] if key not in present]
+        return [key for key in unchanged if key not in self.always_changed], deleted
 
     def put_back(self) -> None:
         """Give it its old items."""

@@ -6,6 +6,7 @@ import itertools
 import math
 import random
 import time
+import types
 
 import numpy as np
 import pytest
@@ -356,6 +357,50 @@ def attaching_later(path, stops):
 
 def test_objects_that_are_attached_after_prepare_keep_their_state_and_identity(tmp_path):
     assert assert_exact(attaching_later, tmp_path).latest("train/sum") == (6, 27)
+
+
+def going_back_to_the_defaults(path, stops):
+    model = small_model()
+    model.is_warming_up = False
+    model.options = {"is_noisy": False}
+    model.pending = []
+    with toy.open_run(path) as run:
+        run.prepare(model, lambda model: torch.optim.SGD(model.parameters(), 0.0))
+        model.is_warming_up = model.options["is_noisy"] = True
+        model.pending.append(1)
+        for step in run.steps(rs.Loader(rows(), batch_size=2)):
+            step.log("sum", model.is_warming_up + model.options["is_noisy"] + len(model.pending))
+            if step.number == 2:
+                model.is_warming_up = model.options["is_noisy"] = False
+                model.pending.clear()
+            if stops:
+                run.preempt()
+
+
+def test_a_value_that_training_sets_back_to_its_default_stays_there(tmp_path):
+    toy.with_stops(going_back_to_the_defaults, tmp_path, stops=True)
+    assert [value for _, value in rs.read(tmp_path).history("train/sum")] == [3, 3, 0, 0, 0, 0]
+
+
+def test_a_resume_with_the_same_objects_passes_their_state_on(tmp_path):
+    def new_state():
+        return types.SimpleNamespace(is_late=False, options={"is_late": False}, steps=[])
+
+    def train(state, stops):
+        def before(run):
+            if run.progress.step == 1 and not state.is_late:
+                state.is_late = state.options["is_late"] = True
+                state.steps.append(1)
+
+        def loss(model, batch):
+            return square(model, batch) * (1 + state.is_late + state.options["is_late"] + len(state.steps))
+
+        with toy.until_preempted():
+            fitting(tmp_path, stops, make_loss=lambda: loss, before=before)
+        return state
+
+    reused = train(train(new_state(), 2), 4)
+    assert train(new_state(), False) == reused != new_state()
 
 
 def test_an_option_beside_a_counter_comes_from_the_script(tmp_path):
