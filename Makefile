@@ -11,7 +11,9 @@ INSTALL := install --quiet --disable-pip-version-check --constraint constraints.
 demo: .venv/has-library
 	$(BIN)/python experiments/demo.py
 
+# Many tests launch scripts, which then need not compile the package each time.
 test: lint
+	$(BIN)/python -m compileall -q resumable samplers experiments
 	$(PYTEST) --numprocesses $(WORKERS)
 	$(PYTEST) --numprocesses $(WORKERS) --device sim
 

@@ -13,7 +13,7 @@ from torch.utils.data import ConcatDataset, IterableDataset, Subset, get_worker_
 import resumable as rs
 from samplers import Mixture
 from tests.support import toy
-from tests.support.cases import slow
+from tests.support.cases import exhaustive, slow
 from tests.support.ranks import on_ranks
 from tests.support.resuming import assert_exact, fitting, square
 
@@ -188,7 +188,7 @@ def worker_seeds(path, seed, context):
     return set(drawn(path, loader, seed=seed))
 
 
-@pytest.mark.parametrize(("ranks", "context"), [(1, "fork"), slow(2, "fork"), slow(1, "spawn")])
+@pytest.mark.parametrize(("ranks", "context"), [(1, "fork"), slow(2, "fork"), exhaustive(1, "spawn")])
 def test_a_worker_sees_the_users_data_set_and_a_seed_of_its_own(tmp_path, ranks, context):
     seeds = [each for seed in (1, 2) for each in on_ranks(ranks, worker_seeds, tmp_path / str(seed), seed, context)]
     assert len(set.union(*seeds)) == 2 * ranks * 2 * 2  # Runs, ranks, epochs and workers.

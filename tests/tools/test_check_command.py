@@ -82,9 +82,13 @@ def test_under_torchrun_from_a_users_test(engine):
     [
         exhaustive("prepare(build()", "prepare(early", 0, "model weight", False, "Build the model inside"),
         ("random.random())", "np.random.default_rng().random())", 1, "batch", False, "The data differs"),
-        ("random.random())", "float(next(reads)))", 2, "batch", True, "The data set or its collation keeps state"),
+        exhaustive(
+            "random.random())", "float(next(reads)))", 2, "batch", True, "The data set or its collation keeps state"
+        ),
         ('run.track("counter", Counter())', "Counter()", 4, "train/loss", True, "the loss depends on state"),
-        ('self.count = state["count"]', "pass", 1, "tracked.counter", True, "load_state_dict undoes state_dict"),
+        exhaustive(
+            'self.count = state["count"]', "pass", 1, "tracked.counter", True, "load_state_dict undoes state_dict"
+        ),
     ],
 )
 def test_a_flaw_is_found_and_explained(tmp_path, old, new, step, part, deterministic, cause):
