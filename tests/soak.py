@@ -73,7 +73,7 @@ def launch(path, precision, sampler, workers=0, fault=None, seed=0):
         arm(0.1)
 
     train = toy.loader(toy.Sequences(poisoned={4}), sampler, num_workers=workers)
-    run = {"precision": precision, "timeout": "20s"}
+    run = {"precision": precision, "timeout": "20s", "leave_out": "loss.before"}  # Faults belong to one launch.
     toy.train(path, run=run, train=train, micro_batches=3, epochs=EPOCHS, save_every=2, before=before)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
@@ -123,7 +123,7 @@ def soak(folder, faults, seed):
                 expected = result is None or getattr(result, "code", None) == 75
                 assert expected or (not harmless and (result == KILLED or isinstance(result, RuntimeError))), results
             if fault == "SIGTERM" and KILLED not in results:
-                assert all(result is None or result.code == 75 for result in results), results
+                assert all(result is None or getattr(result, "code", None) == 75 for result in results), results
         on_ranks(ranks, launch, path, *job)
         if (ranks, job) not in references:
             on_ranks(ranks, launch, folder / f"{number}.unbroken", *job)
