@@ -112,7 +112,6 @@ def explain_failure(
 
     if world.size > 1 or (outcome.status == "preempted" and not writes_ledger):
         with contextlib.suppress(Exception):  # The storage may be what failed, and that error is the one to see.
-            claim.require_intact()
             is_own_fault = is_device_error(error)
             if outcome.status == "failed" and not is_own_fault and (report := Ledger(claim.run).reported_ending(start)):
                 outcome = Outcome(report["status"], report["cause"])
@@ -123,6 +122,8 @@ def explain_failure(
                 else:  # The script may catch it, and must do so whichever rank was the first.
                     to_raise.add_note(f"Another rank had failed first: {outcome.cause}")
             else:
+                # Only before writing. A rank 0 that leaves before the first step takes the claim with it.
+                claim.require_intact()
                 if outcome.status == "failed":
                     outcome = Outcome("failed", f"rank {world.rank}: {outcome.cause}")
                 report_ending(claim.run, start, world.rank, *outcome)
