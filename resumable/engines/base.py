@@ -340,7 +340,7 @@ class Engine(StateProvider, ABC):
         try:
             for each in models:
                 each.eval()
-            with torch.no_grad(), self._with_averaged_weights():
+            with torch.no_grad(), self._with_weights_to_validate():
                 yield
         finally:
             buffers.put_back()
@@ -350,7 +350,7 @@ class Engine(StateProvider, ABC):
                 module.training = training
 
     @contextlib.contextmanager
-    def _with_averaged_weights(self) -> Iterator[None]:
+    def _with_weights_to_validate(self) -> Iterator[None]:
         optimizers = with_modes(self.models.optimizers.values())
         with contextlib.ExitStack() as swaps:
             if self.models.averages or optimizers:

@@ -4,22 +4,20 @@ from collections.abc import Callable
 
 from torch.optim import Optimizer
 
-from resumable.lifecycle.state.optimizer_state import parameters_of
+from resumable.lifecycle.state.optimizer_state import copy_weights, parameters_of
 from resumable.objects.snapshot import Snapshot
 from resumable.objects.walk import Scope
 
 
 def make_undo(optimizer: Optimizer) -> Callable[[], None]:
     """Copy the optimizer's weights and all that it holds, and return a function that puts them back."""
-    parameters = [parameter for parameter in parameters_of(optimizer) if parameter.requires_grad]
-    values = [parameter.detach().clone() for parameter in parameters]
+    put_back_weights = copy_weights(optimizer)
     scope = Scope(elsewhere=set(map(id, parameters_of(optimizer))), longest=None, follows_code=False)
     snapshot = Snapshot(lambda: ([("optimizer", optimizer)], scope), is_thorough=True)
     snapshot.take()
 
     def undo() -> None:
-        for parameter, value in zip(parameters, values, strict=True):
-            parameter.detach().copy_(value)
+        put_back_weights()
         snapshot.put_back()
 
     return undo

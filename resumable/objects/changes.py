@@ -22,6 +22,7 @@ from resumable.objects.copies import ABSENT, ItemsCopy, SlotsCopy, Trace, assign
 from resumable.objects.kinds import Kind, kind_of
 from resumable.objects.known_code import KnownCode, Use
 from resumable.objects.packing import Gone, Packer, Unpackable, Unpacker
+from resumable.objects.tensor_packing import plain_tensor
 from resumable.objects.walk import Node
 from resumable.storage.bundle.state_tree import is_storable
 
@@ -243,7 +244,7 @@ def values_of(node: Node) -> Any:
     """
     values = node.value
     if isinstance(values, torch.Tensor):
-        values = values.detach().as_subclass(torch.Tensor) if values.layout == torch.strided else values.detach()
+        values = plain_tensor(values)
     if not is_storable(values):
         raise Unpackable(node.value)
     return values

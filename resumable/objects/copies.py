@@ -15,6 +15,7 @@ from torch.utils.hooks import RemovableHandle
 from resumable.objects import generators
 from resumable.objects.kinds import Kind
 from resumable.objects.slots import ModuleAttributes, is_scripts_hook
+from resumable.objects.tensor_packing import plain_tensor
 from resumable.objects.walk import Node, Scope
 from resumable.objects.watch import are_identical
 from resumable.samplers import derive_key
@@ -327,7 +328,7 @@ def _has_tensors(value: Any) -> bool:
 
 
 def _plain(value: Any) -> Any:
-    plain = value.detach().as_subclass(torch.Tensor) if isinstance(value, torch.Tensor) else value
+    plain = plain_tensor(value) if isinstance(value, torch.Tensor) else value
     return plain if is_storable(plain) else None
 
 

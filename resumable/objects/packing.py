@@ -30,7 +30,7 @@ from resumable.objects.blanks import Classes, make_blank, name_of
 from resumable.objects.copies import flat_items, refill
 from resumable.objects.kinds import Kind, kind_of
 from resumable.objects.slots import Attributes, ModuleAttributes
-from resumable.objects.tensor_packing import pack_tensors, unpack_tensor
+from resumable.objects.tensor_packing import pack_tensors, plain_tensor, unpack_tensor
 from resumable.storage.bundle.state_tree import is_storable
 
 _BUILT_IN_TYPES = {cls.__name__: cls for cls in (int, float, bool, str, list, dict, set, tuple)}
@@ -163,7 +163,7 @@ class Packer:
         return description | {"attributes": self._attributes(value)}
 
     def _describe_tensor(self, tensor: torch.Tensor) -> dict[str, Any]:
-        plain = tensor.detach().as_subclass(torch.Tensor) if tensor.layout == torch.strided else tensor.detach()
+        plain = plain_tensor(tensor)
         if not is_storable(plain):
             raise Unpackable(tensor)
         self._tensors.append(plain)

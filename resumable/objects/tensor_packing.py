@@ -11,6 +11,11 @@ from typing import Any
 import torch
 
 
+def plain_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    """The memory of a `tensor`, without its subclass and outside autograd."""
+    return tensor.detach().as_subclass(torch.Tensor) if tensor.layout == torch.strided else tensor.detach()
+
+
 def pack_tensors(tensors: list[torch.Tensor], known: Mapping[str, Any]) -> tuple[list[Any], list[dict[str, Any]]]:
     """Divide tensors into the memory to store and the ways in which they view it.
 

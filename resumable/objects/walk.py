@@ -21,7 +21,7 @@ LONGEST_CONTAINER = 20_000
 _LONGEST_RECORD = 32
 _WRAPPING_PACKAGES = ("torch", "datasets", "resumable", "samplers")
 # What torch.compile and activation checkpointing put around a module. Paths are the same without them.
-_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
+WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
 @dataclass(frozen=True)
@@ -132,7 +132,7 @@ def walk(
 
 def path_to(owner: str, name: str) -> str:
     """The path of the attribute `name` of what has the path `owner`."""
-    return owner if name in _WRAPPERS else f"{owner}.{name}"
+    return owner if name in WRAPPER_NAMES else f"{owner}.{name}"
 
 
 def _kind_within(scope: Scope, value: Any) -> Kind:

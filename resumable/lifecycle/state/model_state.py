@@ -16,6 +16,7 @@ from resumable.distributed.process_group import World
 from resumable.lifecycle.state.lazy_layers import lazy_names
 from resumable.lifecycle.state.shares import choose_writers, count_writers, is_plain, own_share
 from resumable.objects.copies import assign
+from resumable.objects.walk import WRAPPER_NAMES
 from resumable.storage.bundle.content_hash import content_hashes
 from resumable.storage.bundle.pieces import Shard
 from resumable.storage.bundle.reader import Bundle
@@ -27,13 +28,12 @@ Slot = tuple[nn.Module, str]
 # Frozen weights that add up to this much are stored once, and not with each checkpoint.
 FROZEN_BYTES = 1 << 20
 _ASSUMED_BYTES_PER_VALUE = 4
-_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
 @functools.lru_cache(1 << 16)  # Each save asks for every name several times.
 def plain_name(name: str) -> str:
     """A name without what torch.compile and activation checkpointing add to it."""
-    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+    return ".".join(part for part in name.split(".") if part not in WRAPPER_NAMES)
 
 
 def buffers_in(slots: list[Slot]) -> list[torch.Tensor]:

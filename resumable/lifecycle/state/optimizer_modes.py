@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from resumable.lifecycle.state.optimizer_state import parameters_of
+from resumable.lifecycle.state.optimizer_state import copy_weights, parameters_of
 from resumable.objects.copies import shallow_copies
 from resumable.objects.walk import Scope, walk
 
@@ -30,7 +30,7 @@ def in_evaluation_mode(optimizer: Any) -> Iterator[None]:
         yield
         return
     parameters = [parameter for parameter in parameters_of(optimizer) if parameter.requires_grad]
-    weights = [parameter.detach().clone() for parameter in parameters]
+    put_back_weights = copy_weights(optimizer)
     versions = [parameter._version for parameter in parameters]
     scope = Scope(longest=None, follows_code=False)
     copies = [copy for node in walk([("optimizer", optimizer)], scope) for copy in shallow_copies(node, scope)]
@@ -44,5 +44,4 @@ def in_evaluation_mode(optimizer: Any) -> Iterator[None]:
             optimizer.train()
         for copy in copies:
             copy.put_back()
-        for parameter, values in zip(parameters, weights, strict=True):
-            parameter.detach().copy_(values)
+        put_back_weights()

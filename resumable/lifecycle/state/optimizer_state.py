@@ -6,7 +6,7 @@ lacks or cannot hold is in `found.optimizers`.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -26,6 +26,18 @@ def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
 def device_of(optimizer: Optimizer) -> torch.device | None:
     """Where the optimizer's first parameter is, or None if it has none."""
     return next((parameter.device for parameter in parameters_of(optimizer)), None)
+
+
+def copy_weights(optimizer: Optimizer) -> Callable[[], None]:
+    """Copy the weights that `optimizer` trains, and return a function that puts them back."""
+    parameters = [parameter for parameter in parameters_of(optimizer) if parameter.requires_grad]
+    copies = [parameter.detach().clone() for parameter in parameters]
+
+    def put_back() -> None:
+        for parameter, values in zip(parameters, copies, strict=True):
+            parameter.detach().copy_(values)
+
+    return put_back
 
 
 def wrapped_optimizers(optimizer: Any) -> list[Any]:
