@@ -1,6 +1,9 @@
 from . import bundle, optim, samplers, testing
 from .data.loader import Loader
+from .data.packing.packed import pack
+from .data.packing.rows import collate_rows
 from .data.shards.corpus import Shards
+from .data.shards.mixture import ShardMixture
 from .engines.options import DDP, FSDP, DeepSpeed, Elastic
 from .engines.precision import LossScale
 from .errors import (
@@ -49,6 +52,7 @@ __all__ = [
     "RunView",
     "SampleError",
     "SettingsChanged",
+    "ShardMixture",
     "Shards",
     "Step",
     "Sum",
@@ -59,9 +63,11 @@ __all__ = [
     "Weights",
     "argument_parser",
     "bundle",
+    "collate_rows",
     "diff",
     "fork",
     "optim",
+    "pack",
     "read",
     "replay",
     "samplers",

@@ -20,6 +20,8 @@ __all__ = [
     "derive_key",
     "epoch_receivers",
     "forward_epoch",
+    "permuted",
+    "quotas",
     "split",
     "whole_number",
 ]
@@ -29,6 +31,8 @@ if TYPE_CHECKING:
     from samplers.base import Batch, split, whole_number
     from samplers.epoch_forwarding import epoch_receivers, forward_epoch
     from samplers.keys import derive_key
+    from samplers.mixture import quotas
+    from samplers.permutation import permuted
 else:
 
     def _import_ours():
@@ -58,3 +62,5 @@ else:
     derive_key = _package.keys.derive_key
     epoch_receivers = _package.epoch_forwarding.epoch_receivers
     forward_epoch = _package.epoch_forwarding.forward_epoch
+    permuted = _package.permutation.permuted
+    quotas = _package.mixture.quotas

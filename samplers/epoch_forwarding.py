@@ -1,41 +1,38 @@
-"""Passing `set_epoch` on to the data sets that have it."""
+"""Passing `set_epoch` on to the data sets and samplers that have it."""
 
 from typing import Any
 
 
-def forward_epoch(dataset: Any, epoch: int, *, unwrap: bool) -> None:
-    """Call `set_epoch` on a data set, if it has that method.
+def forward_epoch(outer: Any, epoch: int) -> None:
+    """Call `set_epoch` on a data set or a sampler, or else on those that it wraps.
 
     Args:
-        dataset: Any data set.
+        outer: Any data set or sampler.
         epoch: The epoch, counted from 0.
-        unwrap: Whether to also reach the data sets inside a `Subset` or a `ConcatDataset`.
     """
-    for receiver in epoch_receivers(dataset, unwrap=unwrap):
+    for receiver in epoch_receivers(outer):
         receiver.set_epoch(epoch)
 
 
-def epoch_receivers(dataset: Any, *, unwrap: bool) -> list[Any]:
-    """Return the data sets whose `set_epoch` is called by `forward_epoch`.
+def epoch_receivers(outer: Any) -> list[Any]:
+    """Return the objects whose `set_epoch` is called by `forward_epoch`.
 
     Args:
-        dataset: Any data set.
-        unwrap: Whether to look inside a `Subset` or a `ConcatDataset`, which have no `set_epoch` themselves.
+        outer: Any data set or sampler. If it has a `set_epoch`, it is trusted to pass the call on itself.
     """
-    if hasattr(dataset, "set_epoch"):
-        return [dataset]
-    receivers = []
-    if unwrap:
-        for inner in _wrapped_by(dataset):
-            receivers += epoch_receivers(inner, unwrap=True)
-    return receivers
+    if hasattr(outer, "set_epoch"):
+        return [outer]
+    return [receiver for inner in _wrapped_by(outer) for receiver in epoch_receivers(inner)]
 
 
-def _wrapped_by(dataset: Any) -> list[Any]:
-    from torch.utils.data import ConcatDataset, Subset  # Here, as importing the samplers must not import torch.
+def _wrapped_by(outer: Any) -> list[Any]:
+    from torch.utils import data  # Here, as importing the samplers must not import torch.
 
-    if isinstance(dataset, ConcatDataset):
-        return dataset.datasets
-    if isinstance(dataset, Subset):
-        return [dataset.dataset]
-    return []
+    if isinstance(outer, data.ConcatDataset | data.ChainDataset | data.StackDataset):
+        return list(outer.datasets.values() if isinstance(outer.datasets, dict) else outer.datasets)
+    if isinstance(outer, data.Subset):
+        return [outer.dataset]
+    if isinstance(outer, data.DataLoader):
+        return [outer.dataset, outer.sampler if outer.batch_sampler is None else outer.batch_sampler]
+    # By its name, as batch samplers of any class keep it there.
+    return [outer.sampler] if hasattr(outer, "sampler") and hasattr(outer, "__iter__") else []

@@ -49,28 +49,16 @@ class Mixture:
         lengths: Sequence[Sequence[int]] | None = None,
         seed: int = 0,
     ) -> None:
-        if len(weights) != len(datasets) or not all(0 < weight < np.inf for weight in weights):
-            raise ValueError(
-                f"Mixture needs a finite weight above 0 for each of its {len(datasets)} data sets, but got {weights}."
-            )
         self.datasets = list(datasets)
         self.seed = seed
         self.epoch = 0
         self._draws_each_epoch = lengths is None
-
-        dataset_sizes = [len(dataset) for dataset in datasets]
-        size = whole_number("size", sum(dataset_sizes) if size is None else size, 1)
-        # Where each data set's part of an epoch ends, and how many samples that part has.
-        self._ends = np.rint(np.cumsum(weights) / sum(weights) * size).astype(np.int64)
-        self._quotas = np.diff(self._ends, prepend=0).tolist()
-        if 0 in self._quotas or 0 in dataset_sizes:
-            raise ValueError(
-                f"Every data set of a Mixture needs samples and a share of the epoch, but their sizes are "
-                f"{dataset_sizes} and their shares are {self._quotas}. Remove an empty one, or raise size= or a weight."
-            )
+        # How many samples each data set's part of an epoch has, and where it ends.
+        self._quotas = quotas([len(dataset) for dataset in datasets], weights, size)
+        self._ends = np.cumsum(self._quotas)
         if lengths is not None:
-            sources = map(self.source_of, range(size))
-            self.lengths = [lengths[number][index] for number, index in sources]
+            drawn = [np.asarray(each)[self._first_draw(number)] for number, each in enumerate(lengths)]
+            self.lengths = np.concatenate(drawn).tolist()
 
     def __len__(self) -> int:
         """Return the number of samples in one epoch."""
@@ -89,8 +77,7 @@ class Mixture:
         """
         self.epoch = epoch if self._draws_each_epoch else 0
         for dataset in self.datasets:
-            # Reaching inside a Subset or a ConcatDataset here would change the samples of runs that are under way.
-            forward_epoch(dataset, epoch, unwrap=False)
+            forward_epoch(dataset, epoch)
 
     def source_of(self, index: int) -> tuple[int, int]:
         """Tell where a sample of this epoch comes from.
@@ -112,6 +99,41 @@ class Mixture:
         if size <= _CACHE_UP_TO:
             return number, int(_whole_order(size, key)[place])
         return number, int(permuted(size, key, place, place + 1)[0])
+
+    def _first_draw(self, number: int) -> Indices:
+        """Return what `source_of` gives in epoch 0 for all of one data set's part."""
+        size = len(self.datasets[number])
+        quota = self._quotas[number]
+        laps = []
+        for lap, first in enumerate(range(0, quota, size)):
+            laps.append(permuted(size, derive_key(self.seed, "mixture", number, lap), 0, min(size, quota - first)))
+        return np.concatenate(laps)
+
+
+def quotas(sizes: Sequence[int], weights: Sequence[float], size: int | None) -> list[int]:
+    """Return how many samples each data set gives to one epoch of a mixture.
+
+    Args:
+        sizes: The data sets' sizes.
+        weights: Their shares.
+        size: The samples in one epoch, or None for as many as the data sets have together.
+
+    Raises:
+        ValueError: If a weight is not above 0, or a data set is empty or would get no sample.
+    """
+    if len(weights) != len(sizes) or not all(0 < weight < np.inf for weight in weights):
+        raise ValueError(
+            f"A mixture needs a finite weight above 0 for each of its {len(sizes)} data sets, but got {weights}."
+        )
+    size = whole_number("size", sum(sizes) if size is None else size, 1)
+    ends = np.rint(np.cumsum(weights) / sum(weights) * size).astype(np.int64)
+    shares = np.diff(ends, prepend=0).tolist()
+    if 0 in shares or 0 in sizes:
+        raise ValueError(
+            f"Every data set of a mixture needs samples and a share of the epoch, but their sizes are {sizes} and "
+            f"their shares are {shares}. Remove an empty one, or raise size= or a weight."
+        )
+    return shares
 
 
 @functools.lru_cache(256)

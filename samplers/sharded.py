@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike
 from .base import Batch, BatchSampler, whole_number
 from .dynamic import DistributedDynamicBatchSampler
 from .fixed import StatefulDistributedSampler
-from .keys import Indices, derive_key
+from .keys import derive_key
 from .permutation import permuted
 
 
@@ -33,6 +33,7 @@ class ShardSampler(BatchSampler):
         lengths: A function from a shard's number to the lengths of its samples. `max_tokens` needs it.
         window: How many shards are shuffled together.
         shuffle: Whether each epoch has a new random order.
+        drop_last: Whether to leave out each window's last batch if it has fewer than `batch_size` samples.
         seed: The seed of the order. By default it is the run's seed, or 0 outside a run. Only a seed that is given here
             changes which shards share a window.
 
@@ -58,6 +59,7 @@ class ShardSampler(BatchSampler):
         window: int = 4,
         shuffle: bool = True,
         seed: int | None = None,
+        drop_last: bool = False,
     ) -> None:
         if max_tokens and not lengths:
             raise ValueError(
@@ -74,14 +76,15 @@ class ShardSampler(BatchSampler):
         super().__init__(int(self.offsets[-1]), shuffle, seed, num_replicas=1, rank=0)
         self.batch_size = batch_size
         self.max_tokens = max_tokens
+        self.drop_last = bool(drop_last)
         self._lengths = lengths
         self.window = whole_number("window", window, 1)
 
-        self._windows = self._group_into_windows()
+        self.windows = self._group_into_windows()  # The shards of each.
         self.window_of: dict[int, int] = {}  # By shard.
         self._batch_counts = []  # By window.
         checksum = xxhash.xxh3_64(self.offsets.data)
-        for number, shards in enumerate(self._windows):
+        for number, shards in enumerate(self.windows):
             self.window_of.update(dict.fromkeys(shards, number))
             sampler = self._window_sampler(number)
             self._batch_counts.append(sampler.step_count(1))
@@ -100,17 +103,19 @@ class ShardSampler(BatchSampler):
 
     def with_limits(self, limits: Mapping[str, Any]) -> Self:
         """Return a sampler over the same shards, with the `batch_size`, `max_tokens` and `window` in `limits`."""
-        return type(self)(self.counts, lengths=self._lengths, shuffle=self.shuffle, seed=self.seed, **limits)
+        order = {"shuffle": self.shuffle, "seed": self.seed, "drop_last": self.drop_last}
+        return type(self)(self.counts, lengths=self._lengths, **{**order, **limits})
 
     def in_order(self) -> Self:
         """Return a sampler that gives every sample, unshuffled."""
-        if not self.shuffle:
+        if not (self.shuffle or self.drop_last):
             return self
         return type(self)(self.counts, lengths=self._lengths, shuffle=False, **self.limits)
 
     def settings(self) -> dict[str, Any]:
         """Return all that the order depends on, with a hash of the shards' sizes and the samples' lengths."""
-        return {**super().settings(), "lengths": self._fingerprint}
+        settings = {**super().settings(), "lengths": self._fingerprint}
+        return {**settings, "drop_last": True} if self.drop_last else settings
 
     def shard_of(self, index: int) -> tuple[int, int]:
         """Return the number of a sample's shard, and the sample's place in it.
@@ -152,28 +157,42 @@ class ShardSampler(BatchSampler):
             width: The number of streams, which is the number of batches in one step.
             start: How many steps to skip.
         """
-        window_order = self._order(len(self._windows), derive_key(seed, "order", epoch))
-        window_ends = np.cumsum([self._batch_counts[number] for number in window_order])
         # The first `longer_streams` streams have one batch more than the others.
         full_steps, longer_streams = divmod(sum(self._batch_counts), width)
-        streams = []
-        for slot in range(width):
-            first_batch = slot * full_steps + min(slot, longer_streams)
-            streams.append(self._batches_from(first_batch + start, window_order, window_ends, seed, epoch))
+        streams = [self.batches_from(seed, epoch, part.start) for part in self.rest_of_streams(width, start)]
         for step in range(start, self.step_count(width)):
             active = streams if step < full_steps else streams[:longer_streams]
             yield [next(stream) for stream in active]
 
-    def _batches_from(
-        self, first_batch: int, window_order: list[int], window_ends: Indices, seed: int, epoch: int
-    ) -> Iterator[Batch]:
-        """Yield the epoch's line of batches from `first_batch` on, without planning the windows before it."""
+    def rest_of_streams(self, width: int, steps: int) -> list[range]:
+        """Return the batches that each of `width` streams has left after some `steps`, as places in the line."""
+        full_steps, longer_streams = divmod(sum(self._batch_counts), width)
+        firsts = [slot * full_steps + min(slot, longer_streams) for slot in range(width + 1)]
+        return [range(min(first + steps, end), end) for first, end in itertools.pairwise(firsts)]
+
+    def window_order(self, seed: int, epoch: int) -> list[int]:
+        """Return the windows' numbers, as the line of an `epoch` has them under a `seed`."""
+        return self._order(len(self.windows), derive_key(seed, "order", epoch))
+
+    def batch_counts(self, seed: int, epoch: int) -> list[tuple[int, int]]:
+        """Return each window's number of batches and of samples, as the line of an `epoch` has them under a `seed`."""
+        counts = []
+        for number in self.window_order(seed, epoch):
+            batches = self._batch_counts[number]
+            samples = sum(self.counts[shard] for shard in self.windows[number])
+            counts.append((batches, min(samples, batches * (self.batch_size or samples))))
+        return counts
+
+    def batches_from(self, seed: int, epoch: int, first_batch: int) -> Iterator[Batch]:
+        """Yield the line of an `epoch` under a `seed` from `first_batch` on, without planning the windows before it."""
+        window_order = self.window_order(seed, epoch)
+        window_ends = np.cumsum([self._batch_counts[number] for number in window_order])
         first_place = int(window_ends.searchsorted(first_batch, side="right"))
         for place in range(first_place, len(window_order)):
             number = window_order[place]
             window_start = int(window_ends[place]) - self._batch_counts[number]
             to_skip = max(0, first_batch - window_start)
-            ranges = [np.arange(self.offsets[shard], self.offsets[shard + 1]) for shard in self._windows[number]]
+            ranges = [np.arange(self.offsets[shard], self.offsets[shard + 1]) for shard in self.windows[number]]
             corpus_indices = np.concatenate(ranges)
             window_seed = derive_key(seed, "window", number)
             for batch, _ in self._window_sampler(number).steps(window_seed, epoch, 1, to_skip):
@@ -192,11 +211,11 @@ class ShardSampler(BatchSampler):
 
     def _window_sampler(self, number: int) -> BatchSampler:
         """Make the sampler for one window. Its indices count from that window's first sample."""
-        shards = self._windows[number]
+        shards = self.windows[number]
         if self.max_tokens and self._lengths:
             lengths = np.concatenate([self._lengths(shard) for shard in shards])
             return DistributedDynamicBatchSampler(
                 lengths, self.max_tokens, max_batch_size=self.batch_size, shuffle=self.shuffle
             )
         samples = range(sum(self.counts[shard] for shard in shards))
-        return StatefulDistributedSampler(samples, self.batch_size or 0, shuffle=self.shuffle)
+        return StatefulDistributedSampler(samples, self.batch_size or 0, shuffle=self.shuffle, drop_last=self.drop_last)

@@ -2,13 +2,15 @@
 
 import contextlib
 import fcntl
+import functools
 import gc
 import json
 import multiprocessing
 import os
 import socket
 import stat
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -22,51 +24,72 @@ _OPEN_FILES = "/proc/self/fd"
 
 
 def call_in_fork(function: Callable[[], Any]) -> Any:
-    """Call a function in a child process that is shielded from signals as a loader's workers are.
+    """Like `call_in_forks`, for one `function`."""
+    return call_in_forks([function])[0]
+
+
+def call_in_forks(functions: Sequence[Callable[[], Any]]) -> list[Any]:
+    """Call some functions at the same time, each in a child process of its own.
 
     Args:
-        function: Takes no arguments, and returns something that JSON can hold.
+        functions: Each takes no arguments, and returns something that JSON can hold.
 
     Returns:
-        What the function returned. None if it raised an error, crashed or took over a minute, or if no child process
-        could be started.
+        What each returned. None for one that raised an error, crashed or took over a minute, or for which no child
+        process could be started.
     """
-    if multiprocessing.current_process().daemon:  # Python allows it no children.
-        return None
+    with contextlib.ExitStack() as stack:
+        connections = []
+        for function in functions:
+            parent_end, child_end = socket.socketpair()
+            connections.append(stack.enter_context(parent_end))
+            with child_end:  # Once only the child has it, the child's death ends the wait.
+                stack.enter_context(running_in_fork(functools.partial(_answer, function, child_end)))
+        deadline = time.monotonic() + _ANSWER_SECONDS
+        return [_read_answer(connection, deadline) for connection in connections]
+
+
+@contextlib.contextmanager
+def running_in_fork(work: Callable[[], object]) -> Iterator[None]:
+    """Let a child process do some `work` until the block ends. If none can be started, the work is not done.
+
+    The child is shielded from signals as a loader's workers are, and its errors are not shown.
+    """
+    child = multiprocessing.get_context("fork").Process(target=_work_in_child, args=(work,))
     try:
-        answer = _ask_child(function)
-    except OSError:  # The time is up, or there is no memory for a fork.
+        if not multiprocessing.current_process().daemon:  # Python allows it no children.
+            with contextlib.suppress(OSError), signals.starting_workers("fork"):  # There may be no memory for a fork.
+                child.start()
+        yield
+    finally:
+        if child.pid is not None:
+            child.kill()
+            child.join(_EXIT_SECONDS)
+
+
+def _answer(function: Callable[[], Any], connection: socket.socket) -> None:
+    connection.sendall(json.dumps(function()).encode() + b"\n")
+
+
+def _read_answer(connection: socket.socket, deadline: float) -> Any:
+    connection.settimeout(max(deadline - time.monotonic(), 0.001))
+    try:
+        with connection.makefile("rb") as answers:
+            answer = answers.readline()
+    except OSError:  # The time is up.
         return None
     is_complete = answer.endswith(b"\n")
     return json.loads(answer) if is_complete else None
 
 
-def _ask_child(function: Callable[[], Any]) -> bytes:
-    parent_end, child_end = socket.socketpair()
-    child = multiprocessing.get_context("fork").Process(target=_answer, args=(function, child_end), daemon=True)
-    with parent_end, child_end:
-        try:
-            with signals.starting_workers("fork"):
-                child.start()
-            child_end.close()  # Now the child's death ends the wait.
-            parent_end.settimeout(_ANSWER_SECONDS)
-            with parent_end.makefile("rb") as answers:
-                return answers.readline()
-        finally:
-            if child.pid is not None:
-                child.kill()
-                child.join(_EXIT_SECONDS)
-
-
-def _answer(function: Callable[[], Any], connection: socket.socket) -> None:
-    """Runs in the child."""
+def _work_in_child(work: Callable[[], object]) -> None:
     try:
         gc.freeze()  # Collecting the parent's garbage would run its finalizers, which may delete its files.
         if signals.CAN_SHIELD_WORKERS:
             signals.shield_worker(None, 0)
         torch.set_num_threads(1)  # The parent's thread pool does not survive a fork.
         _unshare_file_positions()
-        connection.sendall(json.dumps(function()).encode() + b"\n")
+        work()
     finally:
         os._exit(0)  # Without a traceback, and without the parent's clean-up.
 

@@ -2,19 +2,21 @@
 
 import contextlib
 import itertools
-from collections.abc import Generator, Iterator, Set
+from collections.abc import Generator, Set
 from typing import Any
 
 from resumable.data.fingerprint import Fingerprint, fingerprint, same, same_core
 from resumable.data.loader import Loader
-from resumable.data.source import BatchSource, Position, StepBatches, data_settings
-from resumable.data.step_plan import StepPlan
-from resumable.data.workers import BatchRequest
+from resumable.data.source import BatchSource, Position, Sharing, StepBatches, data_settings
+from resumable.data.step_plan import Plan, PlannedStep
+from resumable.data.step_sizes import MicroBatches
+from resumable.data.workers import BatchRequest, Keying
 from resumable.distributed.process_group import World, slots_of
 from resumable.distributed.seeding import Seeds
 from resumable.samplers import Batch
 from resumable.storage.bundle.reader import Bundle
 from resumable.storage.plain_values import Settings
+from resumable.storage.provider import Change
 
 
 class IndexedSource(BatchSource):
@@ -22,28 +24,24 @@ class IndexedSource(BatchSource):
 
     Args:
         loader: The training data.
+        plan: Its steps.
         world: The ranks that share out each step.
-        seeds: For the order and the augmentation.
-        micro_batches: In a step, over all ranks.
-        equal_shares: Whether every rank must get equally many micro-batches, of the same sizes.
-        lockstep: Whether a rank that lacks a micro-batch must repeat another, to keep step with the others.
+        seeds: For the augmentation.
+        micro_batches: In each step, over all ranks.
+        sharing: What the engine needs.
     """
 
     def __init__(
-        self,
-        loader: Loader,
-        world: World,
-        seeds: Seeds,
-        micro_batches: int,
-        equal_shares: bool = False,
-        lockstep: bool = False,
+        self, loader: Loader, plan: Plan, world: World, seeds: Seeds, micro_batches: MicroBatches, sharing: Sharing
     ) -> None:
         self.position = Position()
         self._loader = loader
+        self._plan = plan
         self._world = world
-        self._equal_shares = equal_shares
-        self._lockstep = lockstep
-        self._plan = StepPlan(loader.sampler, seeds, micro_batches, world.size if equal_shares else 1)
+        self._seeds = seeds
+        self._micro_batches = micro_batches
+        self._sharing = sharing
+        self._keying = loader.keying
         self._steps: Generator[StepBatches, None, None] | None = None
         self._next: StepBatches | Exception | None = None
         self._was_saved_unkeyed = False  # By a release that left a data set's own generators alone.
@@ -53,21 +51,33 @@ class IndexedSource(BatchSource):
         """What the data is, and how it is cut into steps."""
         return {
             **data_settings(self._loader.settings()),
-            "micro_batches": self._plan.micro_batches,
-            "ranks": self._world.size if self._equal_shares else "any",
+            "micro_batches": self._micro_batches.setting,
+            "ranks": self._world.size if self._sharing.equal_shares else "any",
         }
 
+    def compare(self, saved: Settings, present: Settings, checkpoint: Bundle | None) -> dict[str, Change]:
+        """Keep the shards' contents out of the `present` settings if the `saved` ones never had them."""
+        if "data.contents" not in saved:
+            present.pop("data.contents", None)
+        return {}
+
     def describe(self) -> dict[str, Any]:
-        """Which samples make a step in the present epoch."""
-        return {"layout": self._plan.layout, "keys_own_generators": True}
+        """Which samples make a step in the present epoch, and what their random numbers depend on."""
+        return {"layout": self._plan.layouts.stored, "keys_own_generators": True, "keying": self._keying.value}
 
     def restore(self, checkpoint: Bundle, changed: Set[str]) -> None:
-        """Move to the position of `checkpoint`. A change of the batch size in `changed` takes effect by the plan."""
+        """Move to the position of `checkpoint`. A change of the batch size in `changed` takes effect at once."""
         self.close()
+        info = checkpoint.manifest.info
         progress = checkpoint.load("run", "progress")
-        layout = checkpoint.manifest.info["layout"]
-        self._was_saved_unkeyed = "keys_own_generators" not in checkpoint.manifest.info
-        self.position = Position(*self._plan.resume(layout, progress["epoch"], progress["cur_step"]))
+        self._was_saved_unkeyed = "keys_own_generators" not in info
+        if "train.sampler" not in changed:
+            self._keying = Keying.saved_in(info)
+        is_changed = any(key.partition(".")[0] in ("train", "micro_batches") for key in changed)
+        cur_step = self._plan.resume(
+            info["layout"], progress["epoch"], progress["step"], progress["cur_step"], is_changed
+        )
+        self.position = Position(self._plan.epoch, cur_step)
 
     def next_step(self) -> StepBatches:
         """Take the next step's batches."""
@@ -88,9 +98,11 @@ class IndexedSource(BatchSource):
         batches = self._peek()
         return None if isinstance(batches, Exception) or not batches.requests else batches.batch(0)
 
-    def steps_until(self, epochs: int, position: Position) -> int:
+    def steps_until(self, epochs: int, position: Position) -> int | None:
         """Count the steps from `position` until `epochs` epochs are finished."""
-        return self._plan.total_steps(epochs, 0, *position)
+        if position.epoch >= epochs:
+            return 0
+        return self._plan.steps_until(epochs, position.cur_step)
 
     def tell_epoch(self, epoch: int) -> None:
         """Call the data set's `set_epoch` with `epoch`."""
@@ -119,15 +131,11 @@ class IndexedSource(BatchSource):
 
     def notes(self) -> list[str]:
         """What the user should know of how the data is shared out."""
-        plan = self._plan
         notes = []
-        if (idle := self._world.size - plan.micro_batches) > 0:
-            notes.append(f"{idle} of {self._world.size} ranks are idle, as micro_batches is {plan.micro_batches}.")
-        if plan.is_provisional:
-            notes.append("The new batch plan starts with the next epoch. Until then, steps keep their samples.")
-        if plan.left_out:
-            notes.append(f"Equal shares leave {plan.left_out} samples out of each epoch.")
-        return notes
+        fewest = min(self._micro_batches.counts)
+        if (idle := self._world.size - fewest) > 0:
+            notes.append(f"{idle} of {self._world.size} ranks are idle, as micro_batches is {fewest}.")
+        return notes + self._plan.notes(self.position.cur_step)
 
     def close(self) -> None:
         """End the loader's workers, and drop what has been read ahead."""
@@ -139,7 +147,7 @@ class IndexedSource(BatchSource):
     def _peek(self) -> StepBatches | Exception:
         """The next step, or the error from loading it. The error waits for its step, so that a save goes ahead."""
         if self._next is None:
-            self._steps = self._steps or self._steps_from(*self.position)
+            self._steps = self._steps or self._steps_from(self.position.cur_step)
             try:
                 self._next = next(self._steps)
                 # Always before the step's own code runs, so that it makes no difference whether a save looked first.
@@ -149,34 +157,47 @@ class IndexedSource(BatchSource):
         return self._next
 
     def _fingerprint_elsewhere(self) -> Fingerprint | None:
-        _, requests = next(self._planned_steps(*self.position))
-        return self._loader.fingerprint_elsewhere(requests[0], before=lambda: self.tell_epoch(self.position.epoch))
+        cur_step = self.position.cur_step
+        return self._loader.fingerprint_elsewhere(
+            lambda: self._requests(cur_step, next(self._plan.steps(cur_step)))[0],
+            before=lambda: self.tell_epoch(self.position.epoch),
+        )
 
-    def _steps_from(self, epoch: int, cur_step: int) -> Generator[StepBatches, None, None]:
+    def _steps_from(self, cur_step: int) -> Generator[StepBatches, None, None]:
         with contextlib.closing(self._loader):
             while True:
-                yield from self._rest_of_epoch(epoch, cur_step)
-                epoch += 1
+                length = yield from self._rest_of_epoch(cur_step)
+                self._plan.next_epoch(self._plan.layouts.steps_before + length)
                 cur_step = 0
-                self._plan.start_epoch()
 
-    def _rest_of_epoch(self, epoch: int, cur_step: int) -> Generator[StepBatches, None, None]:
-        self._loader.tell_epoch(epoch)
+    def _rest_of_epoch(self, cur_step: int) -> Generator[StepBatches, None, int]:
+        """Returns the number of steps that the epoch has had."""
+        self._loader.tell_epoch(self._plan.epoch)
+        planned = (
+            (step, self._requests(number, step)) for number, step in enumerate(self._plan.steps(cur_step), cur_step)
+        )
         # The loader's workers run ahead of the steps, through their own copy of the plan.
-        steps, steps_ahead = itertools.tee(self._planned_steps(epoch, cur_step))
+        steps, steps_ahead = itertools.tee(planned)
         requests_ahead = (request for _, requests in steps_ahead for request in requests)
-        with contextlib.closing(self._loader.fetch(requests_ahead)) as loaded:
-            for finished, (all_samples, requests) in enumerate(steps, cur_step + 1):
-                batches = StepBatches(all_samples, requests, loaded, ends_epoch=finished >= self._plan.length)
+        with contextlib.closing(self._loader.load(requests_ahead, self._plan.order_seed)) as loaded:
+            while True:
+                # A rank with a sampler of its own may run out before the others.
+                step, requests = next(steps, (PlannedStep([], is_last=True), []))
+                batches = StepBatches(step.micro_batches, requests, loaded, step.is_last)
                 yield batches
                 batches.load(len(requests))  # Batches that the loop has passed over must leave the queue.
+                cur_step += 1
+                if batches.ends_epoch:
+                    return cur_step
 
-    def _planned_steps(self, epoch: int, cur_step: int) -> Iterator[tuple[list[Batch], list[BatchRequest]]]:
-        """Each step's micro-batches over all ranks, and the requests for this rank's."""
-        seed = self._plan.seeds.augment
-        for step, all_samples in enumerate(self._plan.steps(epoch, cur_step), cur_step):
-            slots = slots_of(self._world.rank, self._world.size, len(all_samples))
-            requests = [BatchRequest(seed, "train", epoch, step, slot, all_samples[slot]) for slot in slots]
-            if self._lockstep and len(requests) * self._world.size < len(all_samples):
-                requests.append(BatchRequest(seed, "train", epoch, step, 0, all_samples[0], counts=False))
-            yield all_samples, requests
+    def _requests(self, number: int, step: PlannedStep) -> list[BatchRequest]:
+        """This rank's share of the epoch's step with this number."""
+        all_samples = step.micro_batches
+        slots = slots_of(self._world.rank, self._world.size, len(all_samples))
+        requests = [self._request(number, slot, all_samples[slot]) for slot in slots]
+        if self._sharing.lockstep and len(requests) * self._world.size < len(all_samples):
+            requests.append(self._request(number, 0, all_samples[0])._replace(counts=False))
+        return requests
+
+    def _request(self, step: int, slot: int, samples: Batch) -> BatchRequest:
+        return BatchRequest(self._seeds.augment, "train", self._plan.epoch, step, slot, samples, keying=self._keying)

@@ -2,25 +2,28 @@
 
 import contextlib
 import copy
-import functools
 import itertools
+import weakref
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
-from typing import Any, cast
+from typing import Any
 
-import torch
-from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torch.utils.data import DataLoader
 
 from resumable.data import loader_arguments
 from resumable.data.fingerprint import Fingerprint, fingerprint, steady_part
 from resumable.data.forked_call import call_in_fork
+from resumable.data.loader_arguments import NOT_GIVEN
 from resumable.data.own_generators import OwnGenerators
-from resumable.data.shards.corpus import Shards
-from resumable.data.worker_start import first_worker_seed, start_worker
-from resumable.data.workers import BatchRequest, Failure, Fetcher, unchanged
-from resumable.distributed import signals
+from resumable.data.shards.read_ahead import ReadAhead, following_windows
+from resumable.data.shards.sharded_data import ShardedData
+from resumable.data.streams.lane import Stream, StreamLayout
+from resumable.data.streams.lanes import Lanes
+from resumable.data.users_sampler import UsersSampler
+from resumable.data.worker_options import WorkerOptions
+from resumable.data.worker_start import first_worker_seed
+from resumable.data.workers import BatchRequest, Failure, Fetcher, Keying, Loaded
 from resumable.distributed.seeding import device_for_loading, preserved
-from resumable.errors import ResumableError, SampleError
-from resumable.samplers import BatchSampler, ShardSampler, epoch_receivers, forward_epoch
+from resumable.samplers import ShardSampler, epoch_receivers, forward_epoch
 
 _NO_MORE_BATCHES = object()
 
@@ -28,21 +31,27 @@ _NO_MORE_BATCHES = object()
 class Loader:
     """Replaces `DataLoader` and `DistributedSampler`, with batches that are the same after a resume.
 
-    Before each sample is read, the global random generators and the data set's own are seeded from the run's seed, the
-    epoch and the sample's index. So random augmentation does not depend on the number of workers, and a resume reads no
-    earlier batch again. A data set that has `set_epoch` is told each epoch, also inside a `Subset` or a
-    `ConcatDataset`.
+    A run also takes a `DataLoader`, and makes one of these from it.
+
+    Before a sample is read, the global random generators and the data set's own are seeded from the run's seed and the
+    sample's place in the run. So random augmentation does not depend on the number of workers, and a resume reads no
+    earlier batch again. A data set that has `set_epoch` is told each epoch, also inside torch's wrappers.
 
     Args:
-        dataset: Anything with `__len__` and `__getitem__`, an `rs.Shards`, or an `IterableDataset` that has
-            `state_dict` and `load_state_dict`.
-        sampler: A sampler from `samplers`, which decides the order and the batches. Give this or `batch_size`.
-        batch_size: The samples in one micro-batch. It is short for a shuffling `StatefulDistributedSampler`.
+        dataset: Anything with `__len__` and `__getitem__`, an `rs.Shards`, or a stream: an `IterableDataset`, any
+            other iterable, or a generator function.
+        sampler: One from `samplers`, which decides the batches too. Or any iterable of indices, beside `batch_size`.
+        batch_size: The samples in one micro-batch. With None, each item of the data set is a whole batch.
+        shuffle: Without a sampler, whether each epoch has a new random order. Unlike in torch, the default is True.
+            A stream has its own order.
+        drop_last: With `batch_size`, whether to leave out the samples at an epoch's end that do not fill a batch.
+            Without a sampler, they must fill a whole step.
+        batch_sampler: Any iterable of lists of indices, in place of the four arguments above.
         collate_fn: Makes a batch from a list of samples. By default it is torch's `default_collate`.
         keep_on_host: The parts of a batch that a run does not move to the device, such as ["lengths"] for
             `pack_padded_sequence`. Each is a key, an attribute's name, or a place in a batch that is a tuple or a list.
-        **options: `DataLoader`'s other options, such as `num_workers` and `pin_memory`. Those that decide the order
-            (`shuffle`, `drop_last`, `batch_sampler`, `generator` and `in_order`) are refused, as the sampler does that.
+        **options: `DataLoader`'s other options, such as `num_workers` and `pin_memory`. `generator` and `in_order`
+            have no effect, as the run's seed decides the order.
 
     Raises:
         ResumableError: If the data set, the sampler and the options do not fit together.
@@ -54,57 +63,58 @@ class Loader:
 
         Give a sampler to choose the order:
 
-        >>> from samplers import StatefulDistributedSampler
-        >>> data = torch.arange(5)
-        >>> sampler = StatefulDistributedSampler(data, 2, shuffle=False, drop_last=True)
-        >>> list(rs.Loader(data, sampler))
-        [tensor([0, 1]), tensor([2, 3])]
+        >>> list(rs.Loader(torch.arange(5), sampler=[4, 0, 3], batch_size=2))
+        [tensor([4, 0]), tensor([3])]
     """
 
     def __init__(
         self,
         dataset: Any,
-        sampler: BatchSampler | None = None,
+        sampler: Iterable[Any] | None = None,
         *,
-        batch_size: int | None = None,
-        collate_fn: Callable[[list[Any]], Any] | None = None,
+        batch_size: int | None = NOT_GIVEN,
+        shuffle: bool | None = None,
+        drop_last: bool = False,
+        batch_sampler: Iterable[Any] | None = None,
+        collate_fn: Callable[[Any], Any] | None = None,
         keep_on_host: Collection[str | int] = (),
         **options: Any,
     ) -> None:
+        batching = loader_arguments.Batching(sampler, batch_size, shuffle, bool(drop_last), batch_sampler)
         self.dataset = dataset
-        self.batch_size = batch_size
-        self.collate = collate_fn or default_collate
+        self.is_stream = loader_arguments.is_stream(dataset)
+        self.batch_size = None if batch_size is NOT_GIVEN else batch_size
+        self.collate = loader_arguments.choose_collate(dataset, batching, collate_fn)
         self.keep_on_host = frozenset([keep_on_host] if isinstance(keep_on_host, str | int) else keep_on_host)
-        self.is_stream = isinstance(dataset, IterableDataset)
         self.epoch: int | None = None  # What the data set was last told.
+        self.sampler: Any = None
         if self.is_stream:
-            loader_arguments.check_stream(dataset, sampler, batch_size)
+            loader_arguments.check_stream(batching)
         else:
-            self.sampler = loader_arguments.choose_sampler(dataset, sampler, batch_size)
+            self.sampler = loader_arguments.choose_sampler(dataset, batching)
 
-        self._options = loader_arguments.usable_options(dataset, options)
-        self._users_worker_init = self._options.get("worker_init_fn")
-        if self.workers:
-            self._options["worker_init_fn"] = functools.partial(start_worker, self._users_worker_init)
-        self._start_method = loader_arguments.shield_workers(self._options)
+        self._drop_last = bool(drop_last)
+        self._options = WorkerOptions(options, may_persist=not (self.is_stream or self.is_epoch_aware))
         self._fetcher = Fetcher(dataset, self.collate)
         self._queue = _RequestQueue()
+        self._read_ahead = ReadAhead()
         self._torch_loader: DataLoader[Any] | None = None
         self._is_busy = False
         self._data_loader()  # Refuses bad options now.
+        weakref.finalize(self, self._read_ahead.cancel)
 
     def __len__(self) -> int:
-        """Return how many batches this rank gets in an epoch, outside a run."""
+        """Return how many batches this rank gets in an epoch, outside a run. A stream's loader has no length."""
+        if self.is_stream:
+            raise TypeError("The length of a stream is not known until it ends, so its loader has no len().")
         return len(self.sampler)
+
+    def __bool__(self) -> bool:
+        return True  # Without asking for a length.
 
     def __iter__(self) -> Iterator[Any]:
         """Outside a run, yield this rank's batches for the sampler's epoch. The global generators are left alone."""
-        seed = self.sampler.seed or 0
-        epoch = self.sampler.epoch
-        requests = (
-            BatchRequest(seed, "train", epoch, step=0, slot=samples[0], samples=samples) for samples in self.sampler
-        )
-        batches = self.fetch(requests)
+        batches = self._stream_batches() if self.is_stream else self._sampled_batches()
         while True:
             with preserved(device_for_loading()):
                 batch = next(batches, _NO_MORE_BATCHES)
@@ -115,18 +125,32 @@ class Loader:
     @property
     def workers(self) -> int:
         """How many worker processes load the batches. It is 0 if this process does."""
-        return self._options.get("num_workers", 0)
+        return self._options.workers
 
     @property
     def is_epoch_aware(self) -> bool:
         """Whether the data set, or one inside it, has a `set_epoch`."""
-        return bool(epoch_receivers(self.dataset, unwrap=True))
+        return bool(epoch_receivers(self.dataset))
+
+    @property
+    def keying(self) -> Keying:
+        """What the random numbers of a sample depend on, in a run that starts now."""
+        if isinstance(self.dataset, ShardedData):
+            return Keying.BATCH
+        return Keying.PLACE if isinstance(self.sampler, UsersSampler) else Keying.INDEX
 
     def settings(self) -> dict[str, Any]:
         """Return what the order of the batches depends on, which a resume compares with the checkpoint's."""
         if self.is_stream:
-            return {"sampler": "stream", "batch_size": self.batch_size, "workers": self.workers}
-        return {**self.sampler.settings(), "seed": self.sampler.seed}
+            settings = {"sampler": "stream", "batch_size": self.batch_size}
+            return {**settings, "drop_last": True} if self._drop_last else settings
+        contents = {"contents": self.dataset.contents} if isinstance(self.dataset, ShardedData) else {}
+        return {**self.sampler.settings(), "seed": self.sampler.seed, **contents}
+
+    def stream(self) -> Stream:
+        """Return all that reading the data set needs, if it is a stream."""
+        size = self.batch_size or 1
+        return Stream(self.dataset, size, self._drop_last, self.collate, self.patterns, self._options)
 
     @property
     def patterns(self) -> Sequence[str]:
@@ -136,6 +160,8 @@ class Loader:
     @patterns.setter
     def patterns(self, patterns: Sequence[str]) -> None:
         self._fetcher.patterns = patterns
+        if isinstance(self.sampler, UsersSampler):
+            self.sampler.patterns = patterns
 
     @property
     def has_own_generators(self) -> bool:
@@ -149,7 +175,7 @@ class Loader:
             epoch: The epoch, counted from 0.
         """
         self.epoch = epoch
-        forward_epoch(self.dataset, epoch, unwrap=True)
+        forward_epoch(self.dataset, epoch)
 
     @contextlib.contextmanager
     def at_epoch(self, epoch: int) -> Iterator[None]:
@@ -166,32 +192,35 @@ class Loader:
             if before is not None:
                 self.tell_epoch(before)
 
-    def fetch(self, requests: Iterable[BatchRequest]) -> Generator[Any, None, None]:
+    def load(self, requests: Iterable[BatchRequest], order_seed: int = 0) -> Generator[Loaded, None, None]:
         """Yield the batch for each request, in order. Workers start when the first batch is asked for.
 
         Args:
-            requests: The micro-batches to load. With workers, they are read ahead.
+            requests: The micro-batches to load, all of one epoch. With workers, they are read ahead.
+            order_seed: The seed of their order, which says what shards come next.
 
         Raises:
             SampleError: If the data set or the collate function raises an error.
         """
         if self._is_busy:  # It also serves a validation in the middle of its own epoch.
-            yield from self._idle_copy().fetch(requests)
+            yield from self._idle_copy().load(requests, order_seed)
             return
         self._is_busy = True
         try:
-            yield from self._fetch(requests)
+            yield from self._load(self._with_shards(requests, order_seed))
         finally:
             self._is_busy = False
 
-    def fingerprint_elsewhere(self, request: BatchRequest, before: Callable[[], None]) -> Fingerprint | None:
+    def fingerprint_elsewhere(
+        self, make_request: Callable[[], BatchRequest], before: Callable[[], None]
+    ) -> Fingerprint | None:
         """Load one micro-batch in a forked child process, and return its fingerprint.
 
         This process and its data set stay as they are. That matters for a data set that opens a file on first use: if
         it did so here, all workers that are forked later would share one handle.
 
         Args:
-            request: The micro-batch to load.
+            make_request: Says in the child which micro-batch to load.
             before: Called in the child first, for example to tell a data set an epoch.
 
         Returns:
@@ -201,8 +230,9 @@ class Loader:
 
         def load_in_child() -> Fingerprint | None:
             before()
-            if self.workers and self._users_worker_init:
-                self._users_worker_init(0)  # The data set may rely on it.
+            request = make_request()
+            if self.workers and self._options.users_worker_init:
+                self._options.users_worker_init(0)  # The data set may rely on it.
             self._fetcher.forget_generators()
             first = self._fingerprint_here(request)
             # Every fork starts from the same state. So only a second load in the same child shows that a batch
@@ -212,32 +242,26 @@ class Loader:
 
         return call_in_fork(load_in_child)
 
-    def starting_workers(self) -> contextlib.AbstractContextManager[None]:
-        """Return a context in which to start this loader's workers, so that no signal kills one as it starts."""
-        return signals.starting_workers(self._start_method)
-
-    def stateful(self, batches: IterableDataset[Any]) -> Any:
-        """Return a torchdata `StatefulDataLoader` with this loader's options.
-
-        Args:
-            batches: A stream whose items are whole batches.
-
-        Raises:
-            ResumableError: If torchdata is not installed.
-        """
-        try:
-            from torchdata.stateful_dataloader import StatefulDataLoader
-        except ImportError as error:
-            raise ResumableError(
-                'An IterableDataset needs torchdata, which cannot be imported. Install the "streams" extra.',
-                kind="missing_package",
-            ) from error
-        generator = torch.Generator().manual_seed(0)
-        return StatefulDataLoader(batches, batch_size=None, collate_fn=unchanged, generator=generator, **self._options)
-
     def close(self) -> None:
-        """End persistent workers. The loader can be used again."""
+        """End persistent workers, and the reading ahead of shards. The loader can be used again."""
         self._torch_loader = None
+        self._read_ahead.cancel()
+
+    def _sampled_batches(self) -> Iterator[Any]:
+        seed = self.sampler.seed or 0
+        epoch = self.sampler.epoch
+        is_ours = not isinstance(self.sampler, UsersSampler)
+        requests = (
+            BatchRequest(seed, "train", epoch, 0, samples[0] if is_ours else number, samples, keying=self.keying)
+            for number, samples in enumerate(self.sampler)
+        )
+        return (loaded.batch for loaded in self.load(requests, seed))
+
+    def _stream_batches(self) -> Iterator[Any]:
+        layout = StreamLayout(self.workers, "stream", common_reads=0)
+        with contextlib.closing(Lanes(self.stream(), layout, key=(0, self.epoch or 0), rank=0, ranks=1)) as lanes:
+            while batches := lanes.take(1):
+                yield batches[0].loaded.batch
 
     def _idle_copy(self) -> "Loader":
         spare = copy.copy(self)
@@ -246,65 +270,38 @@ class Loader:
         spare._is_busy = False
         return spare
 
-    def _fetch(self, requests: Iterable[BatchRequest]) -> Iterator[Any]:
-        requests = iter(requests)
+    def _with_shards(self, requests: Iterable[BatchRequest], order_seed: int) -> Iterator[BatchRequest]:
+        if isinstance(self.dataset, ShardedData) and isinstance(self.sampler, ShardSampler):
+            return following_windows(requests, self.dataset, self.sampler, order_seed, self._read_ahead)
+        return iter(requests)
+
+    def _load(self, requests: Iterator[BatchRequest]) -> Iterator[Loaded]:
         firsts = list(itertools.islice(requests, 1))
         for first in firsts:
             self._fetcher.first_worker_seed = first_worker_seed(first.seed, first.purpose, first.epoch)
         self._fetcher.forget_generators()
-        self._queue.requests = self._with_records(itertools.chain(firsts, requests))
-        if self.workers or self._options.get("pin_memory"):
-            with self.starting_workers():
-                batches: Iterator[Any] = iter(self._data_loader())
+        self._queue.requests = itertools.chain(firsts, requests)
+        batches: Iterator[Loaded | Failure]
+        if self._options.needs_torch_loader(self.workers):
+            batches = self._options.start(self._data_loader())
         else:
             batches = map(self._fetcher.__getitem__, self._queue)
         try:
             for batch in batches:
                 if isinstance(batch, Failure):
-                    error = SampleError(batch.message)
-                    error.add_note(batch.trace)
-                    raise error
+                    raise batch.error()
                 yield batch
         finally:
             del batches  # Ends the workers, which a traceback would keep alive.
 
     def _fingerprint_here(self, request: BatchRequest) -> Fingerprint | None:
-        batch = self._fetcher[next(self._with_records([request]))]
-        return None if isinstance(batch, Failure) else fingerprint(batch)
-
-    def _with_records(self, requests: Iterable[BatchRequest]) -> Iterator[BatchRequest]:
-        """Shards are read here, once, and only decoded in the workers."""
-        if not isinstance(self.dataset, Shards):
-            return iter(requests)
-        reader = self.dataset.reader(cast(ShardSampler, self.sampler))
-        return (request._replace(records=reader.records(request.slot, request.samples)) for request in requests)
+        loaded = self._fetcher[request]
+        return None if isinstance(loaded, Failure) else fingerprint(loaded.batch)
 
     def _data_loader(self) -> DataLoader[Any]:
         if self._torch_loader is None:
-            self._torch_loader = DataLoader(
-                self._fetcher,
-                batch_size=None,
-                sampler=self._queue,
-                collate_fn=unchanged,
-                generator=torch.Generator(),  # Without its own, making an iterator would draw from the global one.
-                **self._options,
-            )
+            self._torch_loader = self._options.torch_loader(self._fetcher, self.workers, sampler=self._queue)
         return self._torch_loader
-
-
-def check_loader(use: str, loader: Any) -> None:
-    """Refuse anything but an `rs.Loader`.
-
-    Args:
-        use: What the data is for, as the first word of the message, such as "Training".
-        loader: What the user has given.
-    """
-    if not isinstance(loader, Loader):
-        raise ResumableError(
-            f"{use} data must be an rs.Loader, but got a {type(loader).__name__}. "
-            "Write rs.Loader(dataset, batch_size=32).",
-            kind="not_a_loader",
-        )
 
 
 class _RequestQueue:

@@ -1,44 +1,127 @@
-"""Checking the arguments of `rs.Loader`, and turning them into a sampler and options for torch's `DataLoader`."""
+"""Checking the arguments of `rs.Loader` that decide the batches, and turning them into a sampler."""
 
-import functools
-import multiprocessing
-from typing import Any
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
-from torch.utils.data import IterableDataset
+from torch.utils import data as torch_data
 
-from resumable.data.shards.corpus import Shards
-from resumable.distributed import signals
+from resumable.data.packing.packed import Packed, PackedShards
+from resumable.data.packing.rows import collate_rows
+from resumable.data.shards.mixture import ShardMixture
+from resumable.data.shards.sharded_data import ShardedData
+from resumable.data.users_sampler import UsersSampler
+from resumable.data.workers import AlreadyBatched
 from resumable.errors import ResumableError
-from resumable.samplers import BatchSampler, ShardSampler, StatefulDistributedSampler, epoch_receivers, whole_number
-
-_ORDER_OPTIONS = {"shuffle", "drop_last", "batch_sampler", "generator", "in_order"}
-_WORKER_OPTIONS = {"persistent_workers", "prefetch_factor", "multiprocessing_context", "timeout"}
+from resumable.samplers import BatchSampler, Mixture, ShardSampler, StatefulDistributedSampler, whole_number
 
 
-def choose_sampler(dataset: Any, sampler: BatchSampler | None, batch_size: int | None) -> BatchSampler:
-    """Return the sampler that was given, or make one for the batch size.
+class _NotGiven:
+    def __repr__(self) -> str:
+        return "..."
 
-    Args:
-        dataset: A data set that is read by index, or an `rs.Shards`.
-        sampler: The loader's `sampler` argument.
-        batch_size: The loader's `batch_size` argument.
+
+NOT_GIVEN: Any = _NotGiven()  # As None means for `batch_size` what it means in torch.
+
+
+class Batching(NamedTuple):
+    """The arguments of `rs.Loader` by these names."""
+
+    sampler: Any
+    batch_size: int | None
+    shuffle: bool | None
+    drop_last: bool
+    batch_sampler: Any
+
+    @property
+    def sampler_of_batches(self) -> Any:
+        """The sampler that gives whole batches, if there is one."""
+        has_size = self.batch_size not in (None, NOT_GIVEN)
+        return self.sampler if isinstance(self.sampler, BatchSampler) and not has_size else self.batch_sampler
+
+
+def is_stream(dataset: Any) -> bool:
+    """Whether a `dataset` is read from its beginning, and not by index."""
+    if isinstance(dataset, torch_data.IterableDataset):
+        return True
+    is_iterable = isinstance(dataset, Iterable) and not hasattr(dataset, "__getitem__")
+    return is_iterable or inspect.isgeneratorfunction(dataset)
+
+
+def choose_collate(dataset: Any, batching: Batching, given: Callable[[Any], Any] | None) -> Callable[[list[Any]], Any]:
+    """Return the collate function for a `dataset` and its `batching`, where the user may have `given` one."""
+    if batching.batch_size is None and batching.sampler_of_batches is None:
+        return AlreadyBatched(given or torch_data.default_convert)
+    if given in (None, torch_data.default_collate) and _is_packed(dataset):
+        return collate_rows
+    return given or torch_data.default_collate
+
+
+def choose_sampler(dataset: Any, batching: Batching) -> BatchSampler | UsersSampler:
+    """Return the sampler for a `dataset` that is read by index, from the `batching` that the user has asked for.
 
     Raises:
-        ResumableError: If both or neither are given, or if the sampler does not fit the data set.
+        ResumableError: If the arguments contradict each other, or the sampler does not fit the data set.
     """
-    if sampler is None and batch_size is not None:
-        if isinstance(dataset, Shards):
-            return dataset.sampler(batch_size)
-        return StatefulDistributedSampler(dataset, batch_size)
-    if not isinstance(sampler, BatchSampler) or batch_size is not None:
-        given = "no sampler" if sampler is None else f"a {type(sampler).__name__}"
+    _refuse_contradictions(batching)
+    batches = batching.sampler_of_batches
+    if isinstance(batches, BatchSampler) and type(batches).__iter__ is BatchSampler.__iter__:
+        _require_fit(dataset, batches)
+        return batches
+    if type(batches) is torch_data.BatchSampler:
+        return choose_sampler(dataset, Batching(batches.sampler, batches.batch_size, None, batches.drop_last, None))
+    if batches is not None:
+        return UsersSampler(_repeatable(batches), dataset, batch_size=None, drop_last=False)
+
+    sampler = batching.sampler
+    batch_size = 1 if batching.batch_size is None else whole_number("batch_size", batching.batch_size, 1)
+    if sampler is not None and not _is_plain_order(sampler, dataset):
+        return UsersSampler(_repeatable(sampler), dataset, batch_size, batching.drop_last)
+    # Ours do the same as those two of torch's, and can seek.
+    shuffle = batching.shuffle is not False if sampler is None else type(sampler) is torch_data.RandomSampler
+    if isinstance(dataset, ShardedData):
+        return dataset.sampler(batch_size, shuffle=shuffle, drop_last=batching.drop_last)
+    return StatefulDistributedSampler(dataset, batch_size, shuffle=shuffle, drop_last=batching.drop_last)
+
+
+def check_stream(batching: Batching) -> None:
+    """Refuse a `batching` that does not suit a stream."""
+    if batching.sampler is not None or batching.batch_sampler is not None or batching.shuffle:
         raise ResumableError(
-            f"Loader needs either batch_size= or a sampler from `samplers`, but got batch_size={batch_size} and "
-            f"{given}. Write rs.Loader(dataset, batch_size=32), or give only a StatefulDistributedSampler or a "
-            "DistributedDynamicBatchSampler.",
+            "A stream decides its own order, so its Loader takes neither a sampler nor shuffle=True. "
+            "Give only batch_size=, and shuffle inside the stream.",
+            kind="stream_with_sampler",
+        )
+    _refuse_contradictions(batching)
+    if batching.batch_size is not None:
+        whole_number("batch_size", batching.batch_size, 1)
+
+
+def _refuse_contradictions(batching: Batching) -> None:
+    has_size = batching.batch_size not in (None, NOT_GIVEN)
+    if batching.sampler_of_batches is None and batching.batch_size is NOT_GIVEN:
+        raise ResumableError(
+            "Loader does not know how large a batch is. Write rs.Loader(dataset, batch_size=32), or give a "
+            "batch_sampler. If each item is a whole batch already, write batch_size=None.",
             kind="needs_sampler",
         )
-    if isinstance(dataset, Shards) and not isinstance(sampler, ShardSampler):
+    given = {
+        "sampler": batching.sampler is not None,
+        "batch_sampler": batching.batch_sampler is not None,
+        "batch_size": has_size and (batching.batch_sampler is not None or isinstance(batching.sampler, BatchSampler)),
+        "shuffle": bool(batching.shuffle),
+        "drop_last": batching.drop_last and batching.sampler_of_batches is not None,
+    }
+    first, *others = [name for name, is_given in given.items() if is_given] or [""]
+    if others:
+        raise ResumableError(
+            f"Loader got both {first}= and {others[0]}=, but this {first} decides that itself. Remove {others[0]}=.",
+            kind="order_option",
+        )
+
+
+def _require_fit(dataset: Any, sampler: BatchSampler) -> None:
+    if isinstance(dataset, ShardedData) and not isinstance(sampler, ShardSampler):
         raise ResumableError(
             f"Shards are read a few at a time, so they need their own sampler, but got a {type(sampler).__name__}. "
             "Write rs.Loader(shards, shards.sampler(...)).",
@@ -50,70 +133,33 @@ def choose_sampler(dataset: Any, sampler: BatchSampler | None, batch_size: int |
             "Build the sampler from this data set, or from one length for each of its samples.",
             kind="sampler_size",
         )
-    return sampler
 
 
-def check_stream(dataset: Any, sampler: BatchSampler | None, batch_size: int | None) -> None:
-    """Refuse an `IterableDataset` that cannot be resumed, and arguments that do not suit one.
-
-    Args:
-        dataset: The `IterableDataset`.
-        sampler: The loader's `sampler` argument, which must be None.
-        batch_size: The loader's `batch_size` argument, which must be given.
-    """
-    if not (hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")):
-        raise ResumableError(
-            f"The IterableDataset {type(dataset).__name__} has no position to resume from. "
-            "Give it state_dict and load_state_dict, or use rs.Shards.",
-            kind="stream_without_state",
-        )
-    if sampler is not None:
-        raise ResumableError(
-            f"An IterableDataset decides its own order, but Loader also got a {type(sampler).__name__}. "
-            "Remove the sampler, and give only batch_size=.",
-            kind="stream_with_sampler",
-        )
-    whole_number("batch_size", batch_size, 1)
+def _repeatable(sampler: Any) -> Any:
+    """A generator would give only one epoch, and a resume could not run it again."""
+    if isinstance(sampler, Iterable) and not inspect.isgenerator(sampler):
+        return sampler
+    raise ResumableError(
+        f"A sampler must give its indices anew in each epoch, but got a {type(sampler).__name__}. "
+        "Give a list, or an object with __iter__. For a batch size, write batch_size=.",
+        kind="needs_sampler",
+    )
 
 
-def usable_options(dataset: Any, options: dict[str, Any]) -> dict[str, Any]:
-    """Return the options for the `DataLoader`, without those that do not apply.
-
-    Args:
-        dataset: The loader's data set.
-        options: The loader's other keyword arguments.
-
-    Raises:
-        ResumableError: If an option would change the order of the samples.
-    """
-    refused = sorted(options.keys() & _ORDER_OPTIONS)
-    if refused:
-        raise ResumableError(
-            f"Loader takes no {refused[0]}=, as the sampler alone decides the order. Remove it. To choose the order, "
-            "give a sampler such as StatefulDistributedSampler(dataset, 32, shuffle=False, drop_last=True).",
-            kind="order_option",
-        )
-    dropped: set[str] = set()
-    if not options.get("num_workers"):
-        dropped |= _WORKER_OPTIONS  # The number of workers is free to change, also to none.
-    if isinstance(dataset, IterableDataset) or epoch_receivers(dataset, unwrap=True):
-        dropped.add("persistent_workers")  # They would keep the first epoch's copy of the data set.
-    return {name: value for name, value in options.items() if name not in dropped}
+def _is_plain_order(sampler: Any, dataset: Any) -> bool:
+    """Whether it gives each sample of the data set once, in order or shuffled."""
+    if type(sampler) not in (torch_data.SequentialSampler, torch_data.RandomSampler):
+        return False
+    if getattr(sampler, "replacement", False) or not hasattr(dataset, "__len__"):
+        return False
+    return getattr(sampler, "num_samples", len(dataset)) == len(sampler.data_source) == len(dataset)
 
 
-def shield_workers(options: dict[str, Any]) -> str | None:
-    """Change a `DataLoader`'s options so that its workers ignore signals and live as long as their rank.
-
-    Args:
-        options: The options, which are changed in place.
-
-    Returns:
-        The workers' start method, such as "fork". None if there are no workers, or they cannot be shielded here.
-    """
-    if not options.get("num_workers") or not signals.CAN_SHIELD_WORKERS:
-        return None
-    options["worker_init_fn"] = functools.partial(signals.shield_worker, options.get("worker_init_fn"))
-    # Not a fork server, which newer Pythons prefer: a signal to the job would end it, and its workers with it.
-    context = options.get("multiprocessing_context") or multiprocessing.get_start_method(allow_none=True) or "fork"
-    options["multiprocessing_context"] = context
-    return context if isinstance(context, str) else context.get_start_method()
+def _is_packed(dataset: Any) -> bool:
+    if isinstance(dataset, ShardMixture):
+        return all(map(_is_packed, dataset.corpora))
+    if isinstance(dataset, Mixture | torch_data.ConcatDataset):
+        return all(map(_is_packed, dataset.datasets))
+    if isinstance(dataset, torch_data.Subset):
+        return _is_packed(dataset.dataset)
+    return isinstance(dataset, Packed | PackedShards)

@@ -5,7 +5,7 @@ Left alone, such a generator gives the same numbers in every worker and epoch, a
 
 import bisect
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch.utils.data import ConcatDataset, Subset
@@ -52,6 +52,9 @@ class OwnGenerators:
 
     def __bool__(self) -> bool:
         return bool(self._by_path)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._by_path.values())
 
     def seed(self, *position: int | str) -> None:
         """Key each generator by `position` and by its own path."""
@@ -107,7 +110,7 @@ class SampleGenerators:
 def generators_of_stream(stream: Any, collate: Any, patterns: Sequence[str], lent: Lent) -> OwnGenerators:
     """The generators of a `stream`'s transforms and of `collate`. `patterns` and `lent` are as for `OwnGenerators`.
 
-    The stream's own are left to its state dict. Ranks may count on drawing the same shuffle from them.
+    The stream's own are not among them, as ranks may count on drawing the same shuffle from those.
     """
     attributes = getattr(stream, "__dict__", {})
     transforms = [(f"data.{name}", value) for name, value in attributes.items() if callable(value)]

@@ -5,7 +5,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from resumable.data.fingerprint import Fingerprint, fingerprint
-from resumable.data.workers import BatchRequest
+from resumable.data.step_sizes import MicroBatches
+from resumable.data.workers import BatchRequest, Loaded
+from resumable.distributed.process_group import World, agreed
+from resumable.errors import ResumableError
 from resumable.samplers import Batch
 from resumable.storage.plain_values import Settings
 from resumable.storage.provider import StateProvider
@@ -34,14 +37,14 @@ class StepBatches:
     """
 
     def __init__(
-        self, all_samples: list[Batch], requests: list[BatchRequest], batches: Iterator[Any], ends_epoch: bool
+        self, all_samples: list[Batch], requests: list[BatchRequest], batches: Iterator[Loaded], ends_epoch: bool
     ) -> None:
         self.all_samples = all_samples
         self.requests = requests
         self.ends_epoch = ends_epoch
         self.seconds_waited = 0.0
         self._batches = batches
-        self._loaded: list[Any] = []
+        self._loaded: list[Loaded] = []
 
     def __iter__(self) -> Iterator[Any]:
         return map(self.batch, range(len(self.requests)))
@@ -49,7 +52,27 @@ class StepBatches:
     def batch(self, number: int) -> Any:
         """This rank's micro-batch `number`, counted from 0."""
         self.load(number + 1)
-        return self._loaded[number]
+        return self._loaded[number].batch
+
+    def size(self, number: int) -> int:
+        """How many samples this rank's micro-batch `number` has, as far as loading it has shown."""
+        self.load(number + 1)
+        return self._loaded[number].size or len(self.requests[number].samples)
+
+    def keep_step(self, counts: list[int], filler: BatchRequest, world: World) -> None:
+        """Give this rank as many micro-batches as any other, by repeating one. Every rank calls it.
+
+        Args:
+            counts: How many each rank has.
+            filler: Stands for each repeat.
+            world: The ranks.
+        """
+        if min(counts) < max(counts):
+            self.load(len(self.requests))
+            spare = next(theirs for theirs in world.gather(self._loaded[:1]) if theirs)
+            lacking = max(counts) - len(self.requests)
+            self.requests = self.requests + [filler._replace(counts=False)] * lacking
+            self._loaded += spare * lacking
 
     def load(self, count: int) -> None:
         """Make sure that the first `count` micro-batches are loaded, or as many as there are."""
@@ -106,10 +129,58 @@ class BatchSource(StateProvider, Protocol):
         ...
 
 
+class Sharing(NamedTuple):
+    """What the engine needs of the way in which the ranks share a step.
+
+    Args:
+        equal_shares: Every rank must get equally many micro-batches, of the same sizes.
+        lockstep: A rank that lacks a micro-batch must repeat another, to keep step with the others.
+        is_rank_independent: The steps must be the same on any number of ranks.
+    """
+
+    equal_shares: bool = False
+    lockstep: bool = False
+    is_rank_independent: bool = False
+
+
+def differs_by_rank(what: str, beginnings: list[Any], micro_batches: MicroBatches, sharing: Sharing) -> bool:
+    """Tell whether a sampler or a stream shares out its samples itself. Every rank calls it.
+
+    Args:
+        what: "sampler" or "stream".
+        beginnings: What it begins with on each rank. One that is empty has nothing.
+        micro_batches: In each step, over all ranks.
+        sharing: What the engine needs.
+
+    Raises:
+        ResumableError: If it does so for only some of the ranks, or in a way that does not suit the run.
+    """
+    if beginnings.count(beginnings[0]) == len(beginnings):
+        return False
+    try:
+        for rank, beginning in enumerate(beginnings):
+            if beginning and (first := beginnings.index(beginning)) < rank:
+                raise ResumableError(
+                    f"The {what} gives ranks {first} and {rank} the same samples, but other ranks other ones. "
+                    "Share them out by the global rank and the number of all ranks, or not at all, and the run will.",
+                    kind="ranks_share_samples",
+                )
+        if sharing.is_rank_independent:
+            raise ResumableError(
+                f"The {what} gives each rank other samples, so the elastic engine cannot make the run independent of "
+                "the ranks. Let it give every rank all samples, and the run will share them out.",
+                kind="depends_on_ranks",
+            )
+        micro_batches.require_multiples(len(beginnings), f"Each rank has a {what} of its own")
+    except ResumableError as error:
+        raise agreed(error) from None
+    return True
+
+
 def data_settings(loader_settings: Mapping[str, Any]) -> Settings:
     """Sort `loader_settings` by what they say: what the data is goes under `data`, and its batching under `train`."""
     settings = {}
     for key, value in loader_settings.items():
-        section = "data" if key in ("samples", "lengths") else "train"
+        section = "data" if key in ("samples", "lengths", "contents") else "train"
         settings[f"{section}.{key}"] = value
     return settings

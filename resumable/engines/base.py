@@ -143,9 +143,9 @@ class Engine(StateProvider, ABC):
         for average in self.models.averages.values():
             average.update(earlier_updates)
 
-    def micro_batches(self, given: int | None) -> int:
-        """Return how many micro-batches a step has. `given` is the user's or the saved number, if any."""
-        return given or self.world.size
+    def default_micro_batches(self) -> int:
+        """Return how many micro-batches a step has, if neither the user nor a checkpoint says."""
+        return self.world.size
 
     def clip_norm(self, given: float | None) -> float | None:
         """Return the norm to clip gradients to: the user's `given` one, unless the engine's config has one."""

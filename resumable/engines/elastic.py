@@ -47,17 +47,15 @@ class ElasticEngine(DDPEngine):
         self.slots = 0
         self.passes = 0
 
-    def micro_batches(self, given: int | None) -> int:
-        """Return `given`, which this engine requires."""
-        if not given:
-            raise agreed(
-                ResumableError(
-                    "The elastic engine needs micro_batches=, because the default is the number of ranks. "
-                    "Pass the number of micro-batches in a step, such as micro_batches=8.",
-                    kind="elastic_needs_micro_batches",
-                )
+    def default_micro_batches(self) -> int:
+        """Refuse, as this engine needs the user's number."""
+        raise agreed(
+            ResumableError(
+                "The elastic engine needs micro_batches=, because the default is the number of ranks. "
+                "Pass the number of micro-batches in a step, such as micro_batches=8.",
+                kind="elastic_needs_micro_batches",
             )
-        return given
+        )
 
     @contextlib.contextmanager
     def training(self, batching: Batching) -> Iterator[None]:

@@ -51,6 +51,9 @@ class StartRecord(TypedDict):
     identity: NotRequired[str]
     layout: NotRequired[dict[str, Any]]
     keys_own_generators: NotRequired[bool]
+    keying: NotRequired[str]
+    sampler_is_per_rank: NotRequired[bool]
+    validation_workers: NotRequired[dict[str, int]]
     code: NotRequired[dict[str, str]]
 
 

@@ -204,8 +204,8 @@ class Lifecycle:
         """
         info = checkpoint.manifest.info
         self.progress = self._state.restore(checkpoint, changed)
-        self.progress.epoch, self.progress.cur_step = self._source.position  # Smaller data may have moved it.
         self._source.open()
+        self.progress.epoch, self.progress.cur_step = self._source.position  # Smaller data may have moved it.
         self._scoreboard.clear()
         self._scoreboard.scores = readable(info.get("scores", {}))
         self.owes_validation = self._plan.scoring.validates_between_steps and bool(info.get("owes_validation"))

@@ -31,6 +31,11 @@ def try_lock(descriptor: int, *, shared: bool) -> bool:
     return True
 
 
+def unlock(descriptor: int) -> None:
+    """Give up the lock on an open file's `descriptor`, also for the child processes that have inherited it."""
+    fcntl.flock(descriptor, fcntl.LOCK_UN)
+
+
 def hold_shared_lock(file: IO[bytes]) -> None:
     """Wait for a shared lock, which child processes inherit with the file. Where there are no locks, do nothing.
 

@@ -7,10 +7,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from resumable.data.loader import Loader, check_loader
+from resumable.data.loader import Loader
+from resumable.data.own_attributes import left_as_it_is
+from resumable.data.sampler_source import SamplerPlan
 from resumable.data.source import data_settings
-from resumable.data.step_plan import StepPlan
-from resumable.data.workers import BatchRequest
+from resumable.data.step_plan import Plan, StepPlan
+from resumable.data.step_sizes import MicroBatches
+from resumable.data.torch_loaders import AnyLoader, as_loader
+from resumable.data.users_sampler import UsersSampler
+from resumable.data.workers import BatchRequest, Keying
 from resumable.distributed.seeding import Seeds, preserved
 from resumable.errors import ResumableError
 from resumable.history.ledger import Ledger, Record
@@ -39,7 +44,7 @@ class _Position(NamedTuple):
 
 
 def replay(
-    path: str | PathLike[str], step: int, train: Loader, storage_options: Mapping[str, Any] | None = None
+    path: str | PathLike[str], step: int, train: AnyLoader, storage_options: Mapping[str, Any] | None = None
 ) -> list[MicroBatch]:
     """Load the micro-batches of one step again, with the augmentation that they had, to see what a loss spike saw.
 
@@ -56,7 +61,7 @@ def replay(
         The micro-batches of all ranks, each a named pair of `samples` (their indices) and the `batch`.
 
     Raises:
-        ResumableError: The run has no such step, or `train` is not its loader, or reads an `IterableDataset`.
+        ResumableError: The run has no such step, or `train` is not its loader, or reads a stream.
 
     Example:
         >>> data = torch.arange(8.0).view(8, 1)
@@ -72,19 +77,19 @@ def replay(
         ...     print(len(samples), torch.equal(batch, data[samples]))
         4 True
     """
-    check_loader("Training", train)
+    train = as_loader("Training", train)
     if train.is_stream:
         raise ResumableError(
-            "An IterableDataset cannot be replayed, as it has no way to seek a step. Replaying needs a data set "
+            "A stream cannot be replayed, as it has no way to seek a step. Replaying needs a data set "
             "with __len__ and __getitem__.",
             kind="stream_not_replayable",
         )
     position = _find_step(Ledger(read(path, storage_options).path), step)
     _require_same_loader(train, position.opening["settings"], step)
-    requests = _batch_requests(train, position)
+    requests = _batch_requests(train, position, step)
     with preserved(torch.device("cpu")), contextlib.closing(train), train.at_epoch(position.epoch):
-        batches = train.fetch(requests)
-        return [MicroBatch(request.samples, batch) for request, batch in zip(requests, batches, strict=True)]
+        batches = train.load(requests)
+        return [MicroBatch(request.samples, loaded.batch) for request, loaded in zip(requests, batches, strict=True)]
 
 
 def _find_step(ledger: Ledger, step: int) -> _Position:
@@ -124,17 +129,37 @@ def _require_same_loader(train: Loader, settings: Mapping[str, Any], step: int) 
         )
 
 
-def _batch_requests(train: Loader, position: _Position) -> list[BatchRequest]:
+def _batch_requests(train: Loader, position: _Position, step: int) -> list[BatchRequest]:
     """What all ranks together asked their loaders for in that step."""
     opening, epoch, step_in_epoch = position
-    settings = opening["settings"]
-    equal_shares = 1 if settings["ranks"] == "any" else settings["ranks"]
-    plan = StepPlan(train.sampler, Seeds.from_settings(settings), settings["micro_batches"], equal_shares)
-    # A start with a new batch size may have finished its first epoch on the saved layout, but no later one.
-    is_first_epoch_of_start = epoch == opening["progress"]["epoch"]
-    plan.resume(opening["layout"], epoch, step_in_epoch if is_first_epoch_of_start else 0)
-    micro_batches = next(plan.steps(epoch, step_in_epoch))
+    seeds = Seeds.from_settings(opening["settings"])
+    plan = _plan_of(train, opening, seeds)
+    if epoch == opening["progress"]["epoch"]:
+        plan.resume(opening["layout"], epoch, step - 1, step_in_epoch, is_changed=False)
+    else:  # What the start had changed in mid-epoch is over.
+        plan.resume(opening["layout"], epoch, step - 1 - step_in_epoch, 0, is_changed=False)
+    micro_batches = next(plan.steps(step_in_epoch)).micro_batches
     return [
-        BatchRequest(plan.seeds.augment, "train", epoch, step_in_epoch, slot, samples)
+        BatchRequest(seeds.augment, "train", epoch, step_in_epoch, slot, samples, keying=Keying.saved_in(opening))
         for slot, samples in enumerate(micro_batches)
     ]
+
+
+def _plan_of(train: Loader, opening: Record, seeds: Seeds) -> Plan:
+    settings = opening["settings"]
+    micro_batches = MicroBatches(settings["micro_batches"])
+    ranks = 1 if settings["ranks"] == "any" else settings["ranks"]
+    if not isinstance(train.sampler, UsersSampler):
+        return StepPlan(train.sampler, seeds, micro_batches, equal_shares=ranks)
+    if opening.get("sampler_is_per_rank") or _changes_itself(train.sampler):
+        raise ResumableError(
+            "This run's sampler gives each rank its own order, or changes itself from one epoch to the next, so the "
+            "samples of a step cannot be found again without the run.",
+            kind="sampler_not_replayable",
+        )
+    return SamplerPlan(train.sampler, seeds, micro_batches, equal_shares=ranks)
+
+
+def _changes_itself(sampler: UsersSampler) -> bool:
+    with left_as_it_is(sampler.sampler, apart_from=[sampler.dataset]):
+        return sampler.beginning(0) != sampler.beginning(0)

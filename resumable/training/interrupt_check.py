@@ -9,6 +9,7 @@ from resumable.training.training_setup import TrainingSetup
 
 _SECONDS_BETWEEN_CHECKS = 0.25
 _FAILED = ("failed", "ranks")
+_HAS_BATCH = ("has batch", "ranks")
 _QUICK = ("quick", "ranks")
 
 
@@ -58,6 +59,11 @@ class InterruptCheck:
         else:
             self._batches_between_checks = max(1, self._batches_between_checks // 2)
         self._next_check = self._batches + self._batches_between_checks
+
+    def before_round(self, has_batch: bool) -> int:
+        """For a stream, call it in place of `before_batch`. Say if this rank `has_batch`, and learn how many have."""
+        self.before_batch()
+        return int(self._meet({_HAS_BATCH: [float(has_batch)]}).totals[_HAS_BATCH])
 
     def after_set(self) -> None:
         """Call it after a set's last batch."""

@@ -6,18 +6,19 @@ from collections.abc import Generator, Mapping
 from types import FrameType
 from typing import Any
 
+from resumable.data.choose_source import choose_source
 from resumable.data.device_transfer import BatchMover
-from resumable.data.indexed_source import IndexedSource
 from resumable.data.loader import Loader
-from resumable.data.source import BatchSource
-from resumable.data.stream_source import StreamSource
+from resumable.data.source import Sharing
+from resumable.data.step_sizes import MicroBatches
+from resumable.data.users_sampler import UsersSampler
 from resumable.distributed.process_group import agreed, is_agreed
 from resumable.distributed.seeding import seed_all
 from resumable.engines import Batching
 from resumable.errors import ResumableError
 from resumable.history.progress import Progress
 from resumable.lifecycle.ending import is_failure
-from resumable.lifecycle.options import RunPlan, ScoreOptions, optional_count
+from resumable.lifecycle.options import RunPlan, ScoreOptions
 from resumable.lifecycle.state.validation_data import ValidationData
 from resumable.lifecycle.stop_requests import BY_CLOCK, preemption_in
 from resumable.training.interrupt_check import InterruptCheck, Preemption
@@ -74,9 +75,10 @@ class Loop:
         engine = setup.engine
         sets = self._validation.sets if self._validation else {}
         self._equal_shares = bool(options.get("equal_shares")) or engine.needs_equal_shares
-        given = optional_count("micro_batches", options.get("micro_batches"))
-        micro_batches = engine.micro_batches(given or lifecycle.launch.origin.settings.get("micro_batches"))
-        source = self._source_for(train, micro_batches)
+        micro_batches = self._micro_batches(options)
+        train.patterns = setup.found.inventory.patterns
+        sharing = Sharing(self._equal_shares, engine.needs_lockstep, engine.is_rank_independent)
+        source = choose_source(train, setup.world, setup.seeds, micro_batches, sharing, lifecycle.launch.origin.past)
         self._mover = BatchMover(setup.world.device, train.keep_on_host, is_from_workers=train.workers > 0)
 
         workers = [loader.workers for loader in (train, *sets.values())]
@@ -85,10 +87,10 @@ class Loop:
             schedule.learn_length(plan.last_step(source, Progress()), plan.limits.epochs)
             schedule.check_mode(plan.scoring.mode)
         self._look_for_state({"train": train, **sets}, loss, own_loop)
-        self._validation_data = ValidationData(sets, train, setup.world)
+        self._validation_data = ValidationData(sets, train, setup.validation_streams, setup.world)
         lifecycle.register("validation data", self._validation_data)
 
-        batching = Batching(micro_batches, train.settings().get("batch_size"), self._equal_shares)
+        batching = Batching(micro_batches.counts[-1], train.settings().get("batch_size"), self._equal_shares)
         lifecycle.begin(source, plan, before_history=lambda: lifecycle.cleanup.enter_context(engine.training(batching)))
         lifecycle.cleanup.push(lambda kind, error, trace: self._close(error))
         self._first_step = lifecycle.progress.step
@@ -106,6 +108,8 @@ class Loop:
             inventory.tracked |= {f"{tracked.key} {place}": member for place, member in tracked.members().items()}
         for name, loader in loaders.items():
             inventory.add_data(name, loader.dataset)
+            if isinstance(loader.sampler, UsersSampler):  # The data's own source keeps what changes in it.
+                inventory.add_data(f"{name} sampler", loader.sampler.sampler)
             loader.patterns = inventory.patterns
         validation = self._validation
         callbacks = {"evaluate": validation.evaluate, "after_validation": validation.after} if validation else {}
@@ -247,20 +251,11 @@ class Loop:
             self._runner = None
         lifecycle.end_early(self._setup.engine.models.capture_weights)
 
-    def _source_for(self, train: Loader, micro_batches: int) -> BatchSource:
-        setup = self._setup
-        lockstep = setup.engine.needs_lockstep
-        if not train.is_stream:
-            return IndexedSource(train, setup.world, setup.seeds, micro_batches, self._equal_shares, lockstep)
-        if setup.engine.is_rank_independent or self._equal_shares:
-            raise agreed(
-                ResumableError(
-                    "Each rank reads an IterableDataset for itself, so it works neither with the elastic engine nor "
-                    "with equal_shares. Use a data set with indices, or leave these out.",
-                    kind="stream_unshared",
-                )
-            )
-        return StreamSource(train, setup.world, setup.seeds, micro_batches, lockstep)
+    def _micro_batches(self, options: Options) -> MicroBatches:
+        given = options.get("micro_batches")
+        if given is None:
+            given = self._lifecycle.launch.origin.settings.get("micro_batches")
+        return MicroBatches(self._setup.engine.default_micro_batches() if given is None else given)
 
     def _plan(self, options: Options, option_values: Mapping[str, list[Any]]) -> RunPlan:
         validation = self._validation

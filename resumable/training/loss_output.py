@@ -139,6 +139,16 @@ def normalize_loss(
     return loss, weight, output
 
 
+def require_loss_is_optional(needs_lockstep: bool, ranks: int) -> None:
+    """Refuse a loss of None on an engine that `needs_lockstep` among several `ranks`, which would wait for ever."""
+    if needs_lockstep and ranks > 1:
+        raise ResumableError(
+            "The loss function returned None, but on a sharded engine every rank must run the model on every batch. "
+            "Run it on a stand-in, and return rs.Output(loss, weight=0).",
+            kind="loss_is_none",
+        )
+
+
 def check_weight(weight: float) -> None:
     """Raise a ResumableError unless a loss's `weight` is a count."""
     if not 0 <= weight < math.inf:

@@ -9,7 +9,8 @@ from torch import nn
 
 from resumable.errors import ResumableError
 
-# The first rules took every loss for a mean. The latest also know the speech losses, some of which are sums.
+# The first rules took every loss for a mean over all samples. The latest also know the speech losses, some of which are
+# sums, and leave out the samples that a data set could not read.
 FIRST_RULES = 1
 LATEST_RULES = 2
 
@@ -43,6 +44,10 @@ class LossRules:
         self.version = LATEST_RULES
         self._models = models
         self._has_warned = False
+
+    def sample_count(self, asked_for: int, loaded: int | None) -> int:
+        """A batch's default weight, from how many samples were `asked_for`, and how many were `loaded` if known."""
+        return loaded if loaded and self.version > FIRST_RULES else asked_for
 
     def reduction(self, result: Any, batch: Any, model: nn.Module | None = None) -> Reduction:
         """Find what `result.loss` is a mean or a sum of.

@@ -13,7 +13,7 @@ class Options(TypedDict, total=False):
 
     epochs: int | None
     max_steps: int | None
-    micro_batches: int | None
+    micro_batches: int | Mapping[int, int] | None
     equal_shares: bool
     save_every: int | str | None
     keep_last: int

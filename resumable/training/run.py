@@ -12,7 +12,8 @@ from typing import Any, Self, TypeVar, Unpack
 import torch
 from torch import nn
 
-from resumable.data.loader import Loader, check_loader
+from resumable.data.loader import Loader
+from resumable.data.torch_loaders import AnyLoader, as_loader
 from resumable.distributed.process_group import World
 from resumable.distributed.seeding import Seeds
 from resumable.engines import EngineOptions, LossScale, Precision, make_engine
@@ -189,7 +190,7 @@ class Run:
         model: AnyModel,
         loss: Loss,
         *,
-        train: Loader,
+        train: AnyLoader,
         optimizer: MakeOptimizer = default_optimizer,
         scheduler: MakeScheduler | None = None,
         schedule_by: Pace = "update",
@@ -206,12 +207,12 @@ class Run:
         Args:
             model: A module, a function that builds one, or an `rs.Model`.
             loss: A function of the model and a batch, for training and validation alike. It returns the batch's mean
-                loss, an `rs.Output`, or a Hugging Face output.
-            train: The training data.
+                loss, an `rs.Output`, a Hugging Face output, or None for a batch that does not count.
+            train: The training data: a `DataLoader` or an `rs.Loader`.
             optimizer: A function that builds one or more optimizers from the model. By default, AdamW.
             scheduler: A function that builds a scheduler from an optimizer, and from `total_steps` if it asks for them.
             schedule_by: Whether the scheduler steps after each "update" or each "epoch".
-            valid: The validation data: a `Loader`, which is named "valid", or a dict of them by name.
+            valid: The validation data: a loader, which is named "valid", or a dict of them by name.
             evaluate: A function that gets each set's `predictions`, and returns a dict of more scores.
             validate_every: The steps between two validations. None means each epoch. The last weights are always
                 validated.
@@ -305,14 +306,19 @@ class Run:
         return value
 
     def steps(
-        self, train: Loader, *, validation: Validation | None = None, uniform: bool = False, **options: Unpack[Options]
+        self,
+        train: AnyLoader,
+        *,
+        validation: Validation | None = None,
+        uniform: bool = False,
+        **options: Unpack[Options],
     ) -> Iterator[Step]:
         """Restore the saved state, and go through the steps that remain. It replaces your loops over epochs and data.
 
         The run saves and stops only between steps.
 
         Args:
-            train: The training data.
+            train: The training data: a `DataLoader` or an `rs.Loader`.
             validation: What to validate between steps.
             uniform: Promises that every step is one backward for each batch and then one update, so that gradients
                 may travel between the ranks during the backward pass.
@@ -322,6 +328,7 @@ class Run:
             epochs: Ends the run. With no limit and no early stopping, it takes one epoch.
             max_steps: Ends the run, if it comes first.
             micro_batches: The batches in one step, over all ranks. By default, the ranks at the run's first start.
+                A dict such as {0: 2, 1000: 8} gives the number from so many finished steps on.
             equal_shares: Gives every rank as many micro-batches, of the same sizes, for a loss with collectives.
             save_every: A number of steps, or a time; by default "10min". The best and the last state are always saved.
             keep_last: How many of the newest checkpoints to keep: at first 2, and at a resume what the run had.
@@ -351,7 +358,7 @@ class Run:
         Args:
             model: The model to give to `loss`.
             loss: A function of the model and a batch, as for `fit`.
-            valid: A `Loader`, which is named "valid", or a dict of them by name.
+            valid: A loader, which is named "valid", or a dict of them by name.
             evaluate: A function that gets each set's `predictions`, in data-set order, and returns more scores.
 
         Returns:
@@ -414,7 +421,7 @@ class Run:
 
     def _begin_steps(
         self,
-        train: Loader,
+        train: AnyLoader,
         validation: Validation | None,
         options: Options,
         uniform: bool,
@@ -422,12 +429,12 @@ class Run:
         own_loop: FrameType | None = None,
     ) -> Iterator[Step]:
         self._require_before_steps("steps or fit")
-        check_loader("Training", train)
+        loader = as_loader("Training", train)
         check_names(options)
         if validation:
             self._validation_loaders.update(validation.sets.values())
         loop = Loop(self._setup, validation, uniform, begins_with_batches=own_loop is None)
-        loop.begin(train, options, self._option_values, loss, own_loop)
+        loop.begin(loader, options, self._option_values, loss, own_loop)
         self._loop = loop
         return loop.steps()
 

@@ -23,7 +23,7 @@ from resumable.lifecycle.state.schedule import Schedule
 from resumable.lifecycle.step_result import StepResult
 from resumable.training.grad_scaler_check import refuse_scaled_loss
 from resumable.training.gradient_guard import GradientGuard
-from resumable.training.loss_output import Mean, Sum, normalize_loss
+from resumable.training.loss_output import Mean, Sum, normalize_loss, require_loss_is_optional
 from resumable.training.loss_rules import FIRST_RULES
 from resumable.training.metrics import Noted
 from resumable.training.optimizer_update import Clip, SkipCause, StepNumbers, check_clipping, decide_update
@@ -80,7 +80,7 @@ class StepRunner:
         self._passes = 0
         self._is_iterating = False
         self._request: BatchRequest | None = None
-        self._is_last_batch = False
+        self._batch_number = 0
         self._batch: Any = None  # As the script has it, which may have added or masked its labels.
         self._autocast: contextlib.AbstractContextManager[Any] | None = None
         self._tracked_before: str | None = None
@@ -119,7 +119,7 @@ class StepRunner:
                 self.leave_autocast()
                 self._batch = self._mover.move(self.batches.batch(number))
                 self._request = request
-                self._is_last_batch = number == len(self.batches.requests) - 1
+                self._batch_number = number
                 self._engine.enter_batch(request.slot)
                 self._attributes.enter_batch(request.slot)
                 if self._runs_ahead and self._guard.is_watching:
@@ -142,11 +142,11 @@ class StepRunner:
                     "Name it in all that are for it, or in none.",
                     kind="optimizer_named_inconsistently",
                 )
-        if self._request:
-            samples = self._request.samples
-        else:
-            samples = [index for request in self.batches.requests if request.counts for index in request.samples]
-        loss, weight, output = normalize_loss(result, self._batch, len(samples), self._setup.loss_rules)
+        if result is None:
+            require_loss_is_optional(self._engine.needs_lockstep, self._setup.world.size)
+            return
+        samples, count = self._samples_behind_loss()
+        loss, weight, output = normalize_loss(result, self._batch, count, self._setup.loss_rules)
         if self.skip:
             return
         if self._is_first:
@@ -159,7 +159,7 @@ class StepRunner:
 
         self._guard.check()
         self._engine.require_shapes([schedule.optimizer for schedule in schedules])
-        is_last = self._uniform and self._request is not None and self._is_last_batch
+        is_last = self._uniform and self._request is not None and self._batch_number == len(self.batches.requests) - 1
         # autograd has a thread for each accelerator. With only one, handing the pass over to it just costs time.
         with torch.autograd.set_multithreading_enabled(False) if self._runs_ahead else contextlib.nullcontext():
             self._engine.backward(loss, weight, [schedule.optimizer for schedule in schedules], is_last)
@@ -269,6 +269,14 @@ class StepRunner:
         if self._autocast:
             self._autocast.__exit__(None, None, None)
             self._autocast = None
+
+    def _samples_behind_loss(self) -> tuple[list[int], int]:
+        """Their indices, and how many of them count."""
+        if self._request:
+            samples = self._request.samples
+            return samples, self._setup.loss_rules.sample_count(len(samples), self.batches.size(self._batch_number))
+        samples = [index for request in self.batches.requests if request.counts for index in request.samples]
+        return samples, len(samples)
 
     def _roll_back(self) -> None:
         self._engine.roll_back()

@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim import AdamW, Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from resumable.data.validation_batches import ValidationStreams
 from resumable.devices.traits import has_streams
 from resumable.distributed.seeding import Seeds
 from resumable.engines import Engine
@@ -58,6 +59,7 @@ class TrainingSetup:
         self._modules: dict[str, nn.Module] = {}
         self.loss_rules = LossRules(self._modules)
         self._provenance = Provenance(engine.models, self.loss_rules)
+        self.validation_streams = ValidationStreams(self.world)
         self.found = FoundState(lifecycle, engine.models, self.schedules, leave_out)
         self.structures = Structures(engine.models, self.found.forward.baseline.code)
         lifecycle.register("provenance", self._provenance)

@@ -1,19 +1,21 @@
 """`rs.Validation`: what to validate between steps, and how."""
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
-from resumable.data.loader import Loader, check_loader
+from resumable.data.loader import Loader
+from resumable.data.torch_loaders import AnyLoader, as_loader
 from resumable.errors import ResumableError
 from resumable.samplers import whole_number
 
 Loss = Callable[[Any, Any], Any]
 Evaluate = Callable[[list[Any]], Mapping[str, Any]]
 After = Callable[[dict[str, float]], Any]
-Sets = Loader | Mapping[str, Loader]
+Sets = AnyLoader | Mapping[str, AnyLoader]
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,7 @@ class Validation:
     Args:
         model: The model to give to `loss`. All prepared models are in evaluation mode meanwhile.
         loss: A function of the model and a batch, as for `Run.fit`.
-        valid: A `Loader`, which is named "valid", or a dict of them by name.
+        valid: A `DataLoader` or an `rs.Loader`, which is named "valid", or a dict of them by name.
         evaluate: A function that gets each set's `predictions`, in data-set order, and returns a dict of more scores.
         every: The steps between two validations. None means after each epoch.
         after: A function that gets the scores, on every rank, while the model is as it was validated.
@@ -57,24 +59,18 @@ class Validation:
                 "A validation needs at least one set, but got an empty dict. Give it an rs.Loader.",
                 kind="no_validation_set",
             )
-        for name, loader in self.sets.items():
-            check_loader("Validation", loader)
-            if loader.is_stream:
-                raise ResumableError(
-                    f"The validation set {name!r} is an IterableDataset, whose samples cannot each be counted once. "
-                    "Give it a data set with indices, such as list(dataset).",
-                    kind="stream_as_validation",
-                )
+        for name in self.sets:
             if not isinstance(name, str) or name in ("", "train") or "/" in name:
                 raise ResumableError(
                     f"A validation set cannot be named {name!r}. Use a word without '/', other than 'train'.",
                     kind="bad_set_name",
                 )
 
-    @property
+    @functools.cached_property
     def sets(self) -> Mapping[str, Loader]:
         """The loaders, by name."""
-        return self.valid if isinstance(self.valid, Mapping) else {"valid": self.valid}
+        given = self.valid if isinstance(self.valid, Mapping) else {"valid": self.valid}
+        return {name: as_loader("Validation", loader) for name, loader in given.items()}
 
     def monitored(self, monitor: str | None) -> str:
         """Check the tag of the score to monitor, or choose the first set's loss.

@@ -2,22 +2,24 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
+
+from torch.utils.data import default_collate
 
 from resumable.data.device_transfer import BatchMover
 from resumable.data.loader import Loader
-from resumable.data.step_plan import cut
-from resumable.data.workers import BatchRequest
+from resumable.data.source import Sharing
+from resumable.data.validation_batches import indexed_requests
+from resumable.data.workers import BatchRequest, Loaded
 from resumable.distributed.metric_reduction import results, total
-from resumable.distributed.process_group import slots_of
 from resumable.distributed.seeding import preserved, seed_all
 from resumable.errors import ResumableError
 from resumable.lifecycle.state.buffers import BufferCopy
 from resumable.lifecycle.state.validation_data import ValidationData
 from resumable.objects.snapshot import Snapshot
 from resumable.training.interrupt_check import InterruptCheck
-from resumable.training.loss_output import normalize_loss, scalar
+from resumable.training.loss_output import normalize_loss, require_loss_is_optional, scalar
 from resumable.training.metrics import Tally
 from resumable.training.predictions import Predictions
 from resumable.training.training_setup import TrainingSetup
@@ -49,7 +51,7 @@ class Validator:
         self._setup = setup
         self._world = setup.world
         self._validation = validation
-        self._equal_shares = equal_shares
+        self._sharing = Sharing(equal_shares, setup.engine.needs_lockstep, setup.engine.is_rank_independent)
         self._interrupts = interrupts or InterruptCheck(setup, may_give_up=False)
         self._seen = seen
 
@@ -95,26 +97,22 @@ class Validator:
         predictions = Predictions(world.readout)
         start_afresh = self._make_fresh_start() if self._setup.engine.is_rank_independent else lambda number: None
         last_read = time.monotonic()
-        requests = list(self._equal_requests(name, loader) if self._equal_shares else self._requests(name, loader))
-        batches_on_every_rank = min(world.gather(len(requests)))
-        with contextlib.closing(loader.fetch(requests)) as batches:
-            for number, request in enumerate(requests):
-                if number < batches_on_every_rank:
-                    self._interrupts.before_batch()
-                try:
-                    batch = next(batches)
+        with contextlib.closing(self._batches(name, loader)) as batches:
+            for number, (request, load) in enumerate(batches):
+                with self._failing_together():
+                    loaded = load()
                     if self._seen and number == 0 and world.rank == 0:
-                        self._seen.see(name, loader, request, batch)
+                        self._seen.see(name, loader, request, loaded.batch)
                     start_afresh(request.step)
-                    self._score_batch(request, mover.move(batch), tally, predictions)
-                    if request is requests[-1] or time.monotonic() - last_read > _SECONDS_BETWEEN_READS:
+                    on_device = loaded._replace(batch=mover.move(loaded.batch))
+                    self._score_batch(loader, request, on_device, tally, predictions)
+                    if time.monotonic() - last_read > _SECONDS_BETWEEN_READS:
                         tally.read()
                         predictions.read()
                         last_read = time.monotonic()
-                except Exception as error:
-                    if world.size > 1 and (self._equal_shares or self._setup.engine.needs_lockstep):
-                        raise  # The other ranks may be inside a collective of the forward pass.
-                    self._interrupts.fail(error)
+        with self._failing_together():
+            tally.read()
+            predictions.read()
         start_afresh(0)
         self._interrupts.after_set()
 
@@ -127,54 +125,58 @@ class Validator:
                 scores |= world.on_first(lambda: _evaluate(evaluate, name, shares))
         return scores
 
-    def _score_batch(self, request: BatchRequest, batch: Any, tally: Tally, predictions: Predictions) -> None:
+    @contextlib.contextmanager
+    def _failing_together(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if self._world.size > 1 and (self._sharing.equal_shares or self._sharing.lockstep):
+                raise  # The other ranks may be inside a collective of the forward pass.
+            self._interrupts.fail(error)
+
+    def _batches(self, name: str, loader: Loader) -> Generator[tuple[BatchRequest, Callable[[], Loaded]], None, None]:
+        """This rank's requests, each with a function that gives its batch. The ranks meet between them."""
+        seed = self._setup.seeds.augment
+        if loader.is_stream:
+            streams = self._setup.validation_streams
+            yield from streams.rounds(loader, name, seed, self._sharing, self._interrupts.before_round)
+            return
+        requests = indexed_requests(loader, name, seed, self._world, self._sharing)
+        batches_on_every_rank = min(self._world.gather(len(requests)))
+        with contextlib.closing(loader.load(requests)) as batches:
+            for number, request in enumerate(requests):
+                if number < batches_on_every_rank:
+                    self._interrupts.before_batch()
+                yield request, batches.__next__
+
+    def _score_batch(
+        self, loader: Loader, request: BatchRequest, loaded: Loaded, tally: Tally, predictions: Predictions
+    ) -> None:
         """Add a batch's loss and metrics to the tally, and keep its predictions if they are wanted."""
         name = request.purpose
-        samples = len(request.samples)
+        rules = self._setup.loss_rules
+        samples = rules.sample_count(len(request.samples), loaded.size)
         model = self._validation.model
         self._seed(*request.position("forward"))
         with self._setup.engine.precision.autocast():
-            result = self._validation.loss(model, batch)
-            loss, weight, output = normalize_loss(result, batch, samples, self._setup.loss_rules, model)
+            result = self._validation.loss(model, loaded.batch)
+            if result is None:
+                require_loss_is_optional(self._setup.engine.needs_lockstep, self._world.size)
+                return
+            loss, weight, output = normalize_loss(result, loaded.batch, samples, rules, model)
         if not request.counts:
             return
         noted_weight = tally.note_weight(weight)
         tally.add(f"{name}/loss", loss, noted_weight, samples)
         tally.add_metrics(name, output.metrics, noted_weight, samples)
         if self._validation.evaluate:
-            predictions.add(request.samples, output.predictions)
-
-    def _requests(self, name: str, loader: Loader) -> Iterator[BatchRequest]:
-        """This rank's batches, dealt out in turn. They are the same for every seed and validation."""
-        rank = self._world.rank
-        sampler = loader.sampler.in_order()
-        for step, (samples, _) in enumerate(sampler.steps(0, 0, 1)):
-            request = BatchRequest(self._setup.seeds.augment, name, 0, step, 0, samples)
-            owner = step % self._world.size
-            if owner == rank:
-                yield request
-            elif self._setup.engine.needs_lockstep and owner < rank and step + 1 == sampler.step_count(1):
-                yield request._replace(counts=False)  # The last round has no batch for this rank.
-
-    def _equal_requests(self, name: str, loader: Loader) -> Iterator[BatchRequest]:
-        """This rank's batches, which match those of the other ranks in number and size."""
-        rank = self._world.rank
-        ranks = self._world.size
-        seed = self._setup.seeds.augment
-        for step, (samples, size) in enumerate(loader.sampler.in_order().steps(0, 0, ranks)):
-            batches = cut(samples, size, ranks)
-            for slot in slots_of(rank, ranks, len(batches)):
-                yield BatchRequest(seed, name, 0, step, slot, batches[slot])
-            # What cannot be shared equally is run by all ranks, since each must join the collectives, and counted once.
-            left_over = samples[len(samples) // ranks * ranks :]
-            for slot, rest in enumerate(cut(left_over, size, 1), len(batches)):
-                yield BatchRequest(seed, name, 0, step, slot, rest, counts=rank == 0)
+            predictions.add(request, output.predictions, may_be_regrouped=loader.collate is not default_collate)
 
     def _seed(self, *position: int | str) -> None:
         seed_all(self._world.device, self._setup.seeds.dropout, *position)
 
 
-def _evaluate(evaluate: Evaluate, name: str, shares: list[dict[int, Any]]) -> dict[str, float]:
+def _evaluate(evaluate: Evaluate, name: str, shares: list[dict[tuple[int, ...], Any]]) -> dict[str, float]:
     by_sample = {index: prediction for share in shares for index, prediction in share.items()}
     scores = evaluate([by_sample[index] for index in sorted(by_sample)])
     if not isinstance(scores, Mapping):

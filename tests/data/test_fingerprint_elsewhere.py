@@ -44,14 +44,14 @@ def loader_of(read, **options):
 
 
 def fingerprint_here(loader):
-    (batch,) = loader.fetch([REQUEST])
+    ((batch, _),) = loader.load([REQUEST])
     return fingerprint(batch)
 
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_it_is_the_fingerprint_of_the_batch_at_that_epoch(workers):
     loader = loader_of(lambda data, index: torch.rand(2) + random.random() + data.epoch, num_workers=workers)
-    found = loader.fingerprint_elsewhere(REQUEST, lambda: loader.tell_epoch(5))
+    found = loader.fingerprint_elsewhere(lambda: REQUEST, lambda: loader.tell_epoch(5))
     assert (loader.epoch, loader.dataset.epoch) == (None, 0)
     assert found != fingerprint_here(loader)
     loader.tell_epoch(5)
@@ -61,12 +61,12 @@ def test_it_is_the_fingerprint_of_the_batch_at_that_epoch(workers):
 def test_shards_are_read_too(tmp_path):
     (tmp_path / "a.jsonl").write_text('{"id": 0}\n{"id": 1}\n{"id": 2}\n')
     loader = rs.Loader(rs.Shards([tmp_path / "a.jsonl"]), batch_size=2)
-    assert loader.fingerprint_elsewhere(REQUEST, nothing) == fingerprint({"id": torch.tensor([1, 2])})
+    assert loader.fingerprint_elsewhere(lambda: REQUEST, nothing) == fingerprint({"id": torch.tensor([1, 2])})
 
 
 def test_the_workers_init_function_is_called():
     loader = loader_of(lambda data, index: data.epoch, num_workers=1, worker_init_fn=lambda _: loader.tell_epoch(9))
-    assert loader.fingerprint_elsewhere(REQUEST, nothing) == fingerprint(torch.tensor([9, 9]))
+    assert loader.fingerprint_elsewhere(lambda: REQUEST, nothing) == fingerprint(torch.tensor([9, 9]))
 
 
 def test_a_lazy_file_stays_closed_and_the_generators_stay_as_they_are(tmp_path):
@@ -82,7 +82,7 @@ def test_a_lazy_file_stays_closed_and_the_generators_stay_as_they_are(tmp_path):
 
     loader = loader_of(read)
     before = generators()
-    assert loader.fingerprint_elsewhere(REQUEST, nothing) == fingerprint(torch.tensor([1, 2]))
+    assert loader.fingerprint_elsewhere(lambda: REQUEST, nothing) == fingerprint(torch.tensor([1, 2]))
     assert loader.dataset.file is None
     assert generators() == before
 
@@ -95,7 +95,7 @@ def test_an_open_file_keeps_its_position(tmp_path):
             file.seek(index)
             return file.read(1)[0]
 
-        assert loader_of(read).fingerprint_elsewhere(REQUEST, nothing) == fingerprint(torch.tensor([1, 2]))
+        assert loader_of(read).fingerprint_elsewhere(lambda: REQUEST, nothing) == fingerprint(torch.tensor([1, 2]))
         assert file.tell() == 0
 
 
@@ -105,7 +105,7 @@ def test_signals_to_the_job_do_not_end_the_child():
             os.kill(os.getpid(), number)
 
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
-    found = loader_of(lambda data, index: index).fingerprint_elsewhere(REQUEST, signal_self)
+    found = loader_of(lambda data, index: index).fingerprint_elsewhere(lambda: REQUEST, signal_self)
     assert found == fingerprint(torch.tensor([1, 2]))
     assert signal.pthread_sigmask(signal.SIG_BLOCK, ()) == mask
 
@@ -121,7 +121,7 @@ def test_signals_to_the_job_do_not_end_the_child():
 )
 def test_a_batch_that_says_nothing_gives_none_at_once(read, capfd):
     began = time.monotonic()
-    assert loader_of(read).fingerprint_elsewhere(REQUEST, nothing) is None
+    assert loader_of(read).fingerprint_elsewhere(lambda: REQUEST, nothing) is None
     assert time.monotonic() - began < 30
     assert capfd.readouterr().err == ""
 
@@ -129,5 +129,5 @@ def test_a_batch_that_says_nothing_gives_none_at_once(read, capfd):
 def test_a_child_that_hangs_is_ended(monkeypatch):
     monkeypatch.setattr(forked_call, "_ANSWER_SECONDS", 0.2)
     children = set(multiprocessing.active_children())
-    assert loader_of(lambda data, index: time.sleep(600)).fingerprint_elsewhere(REQUEST, nothing) is None
+    assert loader_of(lambda data, index: time.sleep(600)).fingerprint_elsewhere(lambda: REQUEST, nothing) is None
     assert set(multiprocessing.active_children()) <= children

@@ -80,10 +80,12 @@ def test_outside_a_run_it_is_repeatable_and_leaves_the_generators_alone():
 @pytest.mark.parametrize(
     ("make", "expected"),
     [
-        (lambda: rs.Loader(ChainDataset([]), batch_size=1), ["stream_without_state"]),
+        (lambda: rs.Loader(ChainDataset([]), batch_size=1, shuffle=True), ["stream_with_sampler"]),
         (lambda: rs.Loader(Noise()), ["needs_sampler", "batch_size="]),
         (lambda: rs.Loader(Noise(), toy.loader().sampler), ["sampler_size", 12, 23]),
-        (lambda: rs.Loader(Noise(), batch_size=1, shuffle=True), ["order_option", "shuffle"]),
+        (lambda: rs.Loader(Noise(), [0], batch_size=1, shuffle=True), ["order_option", "shuffle"]),
+        (lambda: rs.Loader(Noise(), batch_sampler=[[0]], batch_size=1), ["order_option", "batch_size"]),
+        (lambda: rs.Loader(Noise(), (index for index in [0]), batch_size=1), ["needs_sampler", "generator"]),
     ],
 )
 def test_mistakes_are_named(make, expected):

@@ -7,11 +7,9 @@ import tarfile
 import pytest
 
 import resumable as rs
-from resumable.data.shards.corpus import Reader
 from samplers import DistributedDynamicBatchSampler, Mixture
 from tests.support import toy
 from tests.support.cases import slow
-from tests.support.errors import raises
 from tests.support.ranks import attempt
 
 SIZES = [5, 0, 9, 2, 7, 1, 8, 3, 6, 4]
@@ -69,43 +67,6 @@ def test_shards_on_any_number_of_ranks(tmp_path):
         attempt(ranks, on_shards, tmp_path / "moved", corpus, True, run=run, stop_at=stop_at)
     on_shards(tmp_path / "stayed", corpus, True, run=run)
     assert toy.outcome(tmp_path / "moved") == toy.outcome(tmp_path / "stayed")
-
-
-def test_a_resume_reads_only_one_window_again(tmp_path, monkeypatch):
-    corpus, opened, real = write_corpus(tmp_path, "tar"), [], tarfile.open
-    shards, held = rs.Shards(corpus.glob("*.tar")), []
-
-    def script(stop_at):
-        with toy.open_run(tmp_path / "run") as run:
-            loader = rs.Loader(rs.Shards(corpus.glob("*.tar")), shards.sampler(3, window=2), collate_fn=list)
-            for step in run.steps(loader):
-                held.extend(record["key"] for batch in step for record in batch)
-                if step.number == stop_at:
-                    run.preempt()
-
-    monkeypatch.setattr(tarfile, "open", lambda path, mode: opened.append(path) or real(path, mode))
-    toy.with_stops(script, 8)
-    assert sorted(held) == sorted(f"a/{index}" for index in range(45))
-    assert len(opened) <= 9 + 2 + 2  # Each shard that has samples; the window again; and a look at the next epoch.
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "expected"),
-    [("a.tar", b"text" * 200, ["damaged_shard"]), ("a.jsonl", b'{}\n{"a"\n', ["bad_json_line", 3])],
-)
-def test_a_broken_shard_is_named(tmp_path, name, content, expected):
-    (tmp_path / name).write_bytes(content)
-    with raises(*expected, name):
-        rs.Shards([tmp_path / name])
-
-
-def test_a_stream_holds_one_window(tmp_path):
-    shards = rs.Shards(write_corpus(tmp_path, "tar").glob("*.tar"))
-    reader, most = Reader(shards, sampler := shards.sampler(3, window=2)), 0
-    for (batch,) in sampler.streams(1, 0, 1):
-        reader.records(0, batch)
-        most = max(most, len(reader._held[0]))
-    assert most == 2
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

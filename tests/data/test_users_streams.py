@@ -7,7 +7,6 @@ import torch
 
 import resumable as rs
 from tests.support import toy
-from tests.support.errors import in_order, raises
 from tests.support.ranks import on_ranks, rank
 
 
@@ -54,10 +53,3 @@ def test_a_users_stream_resumes_exactly(tmp_path, ranks, workers, engine):
     seen, size = [index for step in toy.samples_by_step(tmp_path / "stopped") for index in step], 14 + 3 * ranks
     assert sorted(seen[:size]) == sorted(seen[size:]) == list(range(size))
     assert rs.read(tmp_path / "stopped").progress.samples == 2 * size
-
-
-def test_a_streams_workers_are_a_setting(tmp_path):
-    with toy.preempted():
-        on_a_stream(tmp_path, 0, stop_at=2)
-    with raises(rs.SettingsChanged, in_order("workers", 0, 1)):
-        on_a_stream(tmp_path, 1)

@@ -9,7 +9,9 @@ import torch
 from torch import nn
 
 import resumable as rs
-from resumable.data.indexed_source import IndexedSource
+from resumable.data.choose_source import choose_source
+from resumable.data.source import Sharing
+from resumable.data.step_sizes import MicroBatches
 from resumable.distributed.process_group import World
 from resumable.history.checkpoints import Checkpoints
 from resumable.lifecycle.lifecycle import Lifecycle
@@ -46,7 +48,7 @@ class PlainLoop:
         lifecycle.register("schedules", schedules)
 
         loader = toy.loader(batch_size=6)
-        source = IndexedSource(loader, lifecycle.world, lifecycle.launch.settings.seeds, micro_batches=1)
+        source = choose_source(loader, lifecycle.world, lifecycle.launch.settings.seeds, MicroBatches(1), Sharing(), {})
         self.report = lifecycle.begin(source, RunPlan(limits=Limits(epochs=2), saving=SaveOptions(**saving)))
 
     def step(self):

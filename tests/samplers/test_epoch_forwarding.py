@@ -1,4 +1,5 @@
-from torch.utils.data import ConcatDataset, Subset
+import pytest
+from torch.utils.data import ChainDataset, ConcatDataset, IterableDataset, StackDataset, Subset
 
 import resumable as rs
 from samplers import Mixture
@@ -11,14 +12,28 @@ class Listening(list):
         self.epoch = epoch
 
 
-def test_a_loader_reaches_inside_wrappers():
+WRAPPERS = {
+    "Subset": lambda inner: Subset(inner, [0]),
+    "ConcatDataset": lambda inner: ConcatDataset([[0], inner]),
+    "StackDataset": lambda inner: StackDataset(inner, inner),
+    "StackDataset by name": lambda inner: StackDataset(x=inner),
+    "Mixture": lambda inner: Mixture([inner, [0]], [1, 1]),
+}
+
+
+@pytest.mark.parametrize("outer", WRAPPERS)
+@pytest.mark.parametrize("middle", WRAPPERS)
+def test_a_loader_reaches_inside_any_two_wrappers(outer, middle):
     inner = Listening([1, 2])
-    rs.Loader(ConcatDataset([[0], Subset(inner, [0])]), batch_size=1).tell_epoch(3)
+    rs.Loader(WRAPPERS[outer](WRAPPERS[middle](inner)), batch_size=1).tell_epoch(3)
     assert inner.epoch == 3
 
 
-def test_a_mixture_tells_only_its_own_members():
-    member = Listening([1])
-    wrapped = Listening([2])
-    Mixture([member, Subset(wrapped, [0])], [1, 1]).set_epoch(3)
-    assert (member.epoch, wrapped.epoch) == (3, None)
+def test_a_loader_reaches_packed_documents_and_chained_streams():
+    class Stream(IterableDataset):
+        set_epoch = Listening.set_epoch
+
+    documents, stream = Listening([[1, 2]]), Stream()
+    rs.Loader(rs.pack(Subset(documents, [0]), 4), batch_size=1).tell_epoch(3)
+    rs.Loader(ChainDataset([stream]), batch_size=1).tell_epoch(4)
+    assert (documents.epoch, stream.epoch) == (3, 4)

@@ -29,7 +29,7 @@ def test_deterministic_kernels_can_be_turned_off(tmp_path):
         ({"monitor": "loss"}, ["bad_monitor", "valid/loss"]),
         ({"early_stop": 3}, ["bad_early_stop", "rs.EarlyStop"]),
         ({"early_stop": rs.EarlyStop(), "valid": None}, ["needs_score"]),
-        ({"train": torch.utils.data.DataLoader([1])}, ["not_a_loader", "rs.Loader"]),
+        ({"train": torch.utils.data.TensorDataset(torch.ones(1))}, ["not_a_loader", "rs.Loader"]),
         ({"optimizer": toy.adamw(toy.Net())}, ["needs_factory", "optimizer"]),
         ({"optimizer": lambda _: toy.adamw(toy.Net())}, ["foreign_parameter"]),
         ({"model": lambda: nn.LazyLinear(2), "run": {"engine": "fsdp"}}, ["lazy_model"]),

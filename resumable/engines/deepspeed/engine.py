@@ -117,9 +117,9 @@ class DeepSpeedEngine(ShardedEngine):
         """Return the config's values that a resumed run compares with the saved ones."""
         return self._config.settings()
 
-    def micro_batches(self, given: int | None) -> int:
-        """Return `given`, or else the config's gradient_accumulation_steps for each rank."""
-        return given or self._config.accumulation * self.world.size
+    def default_micro_batches(self) -> int:
+        """Return the config's gradient_accumulation_steps for each rank."""
+        return self._config.accumulation * self.world.size
 
     def clip_norm(self, given: float | None) -> float | None:
         """Return `given` or the config's gradient_clipping, which must not contradict each other."""

@@ -1,13 +1,14 @@
 """Noticing at a resume that a validation set has been replaced, which would make its earlier scores meaningless."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any, NotRequired, TypedDict
 
 import torch
 
 from resumable.data.fingerprint import Fingerprint, fingerprint, same, steady_part
 from resumable.data.loader import Loader
+from resumable.data.validation_batches import ValidationStreams, sample_count, steps_in_order
 from resumable.data.workers import BatchRequest
 from resumable.distributed.process_group import World
 from resumable.distributed.seeding import preserved
@@ -20,7 +21,7 @@ from resumable.storage.provider import Change, StateProvider
 class _Record(TypedDict):
     """One batch of a set, and all that is needed to load it again."""
 
-    size: int  # Of the set.
+    size: int | None  # Of the set.
     seed: int
     samples: list[int]
     epoch: int  # That the training set had been told, which may reach a validation set that was split off from it.
@@ -37,18 +38,20 @@ class ValidationData(StateProvider):
     Args:
         fixed: The sets that are validated between steps, by name.
         train: The training data.
+        streams: Reads the sets that are streams, of which no fingerprint is kept.
         world: The ranks.
     """
 
-    def __init__(self, fixed: Mapping[str, Loader], train: Loader, world: World) -> None:
-        self._fixed = fixed
+    def __init__(self, fixed: Mapping[str, Loader], train: Loader, streams: ValidationStreams, world: World) -> None:
+        self._fixed = {name: loader for name, loader in fixed.items() if not loader.is_stream}
+        self._streams = streams
         self._train = train
         self._world = world
         self._records: dict[str, _Record] = {}
 
     def settings(self) -> Settings:
         """The sizes of the fixed sets."""
-        return {f"data.{name}.samples": loader.sampler.num_samples for name, loader in self._fixed.items()}
+        return {f"data.{name}.samples": sample_count(loader) for name, loader in self._fixed.items()}
 
     def compare(self, saved: Settings, present: Settings, checkpoint: Bundle | None) -> dict[str, Change]:
         """Read each fixed set, and compare it with what `checkpoint` has. `saved` and `present` stay as they are."""
@@ -65,15 +68,21 @@ class ValidationData(StateProvider):
         """The fingerprints. Those of fixed sets that have none yet are taken now, which is before the first step."""
         for name, loader in self._fixed.items():
             if name not in self._records and self._world.rank == 0:
-                samples, _ = next(loader.sampler.in_order().steps(0, 0, 1))
-                record = _Record(size=loader.sampler.num_samples, seed=0, samples=samples, epoch=0, batch=None)
-                record["batch"] = self._load(name, loader, record)
-                self._records[name] = record
-        return {"validation_data": dict(self._records)}
+                samples, _ = next(steps_in_order(loader, 1, gather=lambda own: [own]), ([], 0))
+                if _are_indices(samples):
+                    record = _Record(size=sample_count(loader), seed=0, samples=samples, epoch=0, batch=None)
+                    record["batch"] = self._load(name, loader, record)
+                    self._records[name] = record
+        workers = {"validation_workers": dict(self._streams.workers)} if self._streams.workers else {}
+        return {"validation_data": dict(self._records), **workers}
+
+    def restore(self, checkpoint: Bundle, changed: Set[str]) -> None:
+        """Read each stream with as many workers as `checkpoint` says, whatever has `changed`."""
+        self._streams.workers |= checkpoint.manifest.info.get("validation_workers", {})
 
     def see(self, name: str, loader: Loader, request: BatchRequest, batch: Any) -> None:
         """Note the first `batch` that `run.validate` has loaded from the `loader` of this `name` for a `request`."""
-        if name in self._fixed:
+        if name in self._fixed or loader.is_stream or not _are_indices(request.samples):
             return
         present = fingerprint(batch)
         is_steady = None
@@ -81,7 +90,7 @@ class ValidationData(StateProvider):
             is_same = earlier["batch"] is not None and same(earlier["batch"], present)
             is_steady = is_same and earlier.get("is_steady") is not False
         self._records[name] = _Record(
-            size=loader.sampler.num_samples,
+            size=sample_count(loader),
             seed=request.seed,
             samples=request.samples,
             epoch=self._train.epoch or 0,
@@ -98,7 +107,7 @@ class ValidationData(StateProvider):
         record = self._records.get(name)
         if not record or record["batch"] is None:
             return None
-        if record["size"] == loader.sampler.num_samples:
+        if not loader.is_stream and record["size"] == sample_count(loader):
             # What differs between two loads, such as a clock reading, says nothing. Mostly one load settles it.
             for loads in (1, 2):
                 present = self._load(name, loader, record, loads)
@@ -111,10 +120,15 @@ class ValidationData(StateProvider):
         request = BatchRequest(record["seed"], name, 0, 0, 0, record["samples"])
         # Reading here would leave a trace: a file that later workers inherit, or the effect of a set_epoch.
         if self._train.is_epoch_aware or any(each.workers for each in (self._train, loader, *self._fixed.values())):
-            return loader.fingerprint_elsewhere(request, before=lambda: self._train.tell_epoch(record["epoch"]))
+            return loader.fingerprint_elsewhere(lambda: request, before=lambda: self._train.tell_epoch(record["epoch"]))
         try:
-            with preserved(torch.device("cpu")), contextlib.closing(loader.fetch([request] * loads)) as batches:
-                fingerprints = [fingerprint(batch) for batch in batches]
+            with preserved(torch.device("cpu")), contextlib.closing(loader.load([request] * loads)) as batches:
+                fingerprints = [fingerprint(loaded.batch) for loaded in batches]
                 return steady_part(fingerprints[0], fingerprints[-1])
         except SampleError:  # The next validation reports it.
             return None
+
+
+def _are_indices(samples: list[Any]) -> bool:
+    """A user's sampler may give keys of any type, which a manifest might not keep as they are."""
+    return bool(samples) and all(type(sample) is int for sample in samples)

@@ -1,0 +1,243 @@
+"""Training data in the order of a sampler that is not ours. A resume runs that sampler again, up to its position."""
+
+import copy
+import functools
+import itertools
+from collections.abc import Generator, Iterator, Set
+from typing import Any
+
+from resumable.data.fingerprint import Fingerprint
+from resumable.data.forked_call import call_in_forks
+from resumable.data.indexed_source import IndexedSource
+from resumable.data.loader import Loader
+from resumable.data.own_attributes import OwnAttributes, left_as_it_is
+from resumable.data.source import Position, Sharing, StepBatches, differs_by_rank
+from resumable.data.step_plan import Plan, PlannedStep, cut
+from resumable.data.step_sizes import EpochLayouts, Layout, MicroBatches
+from resumable.data.users_sampler import UsersSampler
+from resumable.data.workers import BatchRequest
+from resumable.distributed.process_group import World, agreed
+from resumable.distributed.seeding import Seeds
+from resumable.errors import ResumableError, SampleError
+from resumable.samplers import Batch
+from resumable.storage.bundle.reader import Bundle
+from resumable.storage.plain_values import Settings
+from resumable.storage.provider import RankCopy, State, find_copy
+
+_KEY = "found.sampler"
+
+
+class SamplerPlan(Plan):
+    """The steps of a user's sampler. An epoch's length is known only when the sampler ends.
+
+    Args:
+        sampler: The sampler.
+        seeds: For the order.
+        micro_batches: In each step, over all ranks.
+        parts: The number of ranks if the sampler gives only this one's batches, and then so does the plan. Otherwise 1.
+        equal_shares: The number of ranks, if each must get batches of the same sizes. Otherwise 1.
+
+    Attributes:
+        items: How many the sampler says that an epoch has, if it does.
+    """
+
+    def __init__(
+        self, sampler: UsersSampler, seeds: Seeds, micro_batches: MicroBatches, parts: int = 1, equal_shares: int = 1
+    ) -> None:
+        self.order_seed = seeds.order
+        self.epoch = 0
+        self.layouts = EpochLayouts(sampler.limits, sampler.batch_size or 1, micro_batches)
+        self.items: int | None = None
+        self._sampler = sampler
+        self._parts = parts
+        self._shares = equal_shares
+
+    def resume(self, layout: Layout, epoch: int, step: int, cur_step: int, is_changed: bool) -> int:
+        """Go on from a checkpoint, as `Plan.resume` describes."""
+        self.epoch = epoch
+        self.layouts.resume(layout, step, cur_step, is_changed)
+        return cur_step
+
+    def next_epoch(self, steps_before: int) -> None:
+        """Move on to the next epoch, which has so many of the run's `steps_before` it."""
+        self.epoch += 1
+        self.layouts.start_epoch(steps_before)
+
+    def steps(self, start: int) -> Iterator[PlannedStep]:
+        """Yield the epoch's steps, but for the first `start` of them."""
+        items = self._sampler.items(self.order_seed, self.epoch)
+        items = itertools.islice(items, self._items_in(self.layouts, start), None)
+        steps = (self._next_step(items, number) for number in itertools.count(start))
+        for batches, following in itertools.pairwise(steps):
+            if not batches:
+                return
+            yield PlannedStep(batches, is_last=not following)
+
+    def steps_until(self, epochs: int, cur_step: int) -> int | None:
+        """Count the steps from `cur_step` of this epoch until `epochs` are finished, by the sampler's own length."""
+        if self.items is None:
+            return None
+        layouts = copy.copy(self.layouts)
+        steps = -cur_step
+        for epoch in range(self.epoch, epochs):
+            length = self._length(layouts, self.items)
+            if epoch > self.epoch and not layouts.changes:  # All later epochs are like this one.
+                return steps + length * (epochs - epoch)
+            steps += length
+            layouts.start_epoch(layouts.steps_before + length)
+        return max(0, steps)
+
+    def _next_step(self, items: Iterator[Any], number: int) -> list[Batch]:
+        batches = list(self._sampler.batches(itertools.islice(items, self._pace(self.layouts.at(number)))))
+        if self._shares == 1 or not batches:
+            return batches
+        return cut(list(itertools.chain.from_iterable(batches)), max(map(len, batches)), self._shares)
+
+    def _pace(self, layout: Layout) -> int:
+        """The items in one step."""
+        return max(1, layout["holds"] // self._parts)
+
+    def _items_in(self, layouts: EpochLayouts, steps: int) -> int:
+        firsts = [0, *(change["from"] for change in layouts.changes if change["from"] < steps), steps]
+        return sum((end - first) * self._pace(layouts.at(first)) for first, end in itertools.pairwise(firsts))
+
+    def _length(self, layouts: EpochLayouts, items: int) -> int:
+        firsts = [0, *(change["from"] for change in layouts.changes)]
+        first = max(step for step in firsts if self._items_in(layouts, step) <= items)
+        full_steps, rest = divmod(items - self._items_in(layouts, first), self._pace(layouts.at(first)))
+        has_last_step = self._sampler.count_batches(rest) > 0 and rest >= self._shares
+        return first + full_steps + int(has_last_step)
+
+
+class SamplerSource(IndexedSource):
+    """Shares out the steps of a user's sampler, unless that gives each rank other indices already.
+
+    Args:
+        loader: The training data.
+        world: The ranks.
+        seeds: For the order and the augmentation.
+        micro_batches: In each step, over all ranks.
+        sharing: What the engine needs.
+        is_new: Whether this is the run's first start.
+
+    Raises:
+        ResumableError: If the sampler cannot be repeated, or its own sharing does not suit the run.
+    """
+
+    def __init__(
+        self, loader: Loader, world: World, seeds: Seeds, micro_batches: MicroBatches, sharing: Sharing, is_new: bool
+    ) -> None:
+        self._sampler: UsersSampler = loader.sampler
+        self._attributes = OwnAttributes(self._sampler.sampler, apart_from=[loader.dataset])
+        self._at_epoch_start: dict[str, Any] | None = None  # Once the present epoch has begun.
+        self._at_save: dict[str, Any] = {}
+        self._is_per_rank = False
+        if is_new or world.size > 1:
+            beginnings = world.each(functools.partial(self._beginning, seeds.order))
+            self._is_per_rank = differs_by_rank("sampler", beginnings, micro_batches, sharing)
+        parts = world.size if self._is_per_rank else 1
+        shares = world.size // parts if sharing.equal_shares else 1
+        micro_batches.require_multiples(shares, "equal_shares is on")
+        plan = SamplerPlan(self._sampler, seeds, micro_batches, parts, shares)
+        counts = world.each(self._sampler.count_items)
+        plan.items = None if None in counts else max(counts)
+        super().__init__(loader, plan, world, seeds, micro_batches, sharing)
+
+    def settings(self) -> Settings:
+        """What the data is, and how it is cut into steps."""
+        settings = super().settings()
+        return {**settings, "ranks": self._world.size} if self._is_per_rank else settings
+
+    def describe(self) -> dict[str, Any]:
+        """Also whether each rank has an order of its own."""
+        return {**super().describe(), "sampler_is_per_rank": self._is_per_rank}
+
+    def capture(self) -> State:
+        """What has changed in the sampler, when the epoch began and now."""
+        now = self._attributes.changes()
+        if self._at_epoch_start is None:
+            changes = {"epoch_start": now, "now": {}}
+        else:  # One that is still running has read ahead, and gets there again by itself.
+            changes = {"epoch_start": self._at_epoch_start, "now": now if self._sampler.is_listed else {}}
+        return State(copies={_KEY: RankCopy(changes, per_rank=self._is_per_rank)})
+
+    def restore(self, checkpoint: Bundle, changed: Set[str]) -> None:
+        """Move to the position of `checkpoint`, with the sampler as it was then unless that has `changed`."""
+        super().restore(checkpoint, changed)
+        self._at_epoch_start = None
+        where = find_copy(checkpoint, _KEY, self._world.rank)
+        if where and changed.isdisjoint({"train.sampler", "data.samples", "ranks"}):
+            changes = checkpoint.load(*where, accelerator=self._world.device)
+            self._attributes.restore(changes["epoch_start"])
+            self._at_save = changes["now"]
+
+    def open(self) -> None:
+        """In mid-epoch, run the sampler up to its position."""
+        if not self.position.cur_step:
+            return
+        batches = self._peek()
+        self._attributes.restore(self._at_save)
+        has_step = isinstance(batches, Exception) or bool(batches.all_samples)
+        if not any(self._world.gather(has_step)):  # The data has shrunk to less than has been seen.
+            self.close()
+            self._plan.next_epoch(self._plan.layouts.steps_before + self.position.cur_step)
+            self.position = Position(self._plan.epoch, 0)
+            self._at_epoch_start = None
+
+    def next_step(self) -> StepBatches:
+        """Take the next step's batches."""
+        batches = super().next_step()
+        if self._is_per_rank:
+            self._learn_other_shares(batches)
+        if not batches.all_samples:
+            message = (
+                f"The sampler {type(self._sampler.sampler).__name__} gives no step in epoch {self._plan.epoch + 1}. "
+                "Make its __iter__ start again from the beginning, make the batches smaller, or turn off drop_last."
+            )
+            raise agreed(SampleError(message, kind="too_few_samples"))
+        if batches.ends_epoch:
+            self._at_epoch_start = None
+        return batches
+
+    def is_next(self, saved: Fingerprint, may_begin_epoch: bool) -> bool:
+        """Check the next micro-batch against `saved`. Unless it `may_begin_epoch`, the sampler must not run yet."""
+        return not may_begin_epoch or super().is_next(saved, may_begin_epoch)
+
+    def notes(self) -> list[str]:
+        """What the user should know of how the data is shared out."""
+        own = "The sampler gives each rank other indices, so it is trusted to share out the samples itself."
+        return [*super().notes(), own] if self._is_per_rank else super().notes()
+
+    def _beginning(self, seed: int) -> str:
+        """Tried in child processes, as running a sampler may change it."""
+        first, second = call_in_forks([functools.partial(self._sampler.beginning, seed)] * 2)
+        if first is None or second is None:
+            with left_as_it_is(self._sampler.sampler, apart_from=[self._sampler.dataset]):
+                return self._sampler.beginning(seed)  # If it has raised an error there, it shows here.
+        if first != second:
+            raise ResumableError(
+                f"The sampler {type(self._sampler.sampler).__name__} gave two orders under the same seed, so no resume "
+                "could repeat it. It must draw from random, np.random or torch, or from a generator that it holds. "
+                "In place of np.random.default_rng(), write np.random.default_rng(random.getrandbits(64)).",
+                kind="unrepeatable_sampler",
+            )
+        return first
+
+    def _learn_other_shares(self, batches: StepBatches) -> None:
+        shares = self._world.gather((batches.all_samples, batches.ends_epoch))
+        batches.all_samples = [samples for theirs, _ in shares for samples in theirs]
+        batches.ends_epoch = all(is_last for _, is_last in shares)
+        self._is_within_epoch = not batches.ends_epoch
+        if self._sharing.lockstep or self._sharing.equal_shares:
+            batches.keep_step([len(theirs) for theirs, _ in shares], self._request(0, 0, [0]), self._world)
+
+    def _rest_of_epoch(self, cur_step: int) -> Generator[StepBatches, None, int]:
+        self._at_epoch_start = self._attributes.changes()
+        return super()._rest_of_epoch(cur_step)
+
+    def _requests(self, number: int, step: PlannedStep) -> list[BatchRequest]:
+        if not self._is_per_rank:
+            return super()._requests(number, step)
+        # The ranks take turns in the slots, as none knows yet how many batches the others have.
+        slots = itertools.count(self._world.rank, self._world.size)
+        return [self._request(number, slot, samples) for slot, samples in zip(slots, step.micro_batches, strict=False)]

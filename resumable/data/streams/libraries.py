@@ -1,0 +1,127 @@
+"""What the streams of Hugging Face's datasets and of WebDataset need to be repeatable, and to be split by their files.
+
+Neither package is imported unless the user's stream comes from it.
+"""
+
+import itertools
+import random
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from resumable.data.own_attributes import parts_of
+from resumable.errors import ResumableError
+from resumable.samplers import derive_key
+
+# NumPy gives a generator without a seed 128 random bits, while people choose small seeds.
+_LARGEST_SEED = 2**64
+
+
+def require_seeds(dataset: Any) -> None:
+    """Refuse a Hugging Face stream in `dataset` that was shuffled or interleaved without a seed."""
+    for _, part in parts_of(dataset):
+        for stage in _hugging_face_stages(part):
+            generator = getattr(stage, "generator", None)
+            if isinstance(generator, np.random.Generator) and _is_unseeded(generator):
+                raise ResumableError(
+                    "The Hugging Face stream was shuffled or interleaved without a seed, so it has another order in "
+                    "every process, and no resume could repeat it. Pass one, as in .shuffle(seed=run.seed).",
+                    kind="unrepeatable_stream",
+                )
+
+
+def has_useful_state(dataset: Any) -> bool:
+    """Whether `dataset` has a state of its own that is not known to be incomplete."""
+    if not (hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")):
+        return False
+    # Its state leaves out what the buffer holds.
+    return not any(type(stage).__name__.startswith("BufferShuffled") for stage in _hugging_face_stages(dataset))
+
+
+def can_split(dataset: Any, ranks: int, workers: int) -> bool:
+    """Whether `prepare` can give each of so many `ranks`, with so many `workers`, its own files of a `dataset`."""
+    if _is_hugging_face(dataset):
+        # Split by files, these would take and skip other samples, and a validation set might leak into training.
+        is_cut = any(type(stage).__name__.startswith(("Take", "Skip")) for stage in _hugging_face_stages(dataset))
+        return not is_cut and dataset.num_shards % ranks == 0
+    pipelines = _pipelines(dataset)
+    return bool(pipelines) and all(
+        any(map(_is_stand_in, pipeline)) and len(getattr(pipeline[0], "urls", ())) >= ranks * max(workers, 1)
+        for pipeline in pipelines
+    )
+
+
+def prepare(dataset: Any, key: int, split: tuple[int, int] | None, ignores_ranks: bool) -> Any:
+    """Return the stream to read for one epoch. WebDataset's pipelines are changed in place.
+
+    Args:
+        dataset: The user's.
+        key: For the epoch's order. It is the same on all ranks and workers.
+        split: The rank and the number of ranks, if the files are to be shared out.
+        ignores_ranks: Whether to switch off a pipeline's own `split_by_node`.
+    """
+    for number, pipeline in enumerate(_pipelines(dataset)):
+        for place, stage in enumerate(pipeline):
+            pipeline[place] = _keyed_stage(stage, derive_key(key, number, place) >> 33, split, ignores_ranks)
+    if not (split and _is_hugging_face(dataset)):
+        return dataset
+    from datasets.distributed import split_dataset_by_node
+
+    share = split_dataset_by_node(dataset, *split)
+    share.set_epoch(dataset.epoch)
+    return share
+
+
+def _is_hugging_face(dataset: Any) -> bool:
+    return isinstance(dataset, getattr(sys.modules.get("datasets"), "IterableDataset", ()))
+
+
+def _hugging_face_stages(dataset: Any) -> Iterator[Any]:
+    pending = [dataset._ex_iterable] if _is_hugging_face(dataset) else []
+    while pending:
+        stage = pending.pop()
+        yield stage
+        pending += getattr(stage, "ex_iterables", [])
+        pending += [stage.ex_iterable] if hasattr(stage, "ex_iterable") else []
+
+
+def _is_unseeded(generator: np.random.Generator) -> bool:
+    entropy = getattr(generator.bit_generator.seed_seq, "entropy", 0)
+    return isinstance(entropy, int) and entropy >= _LARGEST_SEED
+
+
+def _pipelines(dataset: Any) -> list[list[Any]]:
+    """The stages of each of WebDataset's pipelines in a stream."""
+    pipeline_class = getattr(sys.modules.get("webdataset"), "DataPipeline", ())
+    return [part.pipeline for _, part in parts_of(dataset) if isinstance(part, pipeline_class)]
+
+
+def _keyed_stage(stage: Any, seed: int, split: tuple[int, int] | None, ignores_ranks: bool) -> Any:
+    """By default WebDataset seeds its stages from the clock, and refuses to run on several ranks."""
+    from webdataset import filters, shardlists
+
+    if _is_stand_in(stage) or (ignores_ranks and stage is shardlists.split_by_node):
+        return _RanksShare(*split or (0, 1))
+    if isinstance(stage, filters.FilterFunction) and stage.f is filters._shuffle:
+        return filters.shuffle(*stage.args[:2], **{**stage.kw, "seed": None, "rng": random.Random(seed)})
+    if isinstance(stage, filters.detshuffle | shardlists.ResampledShards):
+        vars(stage).update(seed=seed, epoch=-1, deterministic=True)
+    elif isinstance(stage, shardlists.SimpleShardList) and stage.seed is not None:
+        stage.seed = seed
+    return stage
+
+
+def _is_stand_in(stage: Any) -> bool:
+    """Whether it marks the place at which a pipeline would be split among the ranks."""
+    return isinstance(stage, _RanksShare) or stage is sys.modules["webdataset"].single_node_only
+
+
+class _RanksShare:
+    def __init__(self, rank: int, ranks: int) -> None:
+        self._rank = rank
+        self._ranks = ranks
+
+    def __call__(self, shards: Iterator[Any]) -> Iterator[Any]:
+        return itertools.islice(shards, self._rank, None, self._ranks)

@@ -1,0 +1,121 @@
+"""Finding out how a stream must be read, from how it begins in each lane.
+
+The beginnings are read in child processes, so the stream is left as it is. All of them get the same random numbers, so
+two lanes begin alike exactly if the stream does not tell them apart.
+"""
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from resumable.data.fingerprint import steady_part
+from resumable.data.forked_call import call_in_forks
+from resumable.data.own_attributes import left_as_it_is
+from resumable.data.source import Sharing, differs_by_rank
+from resumable.data.step_sizes import MicroBatches
+from resumable.data.streams import libraries
+from resumable.data.streams.lane import Key, Stream, StreamLayout
+from resumable.data.streams.lanes import Lanes, fingerprints
+from resumable.data.workers import AlreadyBatched
+from resumable.distributed.process_group import World
+from resumable.distributed.seeding import preserved
+from resumable.errors import ResumableError
+from resumable.samplers import forward_epoch
+
+_SAMPLES_COMPARED = 16
+_BATCHES_COMPARED = 2  # Of a stream whose items are batches.
+
+
+def survey(
+    stream: Stream,
+    key: Key,
+    world: World,
+    micro_batches: MicroBatches,
+    sharing: Sharing,
+    workers: int | None,
+    epoch: int | None,
+) -> StreamLayout:
+    """Decide how to read a stream. Every rank calls it.
+
+    Args:
+        stream: The stream.
+        key: For its first epoch.
+        world: The ranks.
+        micro_batches: In each step, over all ranks.
+        sharing: What the engine needs.
+        workers: Their number, if an earlier start has settled it.
+        epoch: What to tell the stream's `set_epoch`, if anything.
+
+    Raises:
+        ResumableError: If the stream cannot be repeated, or its own sharing does not suit the run.
+    """
+    is_batched = isinstance(stream.collate, AlreadyBatched)
+    reads = _BATCHES_COMPARED if is_batched else math.ceil(_SAMPLES_COMPARED / stream.batch_size)
+    asked_for = max(world.gather(stream.options.workers))
+    layout = StreamLayout(
+        asked_for if workers is None else workers, "run", reads, ignores_ranks=sharing.is_rank_independent
+    )
+    findings = world.each(functools.partial(_beginnings, stream, layout, key, world, epoch))
+    if all(len(lanes) > 1 and lanes[0] == lanes[1] for lanes in findings):
+        layout = layout._replace(workers=1)  # More would only read the same samples again.
+
+    if differs_by_rank("stream", [lanes[0] for lanes in findings], micro_batches, sharing):
+        return layout._replace(shared_by="stream")
+    may_split = world.size > 1 and not sharing.is_rank_independent
+    is_even = all(count % world.size == 0 for count in micro_batches.counts)
+    if may_split and is_even and libraries.can_split(stream.dataset, world.size, layout.workers):
+        return layout._replace(shared_by="files")
+    return layout
+
+
+def _beginnings(stream: Stream, layout: StreamLayout, key: Key, world: World, epoch: int | None) -> list[Any]:
+    """How the first lane begins on this rank, and the second if there is one."""
+    libraries.require_seeds(stream.dataset)
+    lanes = Lanes(stream._replace(drop_last=False), layout, key, world.rank, world.size)
+
+    def begin(lane: int) -> list[Any]:
+        if epoch is not None:
+            forward_epoch(stream.dataset, epoch)
+        return lanes.first_batches(lane, layout.common_reads)
+
+    tried = [0, 0, 1] if layout.workers > 1 else [0, 0]
+    first, again, *second = call_in_forks([functools.partial(begin, lane) for lane in tried])
+    if any(batches is None or None in batches for batches in (first, again, *second)):
+        if world.size == 1 and not second:  # Nothing is shared, and an error can wait for its step.
+            return [[]]
+        return _beginnings_here(stream, layout, lanes, epoch)
+    if first == again:
+        return [first, *second]
+    if len(first) != len(again) or None in map(steady_part, first, again):
+        raise ResumableError(
+            f"The stream {type(stream.dataset).__name__} began in two ways under the same seed, so no resume could "
+            "repeat it. It must draw from random, np.random or torch, or from a generator that it holds. In place of "
+            "np.random.default_rng(), write np.random.default_rng(random.getrandbits(64)).",
+            kind="unrepeatable_stream",
+        )
+    # Something beside the data, such as the time that loading took, is new in every batch.
+    return [[_roughly(batch) for batch in batches] for batches in (first, *second)]
+
+
+def _beginnings_here(stream: Stream, layout: StreamLayout, lanes: Lanes, epoch: int | None) -> list[Any]:
+    """For a stream that is slow to start, or that uses an accelerator. If it has an error, that shows now."""
+    if isinstance(stream.dataset, Iterator) and not layout.workers:
+        raise ResumableError(
+            "The stream is an iterator that cannot be read in a child process, so there is no telling whether it gives "
+            "each rank other samples. Give an object with __iter__, or a generator's function, in its place.",
+            kind="ranks_share_samples",
+        )
+    with preserved(torch.device("cpu")), left_as_it_is(stream.dataset), contextlib.closing(lanes):
+        if epoch is not None:
+            forward_epoch(stream.dataset, epoch)
+        reads = lanes.take(layout.common_reads * len(lanes.places))
+    by_lane = [[read for read in reads if read.lane == lane] for lane in range(len(lanes.places))]
+    return [fingerprints(own[: layout.common_reads]) for own in by_lane[:2]]
+
+
+def _roughly(batch: Any) -> list[Any]:
+    return [batch["exact"], [f"{number:.3g}" for sums in batch["floats"] for number in sums]]

@@ -1,0 +1,129 @@
+"""Which batches of a validation set each rank runs, so that every sample counts once."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
+
+from resumable.data.loader import Loader
+from resumable.data.own_attributes import left_as_it_is
+from resumable.data.source import Sharing
+from resumable.data.step_plan import cut
+from resumable.data.step_sizes import MicroBatches
+from resumable.data.streams.lane import StreamLayout
+from resumable.data.streams.lanes import Lanes
+from resumable.data.streams.survey import survey
+from resumable.data.users_sampler import UsersSampler
+from resumable.data.workers import BatchRequest, Keying, Loaded
+from resumable.distributed.process_group import World, slots_of
+from resumable.samplers import Batch
+
+
+def sample_count(loader: Loader) -> int | None:
+    """The size of the data set of a validation's `loader`, if that is known without reading it."""
+    return None if loader.is_stream else loader.settings().get("samples")
+
+
+def steps_in_order(loader: Loader, width: int, gather: Callable[[Any], list[Any]]) -> Iterator[tuple[Batch, int]]:
+    """Yield a `loader`'s samples for validation, `width` batches at a time, each time with the size of a batch.
+
+    `gather` shares a value among the ranks, in case each has a sampler of its own.
+    """
+    if not isinstance(loader.sampler, UsersSampler):
+        yield from loader.sampler.in_order().steps(0, 0, width)
+        return
+    batches = loader.sampler.validation_batches(gather)
+    for first in range(0, len(batches), width):
+        step = batches[first : first + width]
+        yield list(itertools.chain.from_iterable(step)), max(map(len, step))
+
+
+def indexed_requests(loader: Loader, name: str, seed: int, world: World, sharing: Sharing) -> list[BatchRequest]:
+    """Return this rank's batches of a set that is read by index. They are the same for every seed and validation.
+
+    Args:
+        loader: The set.
+        name: Its name.
+        seed: For the augmentation.
+        world: The ranks, which all call this.
+        sharing: What the engine needs.
+    """
+    request = BatchRequest(seed, name, 0, 0, 0, [])
+    if sharing.equal_shares:
+        return list(_equal_requests(steps_in_order(loader, world.size, world.gather), request, world))
+    requests = []
+    step = -1
+    for step, (samples, _) in enumerate(steps_in_order(loader, 1, world.gather)):
+        if step % world.size == world.rank:
+            requests.append(request._replace(step=step, samples=samples))
+    if sharing.lockstep and step >= 0 and step % world.size < world.rank:  # The last round has none for this rank.
+        requests.append(request._replace(step=step, samples=samples, counts=False))
+    return requests
+
+
+def _equal_requests(steps: Iterator[tuple[Batch, int]], request: BatchRequest, world: World) -> Iterator[BatchRequest]:
+    """This rank's batches, which match those of the other ranks in number and size."""
+    for step, (samples, size) in enumerate(steps):
+        batches = cut(samples, size, world.size)
+        for slot in slots_of(world.rank, world.size, len(batches)):
+            yield request._replace(step=step, slot=slot, samples=batches[slot])
+        # What cannot be shared equally is run by all ranks, since each must join the collectives, and counted once.
+        left_over = samples[len(samples) // world.size * world.size :]
+        for slot, rest in enumerate(cut(left_over, size, 1), len(batches)):
+            yield request._replace(step=step, slot=slot, samples=rest, counts=world.rank == 0)
+
+
+class ValidationStreams:
+    """Reads the validation sets that are streams, each in the way that its first validation has found.
+
+    Args:
+        world: The ranks.
+
+    Attributes:
+        workers: By each set's name. A resume keeps them, as a stream's batches depend on their number.
+    """
+
+    def __init__(self, world: World) -> None:
+        self.workers: dict[str, int] = {}
+        self._world = world
+        self._layouts: dict[str, tuple[Any, StreamLayout]] = {}  # By name, each after its stream.
+
+    def rounds(
+        self, loader: Loader, name: str, seed: int, sharing: Sharing, count_ranks: Callable[[bool], int]
+    ) -> Generator[tuple[BatchRequest, Callable[[], Loaded]], None, None]:
+        """Yield this rank's requests for a stream, each with a function that gives the batch. Every rank calls it.
+
+        Args:
+            loader: The set.
+            name: Its name.
+            seed: For its random numbers.
+            sharing: What the engine needs.
+            count_ranks: Is called by all ranks before each round. It tells how many have said that they have a batch.
+        """
+        world = self._world
+        key = (seed, name, "stream")
+        layout = self._layout_of(loader, name, key, sharing)
+        lanes = Lanes(loader.stream(), layout, key, world.rank, world.size)
+        with left_as_it_is(loader.dataset), contextlib.closing(lanes):
+            for number in itertools.count(world.rank, world.size):
+                reads = lanes.take(world.size if layout.shared_by == "run" else 1, raises=False)
+                own = reads[world.rank :][:1] if layout.shared_by == "run" else reads
+                ranks_with_batch = count_ranks(bool(own))
+                if not ranks_with_batch:
+                    return
+                request = BatchRequest(seed, name, 0, number, 0, [0], keying=Keying.PLACE)
+                if (sharing.lockstep or sharing.equal_shares) and ranks_with_batch < world.size:
+                    spare = next(theirs for theirs in world.gather(own) if theirs)
+                    request = request._replace(counts=bool(own))
+                    own = own or spare
+                for read in own:
+                    yield request._replace(samples=list(range(read.size))), read.unpack
+
+    def _layout_of(self, loader: Loader, name: str, key: tuple[int | str, ...], sharing: Sharing) -> StreamLayout:
+        if name not in self._layouts or self._layouts[name][0] is not loader.dataset:
+            world = self._world
+            stream = loader.stream()
+            layout = survey(stream, key, world, MicroBatches(world.size), sharing, self.workers.get(name), epoch=None)
+            self.workers[name] = layout.workers
+            self._layouts[name] = (loader.dataset, layout)
+        return self._layouts[name][1]
