@@ -81,6 +81,12 @@ def is_marked(item, name):
     return item.get_closest_marker(name) is not None
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _own_caches(tmp_path_factory):
+    """Indexes of remote corpora would otherwise stay in the home folder."""
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
 def pytest_collection_finish():
     # Each full collection would walk all of torch's objects again, which never become garbage.
     gc.freeze()

@@ -207,7 +207,7 @@ class Loader:
             return
         self._is_busy = True
         try:
-            yield from self._load(self._with_shards(requests, order_seed))
+            yield from self._load(iter(requests), order_seed)
         finally:
             self._is_busy = False
 
@@ -250,11 +250,11 @@ class Loader:
     def _sampled_batches(self) -> Iterator[Any]:
         seed = self.sampler.seed or 0
         epoch = self.sampler.epoch
-        is_ours = not isinstance(self.sampler, UsersSampler)
-        requests = (
-            BatchRequest(seed, "train", epoch, 0, samples[0] if is_ours else number, samples, keying=self.keying)
-            for number, samples in enumerate(self.sampler)
-        )
+        request = BatchRequest(seed, "train", epoch, step=0, slot=0, samples=[], keying=self.keying)
+        if self.keying is Keying.INDEX:  # Whatever the sampler's position, a batch then gets the same random numbers.
+            requests = (request._replace(slot=samples[0], samples=samples) for samples in self.sampler)
+        else:
+            requests = (request._replace(step=step, samples=samples) for step, samples in enumerate(self.sampler))
         return (loaded.batch for loaded in self.load(requests, seed))
 
     def _stream_batches(self) -> Iterator[Any]:
@@ -275,12 +275,12 @@ class Loader:
             return following_windows(requests, self.dataset, self.sampler, order_seed, self._read_ahead)
         return iter(requests)
 
-    def _load(self, requests: Iterator[BatchRequest]) -> Iterator[Loaded]:
+    def _load(self, requests: Iterator[BatchRequest], order_seed: int) -> Iterator[Loaded]:
         firsts = list(itertools.islice(requests, 1))
         for first in firsts:
             self._fetcher.first_worker_seed = first_worker_seed(first.seed, first.purpose, first.epoch)
         self._fetcher.forget_generators()
-        self._queue.requests = itertools.chain(firsts, requests)
+        self._queue.requests = self._with_shards(itertools.chain(firsts, requests), order_seed)
         batches: Iterator[Loaded | Failure]
         if self._options.needs_torch_loader(self.workers):
             batches = self._options.start(self._data_loader())

@@ -111,8 +111,8 @@ def test_another_step_size_repeats_and_loses_nothing(tmp_path):
     toy.train_until(tmp_path, 2)
     toy.with_stops(toy.train, tmp_path, run={"may_change": ["micro_batches"]}, micro_batches=4, stop_at="every step")
     steps = toy.samples_by_step(tmp_path)
-    assert len(steps) == 6 + 3 + 3
-    for epoch in steps[:6], steps[6:9], steps[9:]:
+    assert list(map(len, steps)) == [4, 4, 8, 7, 8, 8, 7, 8, 8, 7]
+    for epoch in steps[:4], steps[4:7], steps[7:]:
         assert sorted(index for step in epoch for index in step) == list(range(23))
 
 

@@ -32,6 +32,7 @@ def test_a_loader_reaches_inside_any_two_wrappers(outer, middle):
 def test_a_loader_reaches_packed_documents_and_chained_streams():
     class Stream(IterableDataset):
         set_epoch = Listening.set_epoch
+        __iter__ = list.__iter__
 
     documents, stream = Listening([[1, 2]]), Stream()
     rs.Loader(rs.pack(Subset(documents, [0]), 4), batch_size=1).tell_epoch(3)

@@ -8,6 +8,7 @@ from torch import nn
 
 import resumable as rs
 from tests.support import toy
+from tests.support.ranks import rank
 
 STOP = 5
 
@@ -109,3 +110,49 @@ def with_unrecorded_settings(path, stop_at):
             save_every=1,
             **({"keep_last": 4} if stop_at else {}),
         )
+
+
+class Stream(torch.utils.data.IterableDataset):
+    """Rank 0 has 17 samples, and each other rank 3."""
+
+    done = 0
+
+    def state_dict(self):
+        return {"done": self.done}
+
+    def load_state_dict(self, state):
+        self.done = state["done"]
+
+    def __iter__(self):
+        worker = torch.utils.data.get_worker_info()
+        own = range(14 + 3 * rank(), 17 + 3 * rank()) if rank() else range(17)
+        for index in (own[worker.id :: worker.num_workers] if worker else own)[self.done :]:
+            self.done += 1
+            yield toy.Sequences(45)[index]
+        self.done = 0
+
+
+def other_data(folder, corpus, stops):
+    """Streams, shards with random augmentation, and a run that has asked for a larger step in mid-epoch."""
+
+    def shards(pattern):
+        return rs.Shards(
+            sorted(corpus.glob(pattern)), lambda record: toy.Sequences(45)[int(record["id"])], slice_bytes=90
+        )
+
+    loaders = {
+        "stream": lambda: rs.Loader(Stream(), batch_size=2, collate_fn=toy.collate),
+        "stream with workers": lambda: rs.Loader(Stream(), batch_size=2, collate_fn=toy.collate, num_workers=2),
+        "tar": lambda: rs.Loader(shards("*.tar"), batch_size=2, collate_fn=toy.collate),
+        "jsonl": lambda: rs.Loader(shards("*.jsonl"), batch_size=2, collate_fn=toy.collate),
+    }
+    for name, make in loaders.items():
+        for stop_at in stops:
+            with toy.until_preempted():
+                toy.train(folder / name, train=make(), epochs=2, stop_at=stop_at)
+    if not (folder / "larger").exists():
+        toy.train_until(folder / "larger", 1)
+    for stop_at in stops:
+        with toy.until_preempted():
+            toy.train(folder / "larger", run={"may_change": ["micro_batches"]}, micro_batches=4, stop_at=stop_at)
+    return [*loaders, "larger"]

@@ -7,7 +7,7 @@ import torch
 
 import resumable as rs
 from samplers import DistributedDynamicBatchSampler, StatefulDistributedSampler
-from tests.support import toy
+from tests.support import sources, toy
 
 
 def batches(sampler, count):
@@ -60,3 +60,22 @@ def test_keys(tmp_path):
         "between": [718, 333, 215],
         "after": [774, 582, 21],
     }
+
+
+def test_packed_rows():
+    documents = [[number] * (1 + number * 5 % 7) for number in range(1, 7)]
+    rows = {method: rs.pack(documents, 5, method=method) for method in ("best_fit", "concatenate")}
+    assert {
+        method: ["".join(map(str, row["input_ids"].tolist())) for row in each] for method, each in rows.items()
+    } == {}
+
+
+def test_the_orders_and_keys_of_other_data(tmp_path):
+    files = sources.write_files(tmp_path)
+    found = {}
+    for name in "weighted", "tar", "mixture", "sharing", "webdataset":
+        with toy.open_run(tmp_path / "runs" / name) as run:
+            for step in run.steps(sources.SOURCES[name](files, 0), micro_batches={0: 2, 2: 1}, max_steps=3):
+                (*_, batch) = step
+        found[name] = [*batch["id"].tolist(), int(batch["x"][0] * 1000)]
+    assert found == {}

@@ -8,6 +8,7 @@ import pytest
 import resumable as rs
 from tests.stored import side_by_side
 from tests.support import released, toy
+from tests.support.corpora import write_corpus
 from tests.support.ranks import on_ranks
 
 pytestmark = pytest.mark.slow
@@ -47,3 +48,17 @@ def test_what_a_release_never_recorded_neither_stops_nor_changes_its_run(tmp_pat
     kept = len(rs.read(tmp_path / "kept").bundles)
     job(tmp_path / "kept", None)
     assert len(rs.read(tmp_path / "kept").bundles) >= kept > 3
+
+
+def test_a_released_run_on_a_stream_or_on_shards_keeps_its_order(tmp_path, release):
+    corpus = tmp_path / "corpus"
+    write_corpus(corpus, "tar", [5, 0, 9, 2, 7])
+    write_corpus(corpus, "jsonl", [11, 12])
+    jobs = on_released_code(2, release, side_by_side.other_data, tmp_path / "released", corpus, [None])
+    on_released_code(2, release, side_by_side.other_data, tmp_path / "upgraded", corpus, [3])
+    on_ranks(2, side_by_side.other_data, tmp_path / "upgraded", corpus, [4, None])
+    for job in jobs:
+        outcomes = [toy.outcome(tmp_path / kind / job) for kind in ("released", "upgraded")]
+        for outcome in outcomes:
+            outcome.pop("state of ranks", None)  # The place in a stream, which is stored in another form.
+        assert outcomes[0]["status"] == "completed" and outcomes[0] == outcomes[1], job

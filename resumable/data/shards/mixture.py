@@ -82,7 +82,8 @@ class ShardMixture(ShardedData):
     def set_epoch(self, epoch: int) -> None:
         """Draw the samples of an `epoch`. A run calls this."""
         self._epoch = epoch if self._draws_each_epoch else 0
-        self.close_all_but(set())
+        self._open_shards.clear()
+        self._kept = ()
         for corpus in self.corpora:
             forward_epoch(corpus, epoch)
 

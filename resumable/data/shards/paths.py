@@ -3,6 +3,7 @@
 import glob
 import itertools
 import os
+import re
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -17,6 +18,7 @@ from resumable.storage.files import is_remote, locate
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 MOST_FILES = 1_000_000  # That one brace pattern may name.
+_RANGE = re.compile(r"\{(-?\d+)\.\.(-?\d+)")
 _REQUESTS_AT_ONCE = 32
 
 
@@ -81,13 +83,16 @@ def _remote_files(url: str, options: Mapping[str, Any]) -> list[SourceFile]:
 
 
 def _expand_braces(pattern: str) -> list[str]:
-    try:
-        names = list(itertools.islice(braceexpand(pattern, escape=False), MOST_FILES + 1))
-    except ValueError:  # Its braces are not in pairs.
-        return [pattern]
-    if len(names) > MOST_FILES:
-        raise ResumableError(
-            f"{pattern} names more than {MOST_FILES:,} files, which is the limit. Check its numbers.",
-            kind="too_many_shards",
-        )
-    return names
+    # braceexpand lists a whole range before it gives a name.
+    count = max((abs(int(last) - int(first)) for first, last in _RANGE.findall(pattern)), default=0)
+    if count < MOST_FILES:
+        try:
+            names = list(itertools.islice(braceexpand(pattern, escape=False), MOST_FILES + 1))
+        except ValueError:  # Its braces are not in pairs.
+            return [pattern]
+        if len(names) <= MOST_FILES:
+            return names
+    raise ResumableError(
+        f"{pattern} names more than {MOST_FILES:,} files, which is the limit. Check its numbers.",
+        kind="too_many_shards",
+    )

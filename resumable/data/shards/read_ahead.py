@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 import threading
 import time
 from collections import deque
@@ -16,7 +17,59 @@ from resumable.samplers import ShardSampler
 _THREADS = 8  # A store gives each connection only a small part of a machine's bandwidth.
 _WINDOWS_AHEAD = 1
 _END_SECONDS = 2.0  # How long to wait for a thread that is stuck on a store.
+_FORK_SECONDS = 30.0  # The same before a fork. A thread that is stuck so long only waits for the network.
 _BLOCK_BYTES = 1 << 20
+
+
+class _ForkGate:
+    """Makes a fork wait until each thread is between two blocks of its work.
+
+    A loader's worker would otherwise inherit whatever lock a thread holds, such as that of an import, and hang on it.
+    """
+
+    def __init__(self) -> None:
+        self._reset()
+        os.register_at_fork(before=self._close, after_in_parent=self._open, after_in_child=self._reset)
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        self._enter()
+        try:
+            yield
+        finally:
+            self._leave()
+
+    def let_fork_pass(self) -> None:
+        self._leave()
+        self._enter()
+
+    def _reset(self) -> None:
+        self._changed = threading.Condition()
+        self._workers: set[int] = set()
+        self._forks = 0
+
+    def _enter(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._forks)
+            self._workers.add(threading.get_ident())
+
+    def _leave(self) -> None:
+        with self._changed:
+            self._workers.discard(threading.get_ident())
+            self._changed.notify_all()
+
+    def _close(self) -> None:
+        with self._changed:
+            self._forks += 1
+            self._changed.wait_for(lambda: self._workers <= {threading.get_ident()}, _FORK_SECONDS)
+
+    def _open(self) -> None:
+        with self._changed:
+            self._forks -= 1
+            self._changed.notify_all()
+
+
+_fork_gate = _ForkGate()
 
 
 class ReadAhead:
@@ -60,7 +113,8 @@ class ReadAhead:
                     self._threads.discard(threading.current_thread())
                     return
                 prepare = self._waiting.popleft()
-            with contextlib.suppress(Exception):  # Whoever reads the shard tries again, and reports the error.
+            # Whoever reads the shard tries again, and reports the error.
+            with contextlib.suppress(Exception), _fork_gate.working():
                 prepare(is_cancelled)
 
 
@@ -107,6 +161,7 @@ def read_through(path: str, span: range, is_cancelled: threading.Event) -> None:
             if is_cancelled.is_set():
                 return
             file.readinto(buffer)
+            _fork_gate.let_fork_pass()
 
 
 class GivingUp(io.RawIOBase):
@@ -129,4 +184,5 @@ class GivingUp(io.RawIOBase):
         """Pass `data` on."""
         if self._is_cancelled.is_set():
             raise CancelledError
+        _fork_gate.let_fork_pass()
         return self._target.write(data)

@@ -167,12 +167,14 @@ class LaneReader(IterableDataset[Read]):
         """In a forked child, read the next batches of a `lane`, up to `count`, as its worker would."""
         if self._layout.workers:
             pose_as_worker(self, lane, self._layout.workers, self._stream.options.users_worker_init)
-        return [read for read in itertools.islice(self, count) if read.items]
+        self._unfinished = iter(self)  # Kept until the child is ended, as closing a stream may take seconds.
+        return [read for read in itertools.islice(self._unfinished, count) if read.items]
 
     def _reads(self, lane: int, place: Place) -> Iterator[Read]:
         stream = self._stream
         dataset, items = self._begin(lane, place)
         has_state = libraries.has_useful_state(dataset)
+        in_order = libraries.without_threads if libraries.maps_in_threads(dataset) else contextlib.nullcontext
         lent: Lent = {}
         transforms = generators_of_stream(dataset, stream.collate, stream.patterns, lent)
 
@@ -182,7 +184,7 @@ class LaneReader(IterableDataset[Read]):
             seed_all(device_for_loading(), *key)
             transforms.seed(*key)
             try:
-                with one_thread():
+                with one_thread(), in_order():
                     yield
             finally:
                 give_back(lent)

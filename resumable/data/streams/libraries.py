@@ -3,10 +3,14 @@
 Neither package is imported unless the user's stream comes from it.
 """
 
+import concurrent.futures
+import contextlib
 import itertools
 import random
+import re
 import sys
-from collections.abc import Iterator
+import types
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -74,12 +78,45 @@ def prepare(dataset: Any, key: int, split: tuple[int, int] | None, ignores_ranks
     return share
 
 
+def maps_in_threads(dataset: Any) -> bool:
+    """Whether a Hugging Face stream in `dataset` calls the user's functions from threads, to shuffle or interleave."""
+    stages = [stage for _, part in parts_of(dataset) for stage in _hugging_face_stages(part)]
+    threaded = [stage for stage in stages if re.search("Cycling|InterleavedShards", type(stage).__name__)]
+    return any(hasattr(inner, "function") for stage in threaded for inner in _stages_from(stage))
+
+
+@contextlib.contextmanager
+def without_threads() -> Iterator[None]:
+    """Make Hugging Face's streams do that work in this thread. Others would draw random numbers in no fixed order."""
+    module: Any = sys.modules["datasets.iterable_dataset"]
+    futures = types.SimpleNamespace(**{**vars(concurrent.futures), "ThreadPoolExecutor": _InThisThread})
+    module.concurrent = types.SimpleNamespace(futures=futures)
+    try:
+        yield
+    finally:
+        module.concurrent = concurrent
+
+
+class _InThisThread(concurrent.futures.Executor):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        pass
+
+    def submit(self, function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+        future: concurrent.futures.Future[Any] = concurrent.futures.Future()
+        future.set_result(function(*arguments, **options))
+        return future
+
+
 def _is_hugging_face(dataset: Any) -> bool:
     return isinstance(dataset, getattr(sys.modules.get("datasets"), "IterableDataset", ()))
 
 
 def _hugging_face_stages(dataset: Any) -> Iterator[Any]:
-    pending = [dataset._ex_iterable] if _is_hugging_face(dataset) else []
+    return _stages_from(dataset._ex_iterable) if _is_hugging_face(dataset) else iter(())
+
+
+def _stages_from(last: Any) -> Iterator[Any]:
+    pending = [last]
     while pending:
         stage = pending.pop()
         yield stage

@@ -1,0 +1,131 @@
+"""Samplers and loaders that are not ours, beyond what every source is tested for."""
+
+import itertools
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils import data
+
+import resumable as rs
+from tests.support import resuming, sources, toy
+from tests.support.errors import all_fail, raises
+from tests.support.ranks import rank
+from tests.support.sources import Numbers
+
+
+class Recording(Numbers):
+    def __init__(self):
+        self.reads = []
+
+    def __getitem__(self, index):
+        self.reads.append(index)
+        return super().__getitem__(index)
+
+
+def test_a_resume_reads_no_earlier_sample(tmp_path):
+    def script(dataset, stop_at):
+        sources.train(tmp_path, lambda done: rs.Loader(dataset, range(26), batch_size=2), stop_at=stop_at, epochs=1)
+
+    with toy.preempted():
+        script(Numbers(), 5)
+    script(dataset := Recording(), None)
+    assert dataset.reads[:6] == list(range(20, 26))
+
+
+class Endless(data.Sampler):
+    def __iter__(self):
+        while True:
+            yield from torch.randperm(12).tolist()
+
+
+@pytest.mark.parametrize("make", [Endless, lambda: data.RandomSampler(range(12), True, 10**30)])
+def test_an_endless_sampler_resumes(tmp_path, make):
+    def script(path, stops):
+        train = data.DataLoader(resuming.rows(), 1500, sampler=make())  # So that it is run several times.
+        resuming.fitting(path, stops, train=train, valid=None, validate_every=None)
+
+    resuming.assert_exact(script, tmp_path)
+
+
+def test_weights_that_training_changes_are_saved(tmp_path):
+    def script(path, stops):
+        sampler = data.WeightedRandomSampler(torch.ones(12), 12)
+
+        def loss(model, batch):
+            sampler.weights[random.randrange(12)] *= 5
+            return resuming.square(model, batch)
+
+        train = data.DataLoader(resuming.rows(), 2, sampler=sampler)
+        resuming.fitting(path, stops, make_loss=lambda: loss, train=train, valid=None, validate_every=None, max_steps=9)
+
+    resuming.assert_exact(script, tmp_path)
+
+
+def test_the_runs_seed_decides_the_order(tmp_path, files):
+    for seed in 1, 2:
+        sources.train(tmp_path / str(seed), lambda done: sources.SOURCES["weighted"](files, 0), {"seed": seed})
+    assert sources.steps_of(tmp_path / "1") != sources.steps_of(tmp_path / "2")
+
+
+def test_a_sample_that_is_drawn_twice_is_augmented_twice():
+    (batch,) = rs.Loader(Numbers(), [3, 3, 3], batch_size=3)
+    assert len(set(batch["x"].tolist())) == 3
+
+
+def test_indices_may_be_of_any_type(tmp_path):
+    class Scaled(data.Dataset):
+        def __getitem__(self, key):
+            return resuming.rows()[key[0]] * key[1]
+
+    def script(path, stops):
+        loader = data.DataLoader(Scaled(), 2, sampler=list(itertools.product(range(4), (0.5, 1.0))))
+        resuming.fitting(path, stops, train=loader, valid=loader)
+
+    resuming.assert_exact(script, tmp_path)
+
+
+def test_a_loader_whose_items_are_batches_weighs_them_by_their_size(tmp_path):
+    rows = resuming.rows(5)
+    by_lists = data.DataLoader(rows, batch_size=None, sampler=data.BatchSampler(range(5), 4, False))
+    with toy.open_run(tmp_path) as run:
+        scores = run.validate(nn.Identity(), lambda model, batch: batch.double().mean(), by_lists)
+    assert scores["valid/loss"] == pytest.approx(rows.double().mean().item(), rel=1e-12)
+
+
+def test_validation_keeps_to_a_samplers_subset(tmp_path):
+    loader = data.DataLoader(Numbers(), 2, sampler=data.SubsetRandomSampler([9, 2, 20]), drop_last=True)
+    seen = []
+    with toy.open_run(tmp_path) as run:
+        run.validate(nn.Linear(1, 1), sources.loss, loader, lambda numbers: seen.extend(map(int, numbers)) or {})
+    assert seen == [2, 9, 20]
+
+
+class FromEntropy(data.Sampler):
+    def __iter__(self):
+        return iter(np.random.default_rng().permutation(26))
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"sampler": FromEntropy(), "batch_size": 2}, ["unrepeatable_sampler", "FromEntropy"]),
+        ({"batch_sampler": [1, 2]}, ["bad_batch_sampler", "batch_size"]),
+        ({"sampler": [1], "batch_size": 2, "drop_last": True}, ["too_few_samples", "drop_last"]),
+    ],
+)
+def test_what_cannot_work_is_refused_before_the_first_step(tmp_path, options, expected):
+    with raises(*expected):
+        sources.train(tmp_path, lambda done: rs.Loader(Numbers(), **options))
+
+
+def by_local_rank(path, engine):
+    sources.train(path, lambda done: rs.Loader(Numbers(), range(rank() % 2, 26, 2), batch_size=2), {"engine": engine})
+
+
+@pytest.mark.slow
+def test_sharing_that_does_not_suit_the_run_is_refused(tmp_path):
+    all_fail(3, ["ranks_share_samples", 0, 2], by_local_rank, tmp_path / "a", "ddp")
+    all_fail(2, ["depends_on_ranks", "sampler"], by_local_rank, tmp_path / "b", "elastic")
