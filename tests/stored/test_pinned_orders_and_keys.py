@@ -67,7 +67,10 @@ def test_packed_rows():
     rows = {method: rs.pack(documents, 5, method=method) for method in ("best_fit", "concatenate")}
     assert {
         method: ["".join(map(str, row["input_ids"].tolist())) for row in each] for method, each in rows.items()
-    } == {}
+    } == {
+        "best_fit": ["11111", "44444", "55555", "22221", "66633", "44000"],
+        "concatenate": ["11111", "12222", "33444", "44445", "55556", "66000"],
+    }
 
 
 def test_the_orders_and_keys_of_other_data(tmp_path):
@@ -78,4 +81,10 @@ def test_the_orders_and_keys_of_other_data(tmp_path):
             for step in run.steps(sources.SOURCES[name](files, 0), micro_batches={0: 2, 2: 1}, max_steps=3):
                 (*_, batch) = step
         found[name] = [*batch["id"].tolist(), int(batch["x"][0] * 1000)]
-    assert found == {}
+    assert found == {
+        "weighted": [20, 23, 2717],
+        "tar": [12, 22, 3053],
+        "mixture": [3, 0, 2153],
+        "sharing": [21, 5, 4669],
+        "webdataset": [2, 9, 2769],
+    }
