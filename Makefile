@@ -58,4 +58,6 @@ lint: .venv/has-tools
 .venv-bench/has-peers: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-bench
 	.venv-bench/bin/pip $(INSTALL) --editable ".[bench]"
+	# Without torchvision, which it asks for but does not need here, and which would replace torch.
+	.venv-bench/bin/pip $(INSTALL) --no-deps litdata
 	touch $@

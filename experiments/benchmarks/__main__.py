@@ -16,6 +16,7 @@ GROUPS = {
     "steps": ["steps", "language", "finding", "launch"],
     "sampling": ["seek", "batches"],
     "saving": ["save", "stall", "load"],
+    "corpora": ["tars", "parquet", "store", "waiting", "packing"],
     "features": ["features"],
     "engines": ["engines", "memory"],
 }

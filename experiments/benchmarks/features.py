@@ -1,13 +1,10 @@
 """Every feature through the interface that users call, on an input and on ten times that."""
 
 import functools
-import io
 import itertools
-import json
 import os
 import subprocess
 import sys
-import tarfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -45,32 +42,6 @@ def validation(scratch: Path, samples: int) -> Works:
 
     plain = torch.no_grad()(lambda: sum(squared_error(model, batch).item() for batch in DataLoader(data, 64)))
     return {"validate": ours, "a bare validation loop": plain}
-
-
-def shards(scratch: Path, samples: int) -> Works:
-    for number in range(samples // 1000):
-        with tarfile.open(scratch / f"{number}.tar", "w") as tar:
-            for key in range(1000):
-                member = tarfile.TarInfo(f"{key}.wav")
-                member.size = 8000
-                tar.addfile(member, io.BytesIO(bytes(member.size)))
-    (scratch / "all.jsonl").write_text((json.dumps({"text": "word " * 40}) + "\n") * samples)
-
-    def epoch(pattern: str) -> None:
-        for _ in rs.Loader(rs.Shards(scratch.glob(pattern), len), batch_size=32):
-            pass
-
-    def plain() -> None:
-        for path in scratch.glob("*.tar"):
-            with tarfile.open(path, "r|") as tar:
-                for member in tar:
-                    tar.extractfile(member).read()  # type: ignore[union-attr]
-
-    return {
-        "an epoch of tar shards": lambda: epoch("*.tar"),
-        "tarfile alone": plain,
-        "an epoch of JSON Lines": lambda: epoch("*.jsonl"),
-    }
 
 
 def small_tensors(scratch: Path, tensors: int) -> Works:
@@ -166,7 +137,6 @@ def check(scratch: Path, steps: int) -> Works:
 
 CASES: list[tuple[Callable[[Path, int], Works], int, str]] = [
     (validation, 50_000, "samples"),
-    (shards, 5000, "samples"),
     (small_tensors, 5000, "tensors"),
     (weights, 20, "MB of weights"),
     (object_store, 50, "MB"),

@@ -179,7 +179,7 @@ class IndexedSource(BatchSource):
         # The loader's workers run ahead of the steps, through their own copy of the plan.
         steps, steps_ahead = itertools.tee(planned)
         requests_ahead = (request for _, requests in steps_ahead for request in requests)
-        with contextlib.closing(self._loader.load(requests_ahead, self._plan.order_seed)) as loaded:
+        with contextlib.closing(self._loader.load(requests_ahead, self._plan.order)) as loaded:
             while True:
                 # A rank with a sampler of its own may run out before the others.
                 step, requests = next(steps, (PlannedStep([], is_last=True), []))

@@ -21,7 +21,7 @@ from resumable.data.streams.lanes import Lanes
 from resumable.data.users_sampler import UsersSampler
 from resumable.data.worker_options import WorkerOptions
 from resumable.data.worker_start import first_worker_seed
-from resumable.data.workers import BatchRequest, Failure, Fetcher, Keying, Loaded
+from resumable.data.workers import BatchRequest, Failure, Fetcher, Keying, Loaded, Order
 from resumable.distributed.seeding import device_for_loading, preserved
 from resumable.samplers import ShardSampler, epoch_receivers, forward_epoch
 
@@ -116,7 +116,7 @@ class Loader:
         """Outside a run, yield this rank's batches for the sampler's epoch. The global generators are left alone."""
         batches = self._stream_batches() if self.is_stream else self._sampled_batches()
         while True:
-            with preserved(device_for_loading()):
+            with contextlib.nullcontext() if self.workers else preserved(device_for_loading()):
                 batch = next(batches, _NO_MORE_BATCHES)
             if batch is _NO_MORE_BATCHES:
                 return
@@ -192,22 +192,22 @@ class Loader:
             if before is not None:
                 self.tell_epoch(before)
 
-    def load(self, requests: Iterable[BatchRequest], order_seed: int = 0) -> Generator[Loaded, None, None]:
+    def load(self, requests: Iterable[BatchRequest], order: Order | None = None) -> Generator[Loaded, None, None]:
         """Yield the batch for each request, in order. Workers start when the first batch is asked for.
 
         Args:
             requests: The micro-batches to load, all of one epoch. With workers, they are read ahead.
-            order_seed: The seed of their order, which says what shards come next.
+            order: Theirs, if shards are to be read ahead.
 
         Raises:
             SampleError: If the data set or the collate function raises an error.
         """
         if self._is_busy:  # It also serves a validation in the middle of its own epoch.
-            yield from self._idle_copy().load(requests, order_seed)
+            yield from self._idle_copy().load(requests, order)
             return
         self._is_busy = True
         try:
-            yield from self._load(iter(requests), order_seed)
+            yield from self._load(iter(requests), order)
         finally:
             self._is_busy = False
 
@@ -255,7 +255,7 @@ class Loader:
             requests = (request._replace(slot=samples[0], samples=samples) for samples in self.sampler)
         else:
             requests = (request._replace(step=step, samples=samples) for step, samples in enumerate(self.sampler))
-        return (loaded.batch for loaded in self.load(requests, seed))
+        return (loaded.batch for loaded in self.load(requests, Order(self.sampler, seed)))
 
     def _stream_batches(self) -> Iterator[Any]:
         layout = StreamLayout(self.workers, "stream", common_reads=0)
@@ -270,17 +270,15 @@ class Loader:
         spare._is_busy = False
         return spare
 
-    def _with_shards(self, requests: Iterable[BatchRequest], order_seed: int) -> Iterator[BatchRequest]:
-        if isinstance(self.dataset, ShardedData) and isinstance(self.sampler, ShardSampler):
-            return following_windows(requests, self.dataset, self.sampler, order_seed, self._read_ahead)
-        return iter(requests)
-
-    def _load(self, requests: Iterator[BatchRequest], order_seed: int) -> Iterator[Loaded]:
+    def _load(self, requests: Iterator[BatchRequest], order: Order | None) -> Iterator[Loaded]:
         firsts = list(itertools.islice(requests, 1))
         for first in firsts:
             self._fetcher.first_worker_seed = first_worker_seed(first.seed, first.purpose, first.epoch)
         self._fetcher.forget_generators()
-        self._queue.requests = self._with_shards(itertools.chain(firsts, requests), order_seed)
+        requests = itertools.chain(firsts, requests)
+        if order and isinstance(order.sampler, ShardSampler) and isinstance(self.dataset, ShardedData):
+            requests = following_windows(requests, self.dataset, order, self._read_ahead)
+        self._queue.requests = requests
         batches: Iterator[Loaded | Failure]
         if self._options.needs_torch_loader(self.workers):
             batches = self._options.start(self._data_loader())

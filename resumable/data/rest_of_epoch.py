@@ -52,7 +52,7 @@ class Stretch:
         rest: The units that were left when it took over.
         layout: The layout.
         capacity: What one batch of the line holds.
-        fewest: A last step with fewer samples than this is left out.
+        fewest: A last step with fewer units than this is left out.
 
     Attributes:
         length: Its number of steps.
@@ -68,8 +68,9 @@ class Stretch:
         self._pace = units_in_step // stream_count  # The units that each stream gives to a step.
 
         units = sum(map(len, rest))
-        if line.is_of_samples and units % self._pace < (self._pace if layout["limits"].get("drop_last") else fewest):
-            units -= units % self._pace
+        left_over = units % self._pace
+        if left_over < fewest or (line.is_of_samples and layout["limits"].get("drop_last")):
+            units -= left_over
         turns = math.ceil(units / self._pace)
         self.length = math.ceil(turns / stream_count)
         full_steps, longer_streams = divmod(turns, stream_count)

@@ -15,7 +15,7 @@ from resumable.data.source import Position, Sharing, StepBatches, differs_by_ran
 from resumable.data.step_plan import Plan, PlannedStep, cut
 from resumable.data.step_sizes import EpochLayouts, Layout, MicroBatches
 from resumable.data.users_sampler import UsersSampler
-from resumable.data.workers import BatchRequest
+from resumable.data.workers import BatchRequest, Order
 from resumable.distributed.process_group import World, agreed
 from resumable.distributed.seeding import Seeds
 from resumable.errors import ResumableError, SampleError
@@ -44,7 +44,7 @@ class SamplerPlan(Plan):
     def __init__(
         self, sampler: UsersSampler, seeds: Seeds, micro_batches: MicroBatches, parts: int = 1, equal_shares: int = 1
     ) -> None:
-        self.order_seed = seeds.order
+        self.order = Order(sampler, seeds.order)
         self.epoch = 0
         self.layouts = EpochLayouts(sampler.limits, sampler.batch_size or 1, micro_batches)
         self.items: int | None = None
@@ -65,7 +65,7 @@ class SamplerPlan(Plan):
 
     def steps(self, start: int) -> Iterator[PlannedStep]:
         """Yield the epoch's steps, but for the first `start` of them."""
-        items = self._sampler.items(self.order_seed, self.epoch)
+        items = self._sampler.items(self.order.seed, self.epoch)
         items = itertools.islice(items, self._items_in(self.layouts, start), None)
         steps = (self._next_step(items, number) for number in itertools.count(start))
         for batches, following in itertools.pairwise(steps):

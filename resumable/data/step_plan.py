@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 
 from resumable.data.rest_of_epoch import Stretch, line_of
 from resumable.data.step_sizes import EpochLayouts, Layout, MicroBatches
+from resumable.data.workers import Order
 from resumable.distributed.seeding import Seeds
 from resumable.errors import ResumableError
 from resumable.samplers import Batch, BatchSampler, ShardSampler, split
@@ -28,12 +29,12 @@ class Plan(Protocol):
     Attributes:
         epoch: The present one, counted from 0.
         layouts: Its layouts.
-        order_seed: Of the samples' order.
+        order: The sampler and the seed that its samples come from.
     """
 
     epoch: int
     layouts: EpochLayouts
-    order_seed: int
+    order: Order
 
     def resume(self, layout: Layout, epoch: int, step: int, cur_step: int, is_changed: bool) -> int:
         """Go to a checkpoint's `epoch`, and return how many steps of the present one are then done.
@@ -90,7 +91,7 @@ class StepPlan(Plan):
                     "Make the batches smaller, or turn off drop_last.",
                     kind="too_few_samples",
                 )
-        self.order_seed = seeds.order if sampler.seed is None else sampler.seed
+        self._seed = seeds.order if sampler.seed is None else sampler.seed
         self.epoch = 0
         self.layouts = EpochLayouts(sampler.limits, sampler.capacity, micro_batches)
         self._lay_out()
@@ -161,6 +162,7 @@ class StepPlan(Plan):
         elif first["limits"] != self._first_sampler.limits:
             self._first_sampler = self._sampler.with_limits(first["limits"])
         sampler = self._first_sampler
+        self.order = Order(sampler, self._seed)
         self.length = sampler.step_count(first["width"], fill=self._fill)
         self._stretches: list[Stretch] = []
         for change in self.layouts.changes:
@@ -169,7 +171,7 @@ class StepPlan(Plan):
             if self._stretches:
                 rest = self._stretches[-1].rest_after(change["from"] - self._stretches[-1].first_step)
             else:
-                line = line_of(sampler, self.order_seed, self.epoch, first["width"], self._fill)
+                line = line_of(sampler, self._seed, self.epoch, first["width"], self._fill)
                 rest = line.rest_after(change["from"])
             self._stretches.append(Stretch(line, rest, change, sampler.capacity, fewest=self._shares))
             self.length = change["from"] + self._stretches[-1].length
@@ -180,10 +182,10 @@ class StepPlan(Plan):
         width = self.layouts.first["width"]
         must_recut = sampler is not self._sampler
         if isinstance(sampler, ShardSampler):
-            for batches in sampler.streams(self.order_seed, self.epoch, width, start):
+            for batches in sampler.streams(self._seed, self.epoch, width, start):
                 yield self._recut(batches) if must_recut else batches
             return
-        for samples, planned_size in sampler.steps(self.order_seed, self.epoch, width, start, fill=self._fill):
+        for samples, planned_size in sampler.steps(self._seed, self.epoch, width, start, fill=self._fill):
             batch_size = self._sampler.largest_batch(samples) if must_recut else planned_size
             yield cut(samples, batch_size, self._shares)
 

@@ -14,9 +14,12 @@ from resumable.data.streams.lane import StreamLayout
 from resumable.data.streams.lanes import Lanes
 from resumable.data.streams.survey import survey
 from resumable.data.users_sampler import UsersSampler
-from resumable.data.workers import BatchRequest, Keying, Loaded
+from resumable.data.workers import BatchRequest, Keying, Loaded, Order
 from resumable.distributed.process_group import World, slots_of
-from resumable.samplers import Batch
+from resumable.samplers import Batch, ShardSampler
+
+# Each request comes with a function that gives its batch, or raises the error of loading it.
+Batches = Generator[tuple[BatchRequest, Callable[[], Loaded]], None, None]
 
 
 def sample_count(loader: Loader) -> int | None:
@@ -38,8 +41,10 @@ def steps_in_order(loader: Loader, width: int, gather: Callable[[Any], list[Any]
         yield list(itertools.chain.from_iterable(step)), max(map(len, step))
 
 
-def indexed_requests(loader: Loader, name: str, seed: int, world: World, sharing: Sharing) -> list[BatchRequest]:
-    """Return this rank's batches of a set that is read by index. They are the same for every seed and validation.
+def indexed_batches(
+    loader: Loader, name: str, seed: int, world: World, sharing: Sharing, before_batch: Callable[[], None]
+) -> Batches:
+    """Yield this rank's batches of a set that is read by index. They are the same for every seed and validation.
 
     Args:
         loader: The set.
@@ -47,18 +52,30 @@ def indexed_requests(loader: Loader, name: str, seed: int, world: World, sharing
         seed: For the augmentation.
         world: The ranks, which all call this.
         sharing: What the engine needs.
+        before_batch: Is called by all ranks before each batch that all of them have.
     """
     request = BatchRequest(seed, name, 0, 0, 0, [])
     if sharing.equal_shares:
-        return list(_equal_requests(steps_in_order(loader, world.size, world.gather), request, world))
-    requests = []
-    step = -1
-    for step, (samples, _) in enumerate(steps_in_order(loader, 1, world.gather)):
-        if step % world.size == world.rank:
-            requests.append(request._replace(step=step, samples=samples))
-    if sharing.lockstep and step >= 0 and step % world.size < world.rank:  # The last round has none for this rank.
-        requests.append(request._replace(step=step, samples=samples, counts=False))
-    return requests
+        requests = list(_equal_requests(steps_in_order(loader, world.size, world.gather), request, world))
+    else:
+        requests = _requests_in_turn(steps_in_order(loader, 1, world.gather), request, world, sharing.lockstep)
+    order = Order(loader.sampler.in_order(), 0) if isinstance(loader.sampler, ShardSampler) else None
+    batches_on_every_rank = min(world.gather(len(requests)))
+    with contextlib.closing(loader.load(requests, order)) as batches:
+        for number, request in enumerate(requests):
+            if number < batches_on_every_rank:
+                before_batch()
+            yield request, batches.__next__
+
+
+def _requests_in_turn(
+    steps: Iterator[tuple[Batch, int]], request: BatchRequest, world: World, lockstep: bool
+) -> list[BatchRequest]:
+    every = [request._replace(step=step, samples=samples) for step, (samples, _) in enumerate(steps)]
+    own = every[world.rank :: world.size]
+    if lockstep and len(own) * world.size < len(every):  # The last round has no batch for this rank.
+        own.append(every[-1]._replace(counts=False))
+    return own
 
 
 def _equal_requests(steps: Iterator[tuple[Batch, int]], request: BatchRequest, world: World) -> Iterator[BatchRequest]:
@@ -90,8 +107,8 @@ class ValidationStreams:
 
     def rounds(
         self, loader: Loader, name: str, seed: int, sharing: Sharing, count_ranks: Callable[[bool], int]
-    ) -> Generator[tuple[BatchRequest, Callable[[], Loaded]], None, None]:
-        """Yield this rank's requests for a stream, each with a function that gives the batch. Every rank calls it.
+    ) -> Batches:
+        """Yield this rank's batches of a stream. Every rank calls it.
 
         Args:
             loader: The set.

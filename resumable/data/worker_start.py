@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data._utils import worker as torchs_worker
 
+from resumable.data.small_tensors import send_small_tensors_by_value
 from resumable.samplers import derive_key
 
 
@@ -34,6 +35,7 @@ def start_worker(then: Callable[[int], None] | None, worker: int) -> None:
     worker = (worker + wrapper.first_worker) % info.num_workers
     seed = wrapper.first_worker_seed + worker  # As in torch, where `seed - id` is what a rank's workers share.
     torchs_worker._worker_info = dataclasses.replace(info, id=worker, seed=seed, dataset=wrapper.dataset)
+    send_small_tensors_by_value()
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)

@@ -82,6 +82,13 @@ class BatchRequest(NamedTuple):
         return self.seed, self.purpose, "sample", self.epoch, self.samples[place]
 
 
+class Order(NamedTuple):
+    """The `sampler` and the `seed` that some requests come from. They say what will be asked for next."""
+
+    sampler: Any
+    seed: int
+
+
 class Loaded(NamedTuple):
     """A micro-batch as it comes from a loader.
 

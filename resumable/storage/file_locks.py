@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import fcntl
+import platform
 from pathlib import Path
 from typing import IO
 
@@ -62,3 +63,9 @@ def is_locked(path: Path, *, count_shared: bool = False) -> bool | None:
             return not try_lock(file.fileno(), shared=not count_shared)
     except OSError:
         return None
+
+
+def running_kernel() -> str:
+    """Name the kernel that holds this machine's locks and cached pages. Containers share it, and a reboot ends it."""
+    boot = Path("/proc/sys/kernel/random/boot_id")
+    return boot.read_text().strip() if boot.exists() else platform.node()

@@ -8,7 +8,6 @@ still there and still the newest. Nobody can know whether a writer on another ma
 
 import contextlib
 import os
-import platform
 import threading
 import time
 import uuid
@@ -19,7 +18,7 @@ from typing import Any
 
 from resumable.errors import Busy, Fenced
 from resumable.storage.checked_json import seal, unseal
-from resumable.storage.file_locks import NO_LOCKS, is_locked, try_lock
+from resumable.storage.file_locks import NO_LOCKS, is_locked, running_kernel, try_lock
 from resumable.storage.files import create, delete, is_remote, list_names, make_folder, read_bytes, write_atomically
 
 # Readers take the lock for an instant to see whether it is free, and a killed process takes a moment to end.
@@ -187,7 +186,7 @@ def is_held_elsewhere(run: Path) -> bool:
 def _seems_alive(run: Path, trusts_kernel: bool) -> bool:
     path = _claim_path(run, _newest_claim(run))
     claim = _read(path)
-    if trusts_kernel and claim.get("locked_by") == _kernel():
+    if trusts_kernel and claim.get("locked_by") == running_kernel():
         return False  # This kernel would show its lock if it were alive.
     last_sign = _read(_heartbeat_path(path)) or claim
     return time.time() - last_sign.get("alive", 0) < _SILENT_WHEN_DEAD
@@ -195,7 +194,7 @@ def _seems_alive(run: Path, trusts_kernel: bool) -> bool:
 
 def _make_claim(run: Path, least: int) -> Claim:
     token = uuid.uuid4().hex
-    locked_by = _kernel() if _is_locked(run) else None
+    locked_by = running_kernel() if _is_locked(run) else None
     record = seal({"alive": time.time(), "token": token, "locked_by": locked_by})
     number = max(_newest_claim(run) + 1, least)
     while True:
@@ -224,12 +223,6 @@ def _read(path: Path) -> dict[str, Any]:
         return unseal(read_bytes(path, _LARGEST_CLAIM)) or {}
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
         return {}
-
-
-def _kernel() -> str:
-    """Names the running kernel, which containers with host names of their own still share."""
-    boot = Path("/proc/sys/kernel/random/boot_id")
-    return boot.read_text().strip() if boot.exists() else platform.node()
 
 
 def _lock(run: Path) -> int | None:

@@ -1,4 +1,7 @@
-"""Making a local file that several processes want, so that one of them does the work and no kill leaves half of it."""
+"""Making a local file that several processes want, so that one of them does the work and no kill leaves half of it.
+
+The file is not forced to the disk, so its reader must not trust it after a power cut.
+"""
 
 import contextlib
 import os
@@ -77,8 +80,6 @@ def _write_and_publish(draft: Path, path: Path, write: Callable[[IO[bytes]], obj
         with draft.open("r+b" if draft.exists() else "wb") as file:
             write(file)
             file.truncate()
-            file.flush()
-            os.fsync(file.fileno())
         draft.replace(path)
     except BaseException as error:
         draft.unlink(missing_ok=True)

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch.utils.data import default_collate
@@ -10,7 +10,7 @@ from torch.utils.data import default_collate
 from resumable.data.device_transfer import BatchMover
 from resumable.data.loader import Loader
 from resumable.data.source import Sharing
-from resumable.data.validation_batches import indexed_requests
+from resumable.data.validation_batches import Batches, indexed_batches
 from resumable.data.workers import BatchRequest, Loaded
 from resumable.distributed.metric_reduction import results, total
 from resumable.distributed.seeding import preserved, seed_all
@@ -134,20 +134,13 @@ class Validator:
                 raise  # The other ranks may be inside a collective of the forward pass.
             self._interrupts.fail(error)
 
-    def _batches(self, name: str, loader: Loader) -> Generator[tuple[BatchRequest, Callable[[], Loaded]], None, None]:
-        """This rank's requests, each with a function that gives its batch. The ranks meet between them."""
+    def _batches(self, name: str, loader: Loader) -> Batches:
+        """This rank's. The ranks meet between them."""
         seed = self._setup.seeds.augment
+        interrupts = self._interrupts
         if loader.is_stream:
-            streams = self._setup.validation_streams
-            yield from streams.rounds(loader, name, seed, self._sharing, self._interrupts.before_round)
-            return
-        requests = indexed_requests(loader, name, seed, self._world, self._sharing)
-        batches_on_every_rank = min(self._world.gather(len(requests)))
-        with contextlib.closing(loader.load(requests)) as batches:
-            for number, request in enumerate(requests):
-                if number < batches_on_every_rank:
-                    self._interrupts.before_batch()
-                yield request, batches.__next__
+            return self._setup.validation_streams.rounds(loader, name, seed, self._sharing, interrupts.before_round)
+        return indexed_batches(loader, name, seed, self._world, self._sharing, interrupts.before_batch)
 
     def _score_batch(
         self, loader: Loader, request: BatchRequest, loaded: Loaded, tally: Tally, predictions: Predictions

@@ -114,3 +114,14 @@ def test_a_subset_of_tensors_is_read_as_it_is_now():
     assert sorted(next(iter(loader)).tolist()) == [8, 9]
     subset.indices = torch.tensor([[0, 1, 2], [1, 2, 3]])  # Windows.
     assert sorted(next(iter(loader)).tolist()) == subset.indices.tolist()
+
+
+def test_a_batch_from_a_worker_has_its_values_and_its_shared_memory():
+    def collate(rows):
+        large, small = torch.arange(100_000.0), torch.arange(6, dtype=torch.bfloat16)
+        return {"large": large, "empty": torch.empty(0, 3), "small": small, "view": small[1::2]}
+
+    (batch,) = rs.Loader([0], batch_size=1, collate_fn=collate, num_workers=1)
+    assert rs.bundle.digest(batch) == rs.bundle.digest(collate(None))
+    batch["small"] += 1
+    assert batch["view"].tolist() == [2, 4, 6]

@@ -6,6 +6,7 @@ import threading
 import time
 
 import pytest
+import torch
 
 import resumable as rs
 from resumable.data.shards.cache import ShardCache
@@ -102,3 +103,10 @@ def test_a_fork_waits_for_a_thread_to_leave_its_locks(tmp_path, monkeypatch):
     if not (child := os.fork()):
         os._exit(lock.locked())
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_validation_fetches_each_shard_once(tmp_path, copied):
+    shards = rs.Shards(write_corpus(tmp_path, "tar.gz", [1] * 24), sources.decode, cache=tmp_path, cache_bytes=25_000)
+    with toy.open_run(tmp_path / "run") as run:
+        run.validate(torch.nn.Linear(1, 1), sources.loss, rs.Loader(shards, batch_size=1))
+    assert len(copied) == 24

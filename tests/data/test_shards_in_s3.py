@@ -10,6 +10,7 @@ import pytest
 import s3fs
 
 import resumable as rs
+from experiments.benchmarks.relay import Relay
 from resumable.data.shards.formats.tar import Tar
 from resumable.storage import retry
 from tests.support import servers, sources, toy
@@ -29,7 +30,7 @@ def server():
 
 @pytest.fixture
 def relay(server):
-    with contextlib.closing(servers.Relay(server["endpoint_url"], seconds=0.01)) as relay:
+    with contextlib.closing(Relay(server["endpoint_url"], seconds=0.01)) as relay:
         yield relay
 
 

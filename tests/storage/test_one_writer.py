@@ -87,7 +87,7 @@ def hide_lock(request, monkeypatch, tmp_path):
     def hide():
         if request.param == "another node":
             monkeypatch.setattr(fcntl, "flock", lambda *_: None)
-            monkeypatch.setattr(folder_lock, "_kernel", lambda: "another")
+            monkeypatch.setattr(folder_lock, "running_kernel", lambda: "another")
         elif request.param == "the lock file is deleted":
             (tmp_path / "run" / "lock").unlink()
 
@@ -136,7 +136,7 @@ def killed_at_3(path):
 def test_a_run_that_was_killed_on_another_node_restarts_at_once(tmp_path, monkeypatch):
     assert attempt(1, killed_at_3, tmp_path) == [KILLED]
     assert rs.read(tmp_path).status == "interrupted"
-    monkeypatch.setattr(folder_lock, "_kernel", lambda: "another")
+    monkeypatch.setattr(folder_lock, "running_kernel", lambda: "another")
     assert rs.read(tmp_path).status == "running"  # Until its heartbeat is missed.
     with monkeypatch.context() as later:
         later.setattr(folder_lock, "_SILENT_WHEN_DEAD", 0)

@@ -8,8 +8,6 @@ import shutil
 import socket
 import subprocess
 import tempfile
-import threading
-import time
 from pathlib import Path
 
 import pytest
@@ -72,49 +70,6 @@ def slurm():
         servers.enter_context(running("slurmd", "-D", "-N", "localhost", env=env))
         wait_until(lambda: b"idle" in subprocess.run(["sinfo"], env=os.environ | env, capture_output=True).stdout)
         yield env
-
-
-class Relay:
-    """Stands between a client and a server on loopback. It delays each request, and can cut connections."""
-
-    def __init__(self, url, seconds):
-        self.seconds = seconds
-        self.cuts_left = 0  # So many of the next answers are cut off.
-        self.bytes_answered = 0
-        self._port = int(url.rpartition(":")[2])
-        self._listener = socket.create_server(("127.0.0.1", 0), backlog=128)
-        self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
-        threading.Thread(target=self._accept, daemon=True).start()
-
-    def close(self):
-        self._listener.shutdown(socket.SHUT_RDWR)
-        self._listener.close()
-
-    def _accept(self):
-        with contextlib.suppress(OSError):
-            while True:
-                client, _ = self._listener.accept()
-                server = socket.create_connection(("127.0.0.1", self._port))
-                for ends in (client, server, True), (server, client, False):
-                    ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                    threading.Thread(target=self._pass_on, args=ends, daemon=True).start()
-
-    def _pass_on(self, source, target, is_request):
-        with contextlib.suppress(OSError):
-            while data := source.recv(1 << 20):
-                if is_request and data.startswith((b"GET ", b"HEAD ", b"PUT ", b"POST ")):
-                    time.sleep(self.seconds)
-                if not is_request:
-                    self.bytes_answered += len(data)
-                    if self.cuts_left:
-                        self.cuts_left -= 1
-                        target.sendall(data[: len(data) // 2])
-                        break
-                target.sendall(data)
-        for end in source, target:
-            with contextlib.suppress(OSError):
-                end.shutdown(socket.SHUT_RDWR)
-        source.close()
 
 
 @contextlib.contextmanager

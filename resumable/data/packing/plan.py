@@ -53,7 +53,8 @@ def concatenate(lengths: Numbers, row_length: int, key: int) -> Plan:
     ends = np.cumsum(lengths[documents])
     starts = ends - lengths[documents]
     total = int(lengths.sum())
-    cuts = np.union1d(starts, np.arange(0, total, row_length))  # Where in the line each piece begins.
+    # Where in the line each piece begins.
+    cuts = np.sort(np.concatenate([starts[starts % row_length > 0], np.arange(0, total, row_length)]))
     owners = ends.searchsorted(cuts, side="right")
     piece_ends = np.append(cuts[1:], total)[: len(cuts)]
     pieces = np.stack([documents[owners], cuts - starts[owners], piece_ends - starts[owners]], axis=1)

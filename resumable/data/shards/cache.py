@@ -10,7 +10,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
+import xxhash
+
 from resumable.errors import ResumableError
+from resumable.storage.file_locks import running_kernel
 from resumable.storage.shared_file import DRAFT, delete_if_abandoned, make_once
 
 _DEFAULT_BYTES = 16 << 30
@@ -32,10 +35,13 @@ class ShardCache:
         default = Path(tempfile.gettempdir(), f"resumable-shards-{os.getuid()}")
         self.folder = default if folder is None else Path(folder).expanduser().absolute()
         self._most_bytes = most_bytes
+        self._kernel = running_kernel()
 
     def path_of(self, key: str) -> Path:
-        """Where the copy with a `key` of 32 hexadecimal digits is, if it is there."""
-        return self.folder / f"{key}.shard"
+        """Where the copy with a `key` is, if it is there."""
+        # A power cut may have damaged what was written before this boot.
+        name = xxhash.xxh3_128_hexdigest(f"{self._kernel} {key}".encode())
+        return self.folder / f"{name}.shard"
 
     def ensure(self, key: str, write: Callable[[IO[bytes]], None], waits: bool = True) -> Path:
         """Return the path of a copy.

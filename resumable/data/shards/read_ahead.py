@@ -11,8 +11,7 @@ from concurrent.futures import CancelledError
 from typing import IO, Any
 
 from resumable.data.shards.sharded_data import Preparation, ShardedData
-from resumable.data.workers import BatchRequest
-from resumable.samplers import ShardSampler
+from resumable.data.workers import BatchRequest, Order
 
 _THREADS = 8  # A store gives each connection only a small part of a machine's bandwidth.
 _WINDOWS_AHEAD = 1
@@ -119,27 +118,27 @@ class ReadAhead:
 
 
 def following_windows(
-    requests: Iterable[BatchRequest], corpus: ShardedData, sampler: ShardSampler, seed: int, read_ahead: ReadAhead
+    requests: Iterable[BatchRequest], corpus: ShardedData, order: Order, read_ahead: ReadAhead
 ) -> Iterator[BatchRequest]:
     """Pass on one epoch's requests, each with the shards to keep open, and prepare each stream's next window.
 
     Args:
         requests: This rank's. A request's slot is the number of its stream.
         corpus: What they are for.
-        sampler: Has grouped its shards into windows.
-        seed: Of the order.
+        order: Theirs. It has a `ShardSampler`.
         read_ahead: Does the work.
     """
+    sampler, seed = order
     window_by_slot: dict[int, int] = {}
     in_use: frozenset[int] = frozenset()
     line: list[int] = []
     prepared: set[int] = set()  # Places in the line.
     for request in requests:
         if not line:
-            order = sampler.window_order(seed, request.epoch)
-            place_of = {window: place for place, window in enumerate(order)}
-            is_same_next_epoch = request.purpose == "train" and not hasattr(corpus, "set_epoch")
-            line = order + sampler.window_order(seed, request.epoch + 1) if is_same_next_epoch else order
+            line = sampler.window_order(seed, request.epoch)
+            place_of = {window: place for place, window in enumerate(line)}
+            if request.purpose == "train" and not hasattr(corpus, "set_epoch"):  # Otherwise its shards will be others.
+                line += sampler.window_order(seed, request.epoch + 1)
         window = sampler.window_of[sampler.shard_of(request.samples[-1])[0]]
         if window_by_slot.get(request.slot) != window:
             window_by_slot[request.slot] = window

@@ -165,19 +165,17 @@ class Arrow(_ColumnFormat):
 
 class _Rows:
     def __init__(self, batches: list[Any]) -> None:
-        self._batches = batches
+        self._columns = [list(zip(batch.schema.names, batch.columns, strict=True)) for batch in batches]
         self._firsts = [0, *itertools.accumulate(batch.num_rows for batch in batches)]
 
     def take(self, places: list[int]) -> list[Record]:
-        if len(self._batches) == 1:
-            return self._batches[0].take(places).to_pylist()
-        # Taking from a whole table would first join its batches, which copies all of them.
-        numbers = [bisect.bisect_right(self._firsts, place) - 1 for place in places]
-        wanted: dict[int, list[int]] = {}
-        for number, place in zip(numbers, places, strict=True):
-            wanted.setdefault(number, []).append(place - self._firsts[number])
-        rows = {number: iter(self._batches[number].take(own).to_pylist()) for number, own in wanted.items()}
-        return [next(rows[number]) for number in numbers]
+        # For a few scattered rows this is quicker than Arrow's own `take`, and it copies each value only once.
+        records = []
+        for place in places:
+            number = bisect.bisect_right(self._firsts, place) - 1
+            row = place - self._firsts[number]
+            records.append({name: column[row].as_py() for name, column in self._columns[number]})
+        return records
 
 
 def _write(batches: Iterator[Any], target: IO[bytes]) -> None:
