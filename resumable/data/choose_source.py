@@ -1,36 +1,23 @@
 """Choosing the `BatchSource` that suits a loader."""
 
-from collections.abc import Mapping
-from typing import Any
-
 from resumable.data.indexed_source import IndexedSource
 from resumable.data.loader import Loader
+from resumable.data.own_data import notice_own_data
 from resumable.data.sampler_source import SamplerSource
-from resumable.data.source import BatchSource, Sharing
+from resumable.data.source import BatchSource, Training
 from resumable.data.step_plan import StepPlan
-from resumable.data.step_sizes import MicroBatches
 from resumable.data.streams.source import StreamSource
 from resumable.data.users_sampler import UsersSampler
-from resumable.distributed.process_group import World
-from resumable.distributed.seeding import Seeds
 
 
-def choose_source(
-    loader: Loader, world: World, seeds: Seeds, micro_batches: MicroBatches, sharing: Sharing, past: Mapping[str, Any]
-) -> BatchSource:
-    """Return the source of a run's training steps. Every rank calls it.
-
-    Args:
-        loader: The training data.
-        world: The ranks.
-        seeds: For the order and the augmentation.
-        micro_batches: In each step, over all ranks.
-        sharing: What the engine needs.
-        past: The description of the run that this start goes on from. It is empty at the first start.
-    """
+def choose_source(loader: Loader, training: Training) -> BatchSource:
+    """Return the source of the steps that a `loader` gives to some `training`. Every rank calls it."""
     if loader.is_stream:
-        return StreamSource(loader, world, seeds, micro_batches, sharing, past)
+        return StreamSource(loader, training)
+    notice_own_data(loader, training.world)
     if isinstance(loader.sampler, UsersSampler):
-        return SamplerSource(loader, world, seeds, micro_batches, sharing, is_new=not past)
-    plan = StepPlan(loader.sampler, seeds, micro_batches, world.size if sharing.equal_shares else 1)
-    return IndexedSource(loader, plan, world, seeds, micro_batches, sharing)
+        return SamplerSource(loader, training)
+    equal_shares = training.world.size if training.sharing.equal_shares else 1
+    return IndexedSource(
+        loader, StepPlan(loader.sampler, training.seeds, training.micro_batches, equal_shares), training
+    )

@@ -7,12 +7,10 @@ from typing import Any
 
 from resumable.data.fingerprint import Fingerprint, fingerprint, same, same_core
 from resumable.data.loader import Loader
-from resumable.data.source import BatchSource, Position, Sharing, StepBatches, data_settings
+from resumable.data.source import BatchSource, Position, StepBatches, Training, data_settings
 from resumable.data.step_plan import Plan, PlannedStep
-from resumable.data.step_sizes import MicroBatches
 from resumable.data.workers import BatchRequest, Keying
-from resumable.distributed.process_group import World, slots_of
-from resumable.distributed.seeding import Seeds
+from resumable.distributed.process_group import slots_of
 from resumable.samplers import Batch
 from resumable.storage.bundle.reader import Bundle
 from resumable.storage.plain_values import Settings
@@ -25,22 +23,17 @@ class IndexedSource(BatchSource):
     Args:
         loader: The training data.
         plan: Its steps.
-        world: The ranks that share out each step.
-        seeds: For the augmentation.
-        micro_batches: In each step, over all ranks.
-        sharing: What the engine needs.
+        training: The run that they are for.
     """
 
-    def __init__(
-        self, loader: Loader, plan: Plan, world: World, seeds: Seeds, micro_batches: MicroBatches, sharing: Sharing
-    ) -> None:
+    def __init__(self, loader: Loader, plan: Plan, training: Training) -> None:
         self.position = Position()
         self._loader = loader
         self._plan = plan
-        self._world = world
-        self._seeds = seeds
-        self._micro_batches = micro_batches
-        self._sharing = sharing
+        self._world = training.world
+        self._seeds = training.seeds
+        self._micro_batches = training.micro_batches
+        self._sharing = training.sharing
         self._keying = loader.keying
         self._steps: Generator[StepBatches, None, None] | None = None
         self._next: StepBatches | Exception | None = None

@@ -16,8 +16,8 @@ from resumable.data.loader_arguments import NOT_GIVEN
 from resumable.data.own_generators import OwnGenerators
 from resumable.data.shards.read_ahead import ReadAhead, following_windows
 from resumable.data.shards.sharded_data import ShardedData
-from resumable.data.streams.lane import Stream, StreamLayout
 from resumable.data.streams.lanes import Lanes
+from resumable.data.streams.records import Stream, StreamLayout
 from resumable.data.users_sampler import UsersSampler
 from resumable.data.worker_options import WorkerOptions
 from resumable.data.worker_start import first_worker_seed
@@ -87,6 +87,7 @@ class Loader:
         self.collate = loader_arguments.choose_collate(dataset, batching, collate_fn)
         self.keep_on_host = frozenset([keep_on_host] if isinstance(keep_on_host, str | int) else keep_on_host)
         self.epoch: int | None = None  # What the data set was last told.
+        self.may_have_own_data = False  # Whether each rank may have another data set, as in a DataLoader.
         self.sampler: Any = None
         if self.is_stream:
             loader_arguments.check_stream(batching)
@@ -100,6 +101,7 @@ class Loader:
         self._read_ahead = ReadAhead()
         self._torch_loader: DataLoader[Any] | None = None
         self._is_busy = False
+        self._is_in_child = False
         self._data_loader()  # Refuses bad options now.
         weakref.finalize(self, self._read_ahead.cancel)
 
@@ -228,19 +230,27 @@ class Loader:
             loaded there within a minute, as when the data is on an accelerator.
         """
 
-        def load_in_child() -> Fingerprint | None:
+        def load_twice() -> Fingerprint | None:
             before()
             request = make_request()
+            first = fingerprint(self.load_in_child(request))
+            # Every fork starts from the same state. So only a second load in the same child shows that a batch
+            # depends on the loads before it.
+            return steady_part(first, fingerprint(self.load_in_child(request)))
+
+        return call_in_fork(load_twice)
+
+    def load_in_child(self, request: BatchRequest) -> Any:
+        """In a forked child process, return the batch for a `request`, as a worker would load it."""
+        if not self._is_in_child:
+            self._is_in_child = True
             if self.workers and self._options.users_worker_init:
                 self._options.users_worker_init(0)  # The data set may rely on it.
             self._fetcher.forget_generators()
-            first = self._fingerprint_here(request)
-            # Every fork starts from the same state. So only a second load in the same child shows that a batch
-            # depends on the loads before it.
-            second = self._fingerprint_here(request)
-            return steady_part(first, second) if first and second else None
-
-        return call_in_fork(load_in_child)
+        loaded = self._fetcher[request]
+        if isinstance(loaded, Failure):
+            raise loaded.error()
+        return loaded.batch
 
     def close(self) -> None:
         """End persistent workers, and the reading ahead of shards. The loader can be used again."""
@@ -291,10 +301,6 @@ class Loader:
                 yield batch
         finally:
             del batches  # Ends the workers, which a traceback would keep alive.
-
-    def _fingerprint_here(self, request: BatchRequest) -> Fingerprint | None:
-        loaded = self._fetcher[request]
-        return None if isinstance(loaded, Failure) else fingerprint(loaded.batch)
 
     def _data_loader(self) -> DataLoader[Any]:
         if self._torch_loader is None:

@@ -13,6 +13,7 @@ from resumable.data.shards.sharded_data import ShardedData
 from resumable.data.users_sampler import UsersSampler
 from resumable.data.workers import AlreadyBatched
 from resumable.errors import ResumableError
+from resumable.objects.kinds import package_of
 from resumable.samplers import BatchSampler, Mixture, ShardSampler, StatefulDistributedSampler, whole_number
 
 
@@ -68,7 +69,7 @@ def choose_sampler(dataset: Any, batching: Batching) -> BatchSampler | UsersSamp
     if isinstance(batches, BatchSampler) and type(batches).__iter__ is BatchSampler.__iter__:
         _require_fit(dataset, batches)
         return batches
-    if type(batches) is torch_data.BatchSampler:
+    if isinstance(batches, torch_data.BatchSampler) and package_of(type(batches)) in ("torch", "torchdata"):
         return choose_sampler(dataset, Batching(batches.sampler, batches.batch_size, None, batches.drop_last, None))
     if batches is not None:
         return UsersSampler(_repeatable(batches), dataset, batch_size=None, drop_last=False)

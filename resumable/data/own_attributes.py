@@ -5,7 +5,9 @@ The next epoch's order may depend on it, so a checkpoint holds it as it was when
 
 import contextlib
 import copy
+import operator
 import pickle
+import types
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -16,6 +18,7 @@ import xxhash
 
 from resumable.objects import generators
 from resumable.objects.kinds import is_users
+from resumable.objects.slots import Variables
 from resumable.storage.bundle.state_tree import is_storable
 
 # An attribute that is larger is taken for data, which the script loads again.
@@ -35,7 +38,10 @@ class OwnAttributes:
         self._elsewhere = set(map(id, apart_from))
         self._holders = dict(parts_of(root, self._elsewhere))
         self._built = {key: _hash_of(value) for key, value in self._attributes()}
-        self._elsewhere |= {id(value) for key, value in self._attributes() if self._built[key] is None}
+        others = {key: value for key, value in self._attributes() if self._built[key] is None}
+        self._elsewhere |= set(map(id, others.values()))
+        # Of a list of other things, such as paths, only the order is kept. Each stands beside a copy of itself.
+        self._lists = {f"{key} order": (value, list(value)) for key, value in others.items() if type(value) is list}
 
     def changes(self) -> dict[str, Any]:
         """Copies of the attributes that differ from what they were, by their paths."""
@@ -43,26 +49,28 @@ class OwnAttributes:
             (key, value) for key, value in self._attributes() if _hash_of(value) not in (None, self._built.get(key))
         ]
         copies = {key: _copy_of(value) for key, value in changed}
+        for key, (present, built) in self._lists.items():
+            if len(present) == len(built) and not all(map(operator.is_, present, built)):
+                places = {id(item): place for place, item in enumerate(built)}
+                if all(id(item) in places for item in present):
+                    copies[key] = [places[id(item)] for item in present]
         return {key: value for key, value in copies.items() if is_storable(value)}
 
     def everything(self) -> dict[str, Any]:
-        """Copies of all the attributes that were plain data, by their paths."""
-        return {key: _copy_of(value) for key, value in self._attributes()}
+        """Copies of all the attributes that were plain data, by their paths. Ask before any has changed."""
+        orders = {key: range(len(built)) for key, (_, built) in self._lists.items()}
+        return {key: _copy_of(value) for key, value in self._attributes()} | orders
 
     def restore(self, changes: Mapping[str, Any]) -> None:
         """Give the attributes the values in some `changes`. That is done in place where it can be."""
         for key, saved in changes.items():
             path, _, name = key.rpartition(".")
-            if path not in self._holders:
-                continue
-            attributes = vars(self._holders[path])
-            present = attributes.get(name)
-            if _is_generator(present):
-                generators.set_state(present, saved)
-            elif _fits_into(present, saved):
-                present[... if hasattr(present, "shape") else slice(None)] = copy.deepcopy(saved)
-            else:
-                attributes[name] = copy.deepcopy(saved)
+            if key in self._lists:
+                present, built = self._lists[key]
+                if len(saved) == len(built):
+                    present[:] = [built[place] for place in saved]
+            elif path in self._holders and name.isidentifier():
+                _assign(vars(self._holders[path]), name, saved)
 
     def _attributes(self) -> Iterator[tuple[str, Any]]:
         for path, holder in self._holders.items():
@@ -94,6 +102,8 @@ def parts_of(root: Any, elsewhere: Iterable[int] = ()) -> Iterator[tuple[str, An
         if type(value) in (list, tuple, dict) and len(value) <= _MOST_PARTS:
             items = value.values() if isinstance(value, dict) else value
             pending += [(f"{path}.{number}", item) for number, item in enumerate(items)]
+        elif isinstance(value, types.FunctionType) and is_users(value):  # A generator function may hold a stream.
+            pending += [(f"{path}.{name}", item) for name, item in Variables(value).followed().items()]
         elif _is_part(value):
             yield path, value
             pending += [(f"{path}.{name}", item) for name, item in vars(value).items()]
@@ -114,6 +124,16 @@ def _is_generator(value: Any) -> bool:
 
 def _copy_of(value: Any) -> Any:
     return generators.state_of(value) if _is_generator(value) else copy.deepcopy(value)
+
+
+def _assign(attributes: dict[str, Any], name: str, saved: Any) -> None:
+    present: Any = attributes.get(name)
+    if _is_generator(present):
+        generators.set_state(present, saved)
+    elif _fits_into(present, saved):
+        present[... if hasattr(present, "shape") else slice(None)] = copy.deepcopy(saved)
+    else:
+        attributes[name] = copy.deepcopy(saved)
 
 
 def _fits_into(present: Any, saved: Any) -> bool:

@@ -1,22 +1,25 @@
 """Training data in the order of a sampler that is not ours. A resume runs that sampler again, up to its position."""
 
+import collections
 import copy
 import functools
 import itertools
 from collections.abc import Generator, Iterator, Set
 from typing import Any
 
+import xxhash
+
 from resumable.data.fingerprint import Fingerprint
-from resumable.data.forked_call import call_in_forks
+from resumable.data.forked_call import call_in_fork, call_in_forks
 from resumable.data.indexed_source import IndexedSource
 from resumable.data.loader import Loader
 from resumable.data.own_attributes import OwnAttributes, left_as_it_is
-from resumable.data.source import Position, Sharing, StepBatches, differs_by_rank
+from resumable.data.source import Position, StepBatches, Training, differs_by_rank
 from resumable.data.step_plan import Plan, PlannedStep, cut
 from resumable.data.step_sizes import EpochLayouts, Layout, MicroBatches
 from resumable.data.users_sampler import UsersSampler
 from resumable.data.workers import BatchRequest, Order
-from resumable.distributed.process_group import World, agreed
+from resumable.distributed.process_group import agreed
 from resumable.distributed.seeding import Seeds
 from resumable.errors import ResumableError, SampleError
 from resumable.samplers import Batch
@@ -39,6 +42,7 @@ class SamplerPlan(Plan):
 
     Attributes:
         items: How many the sampler says that an epoch has, if it does.
+        seen: By a number of this epoch's steps, a hash of the indices in them. The reader deletes what it has passed.
     """
 
     def __init__(
@@ -48,6 +52,7 @@ class SamplerPlan(Plan):
         self.epoch = 0
         self.layouts = EpochLayouts(sampler.limits, sampler.batch_size or 1, micro_batches)
         self.items: int | None = None
+        self.seen: dict[int, str] = {}
         self._sampler = sampler
         self._parts = parts
         self._shares = equal_shares
@@ -66,11 +71,18 @@ class SamplerPlan(Plan):
     def steps(self, start: int) -> Iterator[PlannedStep]:
         """Yield the epoch's steps, but for the first `start` of them."""
         items = self._sampler.items(self.order.seed, self.epoch)
-        items = itertools.islice(items, self._items_in(self.layouts, start), None)
+        seen = xxhash.xxh3_64()
+        skipped = self._sampler.batches(itertools.islice(items, self._items_in(self.layouts, start)), keeps_last=True)
+        for batch in skipped:
+            _add_indices(seen, batch)
+        self.seen = {start: seen.hexdigest()}
         steps = (self._next_step(items, number) for number in itertools.count(start))
-        for batches, following in itertools.pairwise(steps):
+        for finished, (batches, following) in enumerate(itertools.pairwise(steps), start + 1):
             if not batches:
                 return
+            for batch in batches:
+                _add_indices(seen, batch)
+            self.seen[finished] = seen.hexdigest()
             yield PlannedStep(batches, is_last=not following)
 
     def steps_until(self, epochs: int, cur_step: int) -> int | None:
@@ -109,39 +121,48 @@ class SamplerPlan(Plan):
         return first + full_steps + int(has_last_step)
 
 
+def _add_indices(checksum: xxhash.xxh3_64, batch: Batch) -> None:
+    """However the indices are batched, the hash is the same. Objects would take too long, and are left out."""
+    checksum.update("".join([f"{index}," for index in batch if isinstance(index, int | str)]).encode())
+
+
 class SamplerSource(IndexedSource):
     """Shares out the steps of a user's sampler, unless that gives each rank other indices already.
 
     Args:
         loader: The training data.
-        world: The ranks.
-        seeds: For the order and the augmentation.
-        micro_batches: In each step, over all ranks.
-        sharing: What the engine needs.
-        is_new: Whether this is the run's first start.
+        training: The run that it is for.
 
     Raises:
         ResumableError: If the sampler cannot be repeated, or its own sharing does not suit the run.
     """
 
-    def __init__(
-        self, loader: Loader, world: World, seeds: Seeds, micro_batches: MicroBatches, sharing: Sharing, is_new: bool
-    ) -> None:
+    def __init__(self, loader: Loader, training: Training) -> None:
+        world, seeds, micro_batches, sharing, past = training
         self._sampler: UsersSampler = loader.sampler
         self._attributes = OwnAttributes(self._sampler.sampler, apart_from=[loader.dataset])
         self._at_epoch_start: dict[str, Any] | None = None  # Once the present epoch has begun.
-        self._at_save: dict[str, Any] = {}
+        self._saved: dict[str, Any] = {}  # What `capture` has stored.
+        self._cur_step = 0
+        self._has_same_past = True
         self._is_per_rank = False
-        if is_new or world.size > 1:
-            beginnings = world.each(functools.partial(self._beginning, seeds.order))
+        if not past or world.size > 1:
+            beginnings: list[Any] = world.each(functools.partial(self._beginning, seeds.order))
+            if self._sampler.own_data:
+                beginnings = list(range(world.size))
             self._is_per_rank = differs_by_rank("sampler", beginnings, micro_batches, sharing)
+        self._has_hidden_state = past.get("has_hidden_state")
+        if self._has_hidden_state is None:
+            trial = functools.partial(self._sampler.has_hidden_state, seeds.order)
+            self._has_hidden_state = any(world.gather(call_in_fork(trial) is not False))
         parts = world.size if self._is_per_rank else 1
         shares = world.size // parts if sharing.equal_shares else 1
         micro_batches.require_multiples(shares, "equal_shares is on")
         plan = SamplerPlan(self._sampler, seeds, micro_batches, parts, shares)
         counts = world.each(self._sampler.count_items)
         plan.items = None if None in counts else max(counts)
-        super().__init__(loader, plan, world, seeds, micro_batches, sharing)
+        self._sampler_plan = plan
+        super().__init__(loader, plan, training)
 
     def settings(self) -> Settings:
         """What the data is, and how it is cut into steps."""
@@ -149,40 +170,60 @@ class SamplerSource(IndexedSource):
         return {**settings, "ranks": self._world.size} if self._is_per_rank else settings
 
     def describe(self) -> dict[str, Any]:
-        """Also whether each rank has an order of its own."""
-        return {**super().describe(), "sampler_is_per_rank": self._is_per_rank}
+        """Also whether each rank has an order of its own, and whether a resume must run the earlier epochs."""
+        return {
+            **super().describe(),
+            "sampler_is_per_rank": self._is_per_rank,
+            "has_hidden_state": self._has_hidden_state,
+        }
 
     def capture(self) -> State:
-        """What has changed in the sampler, when the epoch began and now."""
+        """What has changed in the sampler, when the epoch began and now, and a hash of the epoch's indices so far."""
         now = self._attributes.changes()
-        if self._at_epoch_start is None:
-            changes = {"epoch_start": now, "now": {}}
-        else:  # One that is still running has read ahead, and gets there again by itself.
-            changes = {"epoch_start": self._at_epoch_start, "now": now if self._sampler.is_listed else {}}
-        return State(copies={_KEY: RankCopy(changes, per_rank=self._is_per_rank)})
+        stored: dict[str, Any] = {"epoch_start": now if self._at_epoch_start is None else self._at_epoch_start}
+        if self._cur_step:
+            # A sampler that is still running has read ahead, and gets there again by itself.
+            stored["now"] = now if self._sampler.is_listed else {}
+            stored["seen"] = self._sampler_plan.seen.get(self._cur_step)
+        return State(copies={_KEY: RankCopy(stored, per_rank=self._is_per_rank)})
 
     def restore(self, checkpoint: Bundle, changed: Set[str]) -> None:
         """Move to the position of `checkpoint`, with the sampler as it was then unless that has `changed`."""
         super().restore(checkpoint, changed)
         self._at_epoch_start = None
+        self._cur_step = self.position.cur_step
+        self._saved = {}
         where = find_copy(checkpoint, _KEY, self._world.rank)
-        if where and changed.isdisjoint({"train.sampler", "data.samples", "ranks"}):
-            changes = checkpoint.load(*where, accelerator=self._world.device)
-            self._attributes.restore(changes["epoch_start"])
-            self._at_save = changes["now"]
+        if not where or not changed.isdisjoint({"train.sampler", "data.samples", "ranks"}):
+            return
+        self._saved = checkpoint.load(*where, accelerator=self._world.device)
+        if self._has_hidden_state:
+            for epoch in range(self.position.epoch):
+                collections.deque(self._sampler.items(self._seeds.order, epoch), maxlen=0)
+        self._attributes.restore(self._saved["epoch_start"])
+        if any(key.partition(".")[0] in ("seed", "seeds") for key in changed):
+            self._saved.pop("seen", None)
 
     def open(self) -> None:
         """In mid-epoch, run the sampler up to its position."""
-        if not self.position.cur_step:
+        if not self._cur_step:
             return
         batches = self._peek()
-        self._attributes.restore(self._at_save)
+        self._attributes.restore(self._saved.get("now", {}))
+        seen = self._sampler_plan.seen.get(self._cur_step)
+        has_same_past = seen is None or self._saved.get("seen") in (None, seen)
+        self._has_same_past = all(self._world.gather(has_same_past))
         has_step = isinstance(batches, Exception) or bool(batches.all_samples)
         if not any(self._world.gather(has_step)):  # The data has shrunk to less than has been seen.
             self.close()
-            self._plan.next_epoch(self._plan.layouts.steps_before + self.position.cur_step)
+            self._plan.next_epoch(self._plan.layouts.steps_before + self._cur_step)
             self.position = Position(self._plan.epoch, 0)
             self._at_epoch_start = None
+            self._cur_step = 0
+
+    def has_same_past(self) -> bool:
+        """Whether the sampler has given the indices again that this epoch had trained on."""
+        return self._has_same_past
 
     def next_step(self) -> StepBatches:
         """Take the next step's batches."""
@@ -195,8 +236,11 @@ class SamplerSource(IndexedSource):
                 "Make its __iter__ start again from the beginning, make the batches smaller, or turn off drop_last."
             )
             raise agreed(SampleError(message, kind="too_few_samples"))
+        self._sampler_plan.seen.pop(self._cur_step, None)
+        self._cur_step += 1
         if batches.ends_epoch:
             self._at_epoch_start = None
+            self._cur_step = 0
         return batches
 
     def is_next(self, saved: Fingerprint, may_begin_epoch: bool) -> bool:
@@ -206,6 +250,8 @@ class SamplerSource(IndexedSource):
     def notes(self) -> list[str]:
         """What the user should know of how the data is shared out."""
         own = "The sampler gives each rank other indices, so it is trusted to share out the samples itself."
+        if self._sampler.own_data:
+            own = "Each rank's DataLoader has another data set, so each rank goes through all of its own."
         return [*super().notes(), own] if self._is_per_rank else super().notes()
 
     def _beginning(self, seed: int) -> str:

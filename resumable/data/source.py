@@ -8,6 +8,7 @@ from resumable.data.fingerprint import Fingerprint, fingerprint
 from resumable.data.step_sizes import MicroBatches
 from resumable.data.workers import BatchRequest, Loaded
 from resumable.distributed.process_group import World, agreed
+from resumable.distributed.seeding import Seeds
 from resumable.errors import ResumableError
 from resumable.samplers import Batch
 from resumable.storage.plain_values import Settings
@@ -124,6 +125,10 @@ class BatchSource(StateProvider, Protocol):
         """
         ...
 
+    def has_same_past(self) -> bool:
+        """Once it is open, whether the epoch's steps before `position` would have the samples that they had."""
+        return True
+
     def close(self) -> None:
         """End the loader's workers."""
         ...
@@ -141,6 +146,24 @@ class Sharing(NamedTuple):
     equal_shares: bool = False
     lockstep: bool = False
     is_rank_independent: bool = False
+
+
+class Training(NamedTuple):
+    """What a source needs to know of the run.
+
+    Args:
+        world: The ranks that share out each step.
+        seeds: For the order and the augmentation.
+        micro_batches: In each step, over all ranks.
+        sharing: What the engine needs.
+        past: The description of the run that this start goes on from. It is empty at the first start.
+    """
+
+    world: World
+    seeds: Seeds
+    micro_batches: MicroBatches
+    sharing: Sharing
+    past: Mapping[str, Any]
 
 
 def differs_by_rank(what: str, beginnings: list[Any], micro_batches: MicroBatches, sharing: Sharing) -> bool:

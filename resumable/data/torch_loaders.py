@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader
 
 from resumable.data.loader import Loader
 from resumable.data.loader_arguments import is_stream
+from resumable.data.streams.libraries import has_begun_reading
 from resumable.data.workers import unchanged
 from resumable.errors import ResumableError
 from resumable.objects.kinds import package_of
@@ -36,7 +37,12 @@ def as_loader(use: str, loader: Any) -> Loader:
     if isinstance(loader, Loader):
         return loader
     if isinstance(loader, DataLoader) and package_of(type(loader).__iter__) in ("torch", "torchdata"):
-        return _rebuilt(loader)
+        return _rebuilt(loader, loader.batch_sampler)
+    if isinstance(loader, DataLoader) and has_begun_reading(loader):
+        # As in timm and YOLO, it repeats its batch sampler for ever, only to keep its workers between epochs.
+        repeated = getattr(loader.batch_sampler, "sampler", None)
+        if isinstance(repeated, BatchSampler):
+            return _rebuilt(loader, repeated)
     if isinstance(loader, DataLoader) or _wraps_torch_loader(loader):
         # It does something of its own to the batches, so all that is known of it is what comes out.
         return Loader(loader, batch_size=None, collate_fn=unchanged)
@@ -47,15 +53,17 @@ def as_loader(use: str, loader: Any) -> Loader:
     )
 
 
-def _rebuilt(loader: DataLoader[Any]) -> Loader:
+def _rebuilt(loader: DataLoader[Any], batch_sampler: Any) -> Loader:
     options = {name: getattr(loader, name) for name in _OPTIONS}
     if is_stream(loader.dataset):
         batching: dict[str, Any] = {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
-    elif loader.batch_sampler is not None:
-        batching = {"batch_sampler": loader.batch_sampler}
+    elif batch_sampler is not None:
+        batching = {"batch_sampler": batch_sampler}
     else:
         batching = {"sampler": loader.sampler, "batch_size": None}
-    return Loader(loader.dataset, collate_fn=loader.collate_fn, **batching, **options)
+    rebuilt = Loader(loader.dataset, collate_fn=loader.collate_fn, **batching, **options)
+    rebuilt.may_have_own_data = not rebuilt.is_stream
+    return rebuilt
 
 
 def _wraps_torch_loader(loader: Any) -> bool:

@@ -13,12 +13,14 @@ import torch.distributed as dist
 import xxhash
 from torch.utils.data import DistributedSampler
 
+from resumable.data.fingerprint import fingerprint
 from resumable.data.own_attributes import left_as_it_is
 from resumable.data.own_generators import Lent, OwnGenerators, give_back
+from resumable.data.workers import items_of
 from resumable.distributed.seeding import preserved, seed_host
 from resumable.errors import ResumableError
 from resumable.objects import generators
-from resumable.samplers import Batch, forward_epoch
+from resumable.samplers import Batch, derive_key, forward_epoch
 
 # A sampler that says it has up to this many items is run to its end at once. Any other may be endless.
 _MOST_LISTED = 1 << 24
@@ -39,6 +41,7 @@ class UsersSampler:
     Attributes:
         patterns: The paths of the sampler's own generators that are not keyed.
         is_listed: Whether the sampler has been run to its end for the present epoch, before its first step.
+        own_data: If each rank has a data set of its own, this rank and the sizes of all ranks' data sets.
     """
 
     seed = None  # As for our samplers, this means the run's.
@@ -50,6 +53,7 @@ class UsersSampler:
         self.patterns: Sequence[str] = ()
         self.epoch = 0
         self.is_listed = False
+        self.own_data: tuple[int, list[int]] | None = None
         self.dataset = dataset
 
     def __len__(self) -> int:
@@ -76,6 +80,8 @@ class UsersSampler:
         settings: dict[str, Any] = {"sampler": type(self.sampler).__name__}
         if self.batch_size:
             settings |= {"batch_size": self.batch_size, "drop_last": self.drop_last}
+        if self.own_data:
+            return {**settings, "samples": sum(self.own_data[1])}
         return {**settings, "samples": len(self.dataset)} if hasattr(self.dataset, "__len__") else settings
 
     def count_items(self) -> int | None:
@@ -92,22 +98,30 @@ class UsersSampler:
 
     def items(self, seed: int, epoch: int) -> Iterator[Any]:
         """Yield the indices or the lists of an `epoch` under a `seed`."""
+        if self.own_data:
+            seed = derive_key(seed, "rank", self.own_data[0])
         return self._keyed(self._for_all_ranks(), seed, epoch)
 
-    def batches(self, items: Iterator[Any]) -> Iterator[Batch]:
-        """Make batches of some of its `items`."""
+    def batches(self, items: Iterator[Any], keeps_last: bool = False) -> Iterator[Batch]:
+        """Make batches of some of its `items`. If it `keeps_last`, `drop_last` has no effect."""
         if self.batch_size is None:
             yield from map(self._as_batch, items)
             return
         while batch := [_as_index(item) for item in itertools.islice(items, self.batch_size)]:
-            if len(batch) == self.batch_size or not self.drop_last:
+            if len(batch) == self.batch_size or keeps_last or not self.drop_last:
                 yield batch
 
     def beginning(self, seed: int) -> str:
         """Run the first epoch under a `seed`, and return a hash of how it begins."""
         count = math.ceil(_ITEMS_COMPARED / (self.batch_size or 1))
         batches = list(itertools.islice(self.batches(self.items(seed, 0)), count))
-        return xxhash.xxh3_64_hexdigest(repr(batches).encode()) if batches else ""
+        return xxhash.xxh3_64_hexdigest(_text_of(batches).encode()) if batches else ""
+
+    def has_hidden_state(self, seed: int) -> bool:
+        """In a forked child, tell whether running it under a `seed` changes more than `OwnAttributes` can put back."""
+        with left_as_it_is(self.sampler, apart_from=[self.dataset]):
+            first = self.beginning(seed)
+        return self.beginning(seed) != first
 
     def validation_batches(self, gather: Callable[[Any], list[Any]]) -> list[Batch]:
         """Return the batches of all ranks together, which `gather` shares among them. They are the same each time."""
@@ -115,10 +129,11 @@ class UsersSampler:
             items = self.items(0, 0)
             own: list[Any] = [_as_index(item) for item in items] if self.batch_size else list(self.batches(items))
         shares = gather(own)
+        is_same_on_all = len(set(map(_text_of, shares))) == 1
         if self.batch_size is None:
-            return own if shares.count(own) == len(shares) else _without_repeats(shares)
-        if shares.count(own) < len(shares):  # Each rank has its part, which may be padded with repeats.
-            own = [index for (index,) in _without_repeats([[[index] for index in share] for share in shares])]
+            return own if is_same_on_all else _without_repeats(shares)
+        # A rank's part may be padded with repeats, and a sampler may draw with replacement.
+        own = [index for (index,) in _without_repeats([[[index] for index in share] for share in shares])]
         if all(type(index) is int for index in own):
             own.sort()
         return [own[first : first + self.batch_size] for first in range(0, len(own), self.batch_size)]
@@ -140,7 +155,7 @@ class UsersSampler:
             forward_epoch(sampler, epoch)
             length = _length_of(sampler)
             wanted = length + _AT_A_TIME if length is not None and length <= _MOST_LISTED else _AT_A_TIME
-            iterator = iter(sampler)
+            iterator = items_of(sampler)
             items = list(itertools.islice(iterator, wanted))
             states = list(map(generators.state_of, used))
         self.is_listed = len(items) < wanted
@@ -185,11 +200,18 @@ def _as_index(item: Any) -> Any:
     return item.tolist() if isinstance(item, torch.Tensor | np.ndarray | np.generic) else item
 
 
+def _text_of(index: Any) -> str:
+    """Tells an index from any other, also in another process. An object's `repr` may do neither."""
+    if isinstance(index, list | tuple):
+        return f"[{','.join(map(_text_of, index))}]"
+    return repr(index) if isinstance(index, int | float | str | bytes) else repr(fingerprint(index))
+
+
 def _without_repeats(shares: list[list[Batch]]) -> list[Batch]:
     seen: set[str] = set()
     batches = []
     for batch in itertools.chain.from_iterable(shares):
-        new = [index for index in batch if repr(index) not in seen]
-        seen.update(map(repr, new))
+        new = [index for index in batch if _text_of(index) not in seen]
+        seen.update(map(_text_of, new))
         batches.append(new)
     return [batch for batch in batches if batch]

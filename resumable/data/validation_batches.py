@@ -7,15 +7,17 @@ from typing import Any
 
 from resumable.data.loader import Loader
 from resumable.data.own_attributes import left_as_it_is
+from resumable.data.own_data import notice_own_data
 from resumable.data.source import Sharing
 from resumable.data.step_plan import cut
 from resumable.data.step_sizes import MicroBatches
-from resumable.data.streams.lane import StreamLayout
 from resumable.data.streams.lanes import Lanes
-from resumable.data.streams.survey import survey
+from resumable.data.streams.records import StreamLayout
+from resumable.data.streams.survey import is_one_shot, survey
 from resumable.data.users_sampler import UsersSampler
 from resumable.data.workers import BatchRequest, Keying, Loaded, Order
-from resumable.distributed.process_group import World, slots_of
+from resumable.distributed.process_group import World, agreed, slots_of
+from resumable.errors import ResumableError
 from resumable.samplers import Batch, ShardSampler
 
 # Each request comes with a function that gives its batch, or raises the error of loading it.
@@ -25,6 +27,20 @@ Batches = Generator[tuple[BatchRequest, Callable[[], Loaded]], None, None]
 def sample_count(loader: Loader) -> int | None:
     """The size of the data set of a validation's `loader`, if that is known without reading it."""
     return None if loader.is_stream else loader.settings().get("samples")
+
+
+def require_repeatable(name: str, loader: Loader) -> None:
+    """Refuse a `loader` that could serve only the first of the validations of the set with this `name`."""
+    if is_one_shot(loader.dataset):
+        raise _used_up(name)
+
+
+def _used_up(name: str) -> ResumableError:
+    return ResumableError(
+        f"The validation set {name!r} must give its samples anew in each validation. Make its __iter__ start again "
+        "from the beginning, or give a generator's function in place of the generator.",
+        kind="empty_stream",
+    )
 
 
 def steps_in_order(loader: Loader, width: int, gather: Callable[[Any], list[Any]]) -> Iterator[tuple[Batch, int]]:
@@ -55,7 +71,10 @@ def indexed_batches(
         before_batch: Is called by all ranks before each batch that all of them have.
     """
     request = BatchRequest(seed, name, 0, 0, 0, [])
-    if sharing.equal_shares:
+    notice_own_data(loader, world)
+    if isinstance(loader.sampler, UsersSampler) and loader.sampler.own_data:
+        requests = _own_requests(loader.sampler, request, world, sharing.lockstep or sharing.equal_shares)
+    elif sharing.equal_shares:
         requests = list(_equal_requests(steps_in_order(loader, world.size, world.gather), request, world))
     else:
         requests = _requests_in_turn(steps_in_order(loader, 1, world.gather), request, world, sharing.lockstep)
@@ -66,6 +85,15 @@ def indexed_batches(
             if number < batches_on_every_rank:
                 before_batch()
             yield request, batches.__next__
+
+
+def _own_requests(sampler: UsersSampler, request: BatchRequest, world: World, lockstep: bool) -> list[BatchRequest]:
+    """All batches of a data set that only this rank has."""
+    batches = sampler.validation_batches(gather=lambda own: [own])
+    steps = itertools.count(world.rank, world.size)
+    own = [request._replace(step=next(steps), samples=samples, keying=Keying.PLACE) for samples in batches]
+    lacking = max(world.gather(len(own))) - len(own) if lockstep else 0
+    return own + [last._replace(counts=False) for last in own[-1:]] * lacking
 
 
 def _requests_in_turn(
@@ -120,12 +148,14 @@ class ValidationStreams:
         world = self._world
         key = (seed, name, "stream")
         layout = self._layout_of(loader, name, key, sharing)
-        lanes = Lanes(loader.stream(), layout, key, world.rank, world.size)
+        lanes = Lanes(loader.stream()._replace(drop_last=False), layout, key, world.rank, world.size)
         with left_as_it_is(loader.dataset), contextlib.closing(lanes):
             for number in itertools.count(world.rank, world.size):
                 reads = lanes.take(world.size if layout.shared_by == "run" else 1, raises=False)
                 own = reads[world.rank :][:1] if layout.shared_by == "run" else reads
                 ranks_with_batch = count_ranks(bool(own))
+                if not ranks_with_batch and number < world.size:
+                    raise agreed(_used_up(name))
                 if not ranks_with_batch:
                     return
                 request = BatchRequest(seed, name, 0, number, 0, [0], keying=Keying.PLACE)

@@ -27,6 +27,7 @@ class WorkerOptions:
     def __init__(self, options: Mapping[str, Any], may_persist: bool) -> None:
         dropped = _WITHOUT_EFFECT if may_persist else {*_WITHOUT_EFFECT, "persistent_workers"}
         self._options = {name: value for name, value in options.items() if name not in dropped}
+        self.asks_to_persist = bool(options.get("persistent_workers"))
         self.workers: int = self._options.pop("num_workers", 0)
         self.users_worker_init: Callable[[int], None] | None = self._options.pop("worker_init_fn", None)
 

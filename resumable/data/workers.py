@@ -8,7 +8,7 @@ import array
 import contextlib
 import enum
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -326,3 +326,15 @@ class Fetcher(torch.utils.data.Dataset[Any]):
 def _is_dense(dataset: Any) -> bool:
     tensors = dataset.tensors if type(dataset) is TensorDataset else [dataset]
     return all(type(tensor) is torch.Tensor and tensor.is_cpu and tensor.layout == torch.strided for tensor in tensors)
+
+
+def items_of(iterable: Iterable[Any]) -> Iterator[Any]:
+    """Begin to go through an `iterable`. Slicing the result never calls its `__iter__` again, which may reset it."""
+    iterator = iter(iterable)
+
+    def items() -> Iterator[Any]:
+        with contextlib.suppress(StopIteration):
+            while True:
+                yield next(iterator)
+
+    return items()

@@ -53,6 +53,7 @@ class StartRecord(TypedDict):
     keys_own_generators: NotRequired[bool]
     keying: NotRequired[str]
     sampler_is_per_rank: NotRequired[bool]
+    has_hidden_state: NotRequired[bool]
     validation_workers: NotRequired[dict[str, int]]
     code: NotRequired[dict[str, str]]
 

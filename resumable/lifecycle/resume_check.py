@@ -97,6 +97,13 @@ def compare_next_batch(launch: Launch, source: BatchSource, changes: dict[str, s
         A description of the change, if there is an intended one.
     """
     origin = launch.origin
+    if not source.has_same_past():
+        change = {
+            "data": "the sampler now begins this epoch with other samples, so the rest of it would repeat some and "
+            "lose others. Its order may depend on the batch size, which can then change only at an epoch's end"
+        }
+        world.together(lambda: launch.settings.permission.require(change))
+        return change
     saved = origin.past.get("next_batch")
     is_reordered = any(key.partition(".")[0] in _REORDERING or key == "data.samples" for key in changes)
     if not saved or is_reordered:

@@ -151,7 +151,7 @@ def _plan_of(train: Loader, opening: Record, seeds: Seeds) -> Plan:
     ranks = 1 if settings["ranks"] == "any" else settings["ranks"]
     if not isinstance(train.sampler, UsersSampler):
         return StepPlan(train.sampler, seeds, micro_batches, equal_shares=ranks)
-    if opening.get("sampler_is_per_rank") or _changes_itself(train.sampler):
+    if opening.get("sampler_is_per_rank") or opening.get("has_hidden_state") or _changes_itself(train.sampler):
         raise ResumableError(
             "This run's sampler gives each rank its own order, or changes itself from one epoch to the next, so the "
             "samples of a step cannot be found again without the run.",

@@ -9,9 +9,11 @@ from typing import Any
 from resumable.data.choose_source import choose_source
 from resumable.data.device_transfer import BatchMover
 from resumable.data.loader import Loader
-from resumable.data.source import Sharing
+from resumable.data.own_data import notice_own_data
+from resumable.data.source import Sharing, Training
 from resumable.data.step_sizes import MicroBatches
 from resumable.data.users_sampler import UsersSampler
+from resumable.data.validation_batches import require_repeatable
 from resumable.distributed.process_group import agreed, is_agreed
 from resumable.distributed.seeding import seed_all
 from resumable.engines import Batching
@@ -76,9 +78,14 @@ class Loop:
         sets = self._validation.sets if self._validation else {}
         self._equal_shares = bool(options.get("equal_shares")) or engine.needs_equal_shares
         micro_batches = self._micro_batches(options)
+        for name, loader in sets.items():
+            require_repeatable(name, loader)
+            notice_own_data(loader, setup.world)
         train.patterns = setup.found.inventory.patterns
         sharing = Sharing(self._equal_shares, engine.needs_lockstep, engine.is_rank_independent)
-        source = choose_source(train, setup.world, setup.seeds, micro_batches, sharing, lifecycle.launch.origin.past)
+        source = choose_source(
+            train, Training(setup.world, setup.seeds, micro_batches, sharing, lifecycle.launch.origin.past)
+        )
         self._mover = BatchMover(setup.world.device, train.keep_on_host, is_from_workers=train.workers > 0)
 
         workers = [loader.workers for loader in (train, *sets.values())]

@@ -44,7 +44,16 @@ def test_a_stop_after_every_step(tmp_path, files, name):
     assert (first == second) == (name in UNSHUFFLED)
 
 
-ALWAYS = {("buckets", 1), ("uneven", 3), ("mixture", 2), ("forgetful", 1), ("webdataset", 2)}
+ALWAYS = {
+    ("buckets", 1),
+    ("uneven", 3),
+    ("mixture", 2),
+    ("forgetful", 1),
+    ("prefetcher", 1),
+    ("buffered", 2),
+    ("own part", 2),
+    ("webdataset", 2),
+}
 
 
 @pytest.mark.parametrize(
@@ -65,7 +74,9 @@ def elastic(path, files, name, stop_at=None):
     sources.train(path, lambda done: make(files, 0), {"engine": "elastic"}, stop_at, micro_batches={0: 2, 3: 3})
 
 
-MOVABLE = [name for name in SOURCES if name not in ("uneven", "sharing", "stateful", "forgetful")]
+MOVABLE = [
+    name for name in SOURCES if name not in ("uneven", "sharing", "stateful", "forgetful", "own part", "buffered")
+]
 
 
 @pytest.mark.parametrize(
@@ -79,6 +90,9 @@ def test_the_same_bits_on_any_number_of_ranks(tmp_path, files, name):
     elastic(tmp_path / "stayed", files, name)
     assert toy.outcome(tmp_path / "moved") == toy.outcome(tmp_path / "stayed")
     sources.assert_each_sample_once(tmp_path / "moved")
+
+
+VALIDATED = [name for name in SOURCES if name != "remembering stream"]  # Its batches differ from pass to pass.
 
 
 def validate_each(folder, files, names, workers, engine):
@@ -100,7 +114,7 @@ def validate_each(folder, files, names, workers, engine):
     [exhaustive(1, 0, "ddp"), slow(2, 0, "fsdp"), exhaustive(2, 2, "ddp"), exhaustive(3, 1, "ddp")],
 )
 def test_as_a_validation_set_each_counts_every_sample_once(tmp_path, files, ranks, workers, engine):
-    for seen in on_ranks(ranks, validate_each, tmp_path, files, list(SOURCES), workers, engine):
+    for seen in on_ranks(ranks, validate_each, tmp_path, files, VALIDATED, workers, engine):
         for name, (first, second) in seen.items():
             assert first == second, name
             assert (first["valid/count"], first["valid/has_each_once"]) == (len(EVERY_SAMPLE), 1), name

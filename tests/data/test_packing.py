@@ -58,6 +58,11 @@ def test_a_documents_own_labels_are_kept():
     assert (row["input_ids"].tolist(), row["labels"].tolist()) == ([5, 6, 7, 9], [-100, -100, 7, -100])
 
 
+def test_padding_and_missing_documents_are_left_out():
+    (row,) = rs.pack([{"input_ids": [9, 5, 6], "attention_mask": [0, 1, 1]}, None], 3)
+    assert row["labels"].tolist() == [-100, 6, -100]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 def test_transformers_gives_each_document_the_loss_that_it_has_alone(attention):
@@ -93,6 +98,8 @@ def test_a_long_document_in_shards_is_tokenized_once_for_all_its_rows(tmp_path):
     ("make", "expected"),
     [
         (lambda: rs.pack(["text"], 4), ["not_tokens", "text"]),
+        (lambda: rs.pack([[[1], [2, 3]]], 4), ["not_tokens"]),
+        (lambda: rs.Shards(None), ["no_shards", "None"]),
         (lambda: rs.pack([[1]], 4, lengths=[2])[0], ["wrong_length", 1, 2]),
         (lambda: rs.pack([[1]], 4, lengths=[0.5]), ["bad_packing", "lengths"]),
         (lambda: rs.pack(iter([[1]]), 4), ["bad_packing", "rs.Shards"]),

@@ -189,3 +189,47 @@ def test_a_stream_that_shares_itself_keeps_its_ranks(tmp_path, files):
 def test_equal_shares_end_an_epoch_with_its_last_full_step(tmp_path, files, name, steps):
     on_ranks(2, on_a_stream, tmp_path, files, name, equal_shares=True, epochs=1)
     assert list(map(len, sources.steps_of(tmp_path))) == [4] * steps
+
+
+def test_a_generator_is_refused_for_more_than_one_validation(tmp_path):
+    with raises("empty_stream", "valid", "function"):
+        sources.train(
+            tmp_path,
+            lambda done: rs.Loader(Plain(), batch_size=2),
+            None,
+            1,
+            lambda done: rs.Loader(sources.generate(), batch_size=2),
+        )
+
+
+def test_a_state_that_cannot_be_had_is_done_without(tmp_path):
+    class Unwilling(Stateful):
+        def state_dict(self, needs_more):
+            return {}
+
+    resume_after(tmp_path, 3, Unwilling)
+    sources.assert_each_sample_once(tmp_path, epochs=1)
+
+
+@pytest.mark.slow
+def test_a_persistent_worker_keeps_counting_its_epochs(tmp_path):
+    class Counting(sources.Counting, data.IterableDataset):
+        pass
+
+    def loader(done=0):
+        return data.DataLoader(Counting(), 5, num_workers=1, persistent_workers=True)
+
+    toy.with_stops(sources.train, tmp_path, loader, stop_at="every step", micro_batches=1)
+    plain = loader()
+    assert sources.steps_of(tmp_path) == [sorted(batch["id"].tolist()) for _ in range(2) for batch in plain]
+
+
+def shuffled_inside(files):
+    stream = sources.hugging_face(files, lambda stream: stream.shuffle())
+    return lambda: (yield from stream)
+
+
+@pytest.mark.slow
+def test_an_unseeded_shuffle_is_also_found_inside_a_generator_function(tmp_path, files):
+    with raises("unrepeatable_stream", "seed"):
+        sources.train(tmp_path, lambda done: rs.Loader(shuffled_inside(files), batch_size=2))

@@ -12,7 +12,7 @@ from torch.utils import data
 import resumable as rs
 from tests.support import resuming, sources, toy
 from tests.support.errors import all_fail, raises
-from tests.support.ranks import rank
+from tests.support.ranks import on_ranks, rank
 from tests.support.sources import Numbers
 
 
@@ -96,7 +96,7 @@ def test_a_loader_whose_items_are_batches_weighs_them_by_their_size(tmp_path):
 
 
 def test_validation_keeps_to_a_samplers_subset(tmp_path):
-    loader = data.DataLoader(Numbers(), 2, sampler=data.SubsetRandomSampler([9, 2, 20]), drop_last=True)
+    loader = data.DataLoader(Numbers(), 2, sampler=data.SubsetRandomSampler([9, 2, 20, 9]), drop_last=True)
     seen = []
     with toy.open_run(tmp_path) as run:
         run.validate(nn.Linear(1, 1), sources.loss, loader, lambda numbers: seen.extend(map(int, numbers)) or {})
@@ -129,3 +129,89 @@ def by_local_rank(path, engine):
 def test_sharing_that_does_not_suit_the_run_is_refused(tmp_path):
     all_fail(3, ["ranks_share_samples", 0, 2], by_local_rank, tmp_path / "a", "ddp")
     all_fail(2, ["depends_on_ranks", "sampler"], by_local_rank, tmp_path / "b", "elastic")
+
+
+def test_a_sampler_that_returns_itself_is_not_started_again():
+    class Long(sources.Remembering):
+        def __iter__(self):
+            self.order = iter(range(5000))
+            return self
+
+    assert torch.cat(list(itertools.islice(rs.Loader(range(5000), Long(), batch_size=999), 9))).tolist() == [
+        *range(5000)
+    ]
+
+
+def test_a_batch_size_that_would_reorder_the_epoch_cannot_change_in_it(tmp_path):
+    def loader(done):
+        size = 4 if done else 2
+        return rs.Loader(Numbers(), sorted(range(26), key=lambda index: index % size), batch_size=size)
+
+    with toy.preempted():
+        sources.train(tmp_path, loader, stop_at=2)
+    with raises(rs.SettingsChanged, "data", "repeat"):
+        sources.train(tmp_path, loader, {"may_change": ["batch_size"]})
+
+
+def test_torchdatas_loader_changes_its_batch_size_and_drops_nothing_in_validation(tmp_path):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    def loader(done):
+        return StatefulDataLoader(Numbers(), 4 if done else 1, shuffle=True, drop_last=True)
+
+    toy.with_stops(sources.train, tmp_path, loader, {"may_change": ["batch_size"]}, 1, loader, epochs=1)
+    sources.assert_each_sample_once(tmp_path, epochs=1)
+    assert rs.read(tmp_path).history("valid/count")[-1][1] == 26
+
+
+class Key:
+    """Its `repr` does not tell one from another."""
+
+    def __init__(self, number):
+        self.number = number
+
+    def __repr__(self):
+        return "Key"
+
+
+class ByKey(Numbers):
+    def __getitem__(self, key):
+        return super().__getitem__(key.number)
+
+
+def by_keys(path):
+    def loader(done):
+        return data.DataLoader(ByKey(), 2, sampler=[Key(number) for number in range(rank(), 26, 2)])
+
+    sources.train(path, loader, make_valid=loader, epochs=1)
+
+
+@pytest.mark.slow
+def test_ranks_are_told_apart_by_what_their_indices_hold(tmp_path):
+    on_ranks(2, by_keys, tmp_path)
+    sources.assert_each_sample_once(tmp_path, epochs=1)
+    assert rs.read(tmp_path).history("valid/count")[-1][1] == 26
+
+
+def test_a_loader_that_only_keeps_its_workers_is_rebuilt(tmp_path):
+    class Repeating:
+        def __init__(self, sampler):
+            self.sampler = sampler
+
+        def __iter__(self):
+            while True:
+                yield from self.sampler
+
+    class ManyEpochs(data.DataLoader):
+        def __init__(self):
+            super().__init__(Numbers(), 2, shuffle=True)
+            vars(self)["batch_sampler"] = Repeating(self.batch_sampler)
+            self.iterator = super().__iter__()
+
+        def __iter__(self):
+            return itertools.islice(self.iterator, 13)
+
+    toy.with_stops(sources.train, tmp_path / "run", lambda done: ManyEpochs(), stop_at=9)
+    sources.assert_each_sample_once(tmp_path / "run")
+    with raises("unrepeatable_stream", "ManyEpochs"):
+        sources.train(tmp_path / "wrapped", lambda done: sources.Prefetcher(ManyEpochs()))

@@ -10,7 +10,7 @@ from torch import nn
 
 import resumable as rs
 from resumable.data.choose_source import choose_source
-from resumable.data.source import Sharing
+from resumable.data.source import Sharing, Training
 from resumable.data.step_sizes import MicroBatches
 from resumable.distributed.process_group import World
 from resumable.history.checkpoints import Checkpoints
@@ -48,7 +48,8 @@ class PlainLoop:
         lifecycle.register("schedules", schedules)
 
         loader = toy.loader(batch_size=6)
-        source = choose_source(loader, lifecycle.world, lifecycle.launch.settings.seeds, MicroBatches(1), Sharing(), {})
+        seeds = lifecycle.launch.settings.seeds
+        source = choose_source(loader, Training(lifecycle.world, seeds, MicroBatches(1), Sharing(), past={}))
         self.report = lifecycle.begin(source, RunPlan(limits=Limits(epochs=2), saving=SaveOptions(**saving)))
 
     def step(self):

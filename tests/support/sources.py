@@ -4,6 +4,7 @@ import functools
 import glob
 import itertools
 import random
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -94,6 +95,25 @@ class Reversed(StatefulDistributedSampler):
         return iter([[index, index - 1] for index in range(SIZE - 1, 0, -2)])
 
 
+class Remembering(data.Sampler):
+    """Its iterator is itself, and its order depends on something that no checkpoint can hold."""
+
+    def __init__(self):
+        self.seeds = (seed for seed in itertools.count())
+
+    def __iter__(self):
+        self.order = iter(random.Random(next(self.seeds)).sample(range(SIZE), SIZE))
+        return self
+
+    def __next__(self):
+        return next(self.order)
+
+
+def own_part():
+    """For a `DataLoader`, each rank takes its part of the data set beforehand."""
+    return data.Subset(Numbers(), range(rank(), SIZE, ranks()))
+
+
 # Streams.
 
 
@@ -162,6 +182,31 @@ class Counting:
     def __iter__(self):
         self.passes += 1
         return map(sample, random.Random(self.passes).sample(range(SIZE), SIZE))
+
+
+class RememberingStream(Remembering, data.IterableDataset):
+    def __next__(self):
+        return sample(super().__next__())
+
+
+class Buffered(data.IterableDataset):
+    """It shuffles its files in place, and their samples through a buffer. Only then does it take its rank's part."""
+
+    def __init__(self):
+        self.files = [Path(str(number)) for number in range(SIZE)]
+
+    def shuffled(self):
+        random.shuffle(self.files)
+        buffer = []
+        for file in self.files:
+            buffer.append(int(file.name))
+            if len(buffer) > 3:
+                yield buffer.pop(random.randrange(4))
+        yield from buffer
+
+    def __iter__(self):
+        for number in itertools.islice(self.shuffled(), rank(), None, ranks()):
+            yield {"id": number, "x": torch.rand(()).item()}
 
 
 def generate():
@@ -244,6 +289,8 @@ INDEXED = {
     "distributed": with_sampler(lambda: data.DistributedSampler(Numbers(), ranks(), rank())),
     "in place": with_sampler(InPlace),
     "uneven": with_sampler(Uneven),
+    "remembering": with_sampler(Remembering),
+    "own part": torchs(lambda _: own_part(), shuffle=True),
     "buckets": with_batches(Buckets),
     "subclass": with_batches(lambda: Reversed(Numbers(), 2)),
     "tar": torchs(lambda folder: shards(folder, "tar"), shuffle=True),
@@ -257,9 +304,13 @@ STREAMS = {
     "sharing": torchs(lambda _: Sharing()),
     "stateful": torchs(lambda _: Stateful()),
     "forgetful": torchs(lambda _: Forgetful()),
+    "remembering stream": torchs(lambda _: RememberingStream()),
+    "buffered": torchs(lambda _: Buffered()),
     "counting": lambda folder, workers: rs.Loader(Counting(), batch_size=2, num_workers=workers),
     "generator": lambda folder, workers: rs.Loader(generate, batch_size=2, num_workers=workers),
-    "prefetcher": lambda folder, workers: Prefetcher(data.DataLoader(Numbers(), 2, shuffle=True)),
+    "prefetcher": lambda folder, workers: Prefetcher(
+        data.DataLoader(Numbers(), 2, True, num_workers=workers and 1, persistent_workers=workers > 0)
+    ),
     "hugging face": torchs(hugging_face),
     "shuffled hugging face": torchs(functools.partial(hugging_face, change=lambda s: s.shuffle(1, buffer_size=5))),
     "interleaved hugging face": torchs(functools.partial(hugging_face, change=interleaved)),

@@ -23,18 +23,29 @@ class Tokens(NamedTuple):
 
     @classmethod
     def of(cls, document: Any) -> "Tokens":
-        """Read a `document`: its token ids, or a dict with "input_ids" and perhaps "labels"."""
-        fields = document if isinstance(document, Mapping) else {"input_ids": document}
-        input_ids = np.asarray(fields.get("input_ids"))
-        labels = input_ids if fields.get("labels") is None else np.asarray(fields["labels"])
+        """Read a `document`: its token ids, a dict with "input_ids", or None. Padding that a mask marks is left out."""
+        fields = document if isinstance(document, Mapping) else {"input_ids": () if document is None else document}
+        input_ids = _as_array(fields.get("input_ids"))
+        labels = input_ids if fields.get("labels") is None else _as_array(fields["labels"])
+        mask = None if fields.get("attention_mask") is None else _as_array(fields["attention_mask"]) != 0
         are_whole = input_ids.dtype.kind in "iu" or not input_ids.size
-        if input_ids.ndim != 1 or not are_whole or labels.shape != input_ids.shape:
+        shapes = {array.shape for array in (input_ids, labels, mask) if array is not None}
+        if input_ids.ndim != 1 or not are_whole or len(shapes) > 1:
             raise ResumableError(
                 'A document to pack must be a flat sequence of token ids, or a dict with "input_ids" and perhaps as '
                 f'many "labels", but got {document!r:.100}. Tokenize it first, or in the decode of rs.Shards.',
                 kind="not_tokens",
             )
+        if mask is not None:
+            return cls(input_ids[mask], labels[mask])
         return cls(input_ids, labels)
+
+
+def _as_array(values: Any) -> NDArray[Any]:
+    try:
+        return np.asarray(values)
+    except ValueError:  # It is ragged.
+        return np.asarray(None)
 
 
 def make_row(pieces: list[tuple[Piece, Tokens]], length: int, pad_id: int) -> Row:

@@ -32,6 +32,8 @@ def find_files(paths: Paths, storage_options: Mapping[str, Any] | None) -> list[
     Raises:
         ResumableError: If a file is missing, or a pattern matches none.
     """
+    if not isinstance(paths, Iterable | os.PathLike) and not hasattr(paths, "protocol"):
+        raise ResumableError(f"Shards needs a path, a pattern or a list of them, but got {paths!r}.", kind="no_shards")
     given = [paths] if isinstance(paths, str | os.PathLike) or hasattr(paths, "protocol") else list(paths)
     local: list[tuple[str, SourceFile]] = []
     remote: list[tuple[str, Mapping[str, Any]]] = []

@@ -1,5 +1,7 @@
 """Data that can only be read from its beginning: an `IterableDataset`, or any other iterable.
 
+- `records`: the values that the other files pass to each other. Read it first.
+- `read_keys`: the random numbers that a stream gets.
 - `lane`: one worker's reading of the stream, under keyed random numbers, and its way back to a place.
 - `lanes`: the batches of all of a rank's workers in turn, and the place that they have come to.
 - `survey`: finding out at the first start whether the stream shares its samples among ranks and workers itself.

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from resumable.data.streams.lane import Box, Place, StreamLayout
+from resumable.data.streams.records import OwnState, Place, StreamLayout
 
 
 def layout_in(settings: Mapping[str, Any]) -> StreamLayout:
@@ -23,5 +23,5 @@ def places_in(state: Mapping[str, Any], batch_size: int) -> tuple[list[Place], i
     for lane in lanes:
         own = lane["dataset_state"]
         has_ended = own["has_ended"] or state["_iterator_finished"]
-        places.append(Place(((batch_size, own["count"]),), has_ended, Box(own["dataset"])))
+        places.append(Place(((batch_size, own["count"]),), has_ended, OwnState(own["dataset"])))
     return places, next_lane

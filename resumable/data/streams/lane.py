@@ -4,120 +4,22 @@ The random generators are keyed before each read of a batch's samples. So the sa
 and a lane's place is just the list of its reads so far.
 """
 
-import contextlib
 import copy
 import itertools
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from resumable.data.own_generators import Lent, OwnGenerators, generators_of_stream, give_back
+from resumable.data.own_attributes import OwnAttributes
+from resumable.data.own_generators import OwnGenerators
 from resumable.data.streams import libraries
+from resumable.data.streams.read_keys import ReadKeys
+from resumable.data.streams.records import Key, OwnState, Place, Read, Stream, StreamLayout
 from resumable.data.waiting import with_progress
-from resumable.data.worker_options import WorkerOptions
 from resumable.data.worker_start import first_worker_seed, pose_as_worker
-from resumable.data.workers import Failure, Loaded, collated, one_thread
-from resumable.distributed.seeding import device_for_loading, seed_all
+from resumable.data.workers import Failure, collated
 from resumable.samplers import derive_key
-
-Key = tuple[int | str, ...]
-
-
-class Stream(NamedTuple):
-    """A stream, and how its loader makes batches of it.
-
-    Args:
-        dataset: The user's iterable, or a generator function.
-        batch_size: The items in one batch.
-        drop_last: Whether to leave out a lane's last batch if it has fewer.
-        collate: Makes a batch of them.
-        patterns: The paths of the generators that are not keyed.
-        options: For the workers.
-    """
-
-    dataset: Any
-    batch_size: int
-    drop_last: bool
-    collate: Callable[[list[Any]], Any]
-    patterns: Sequence[str]
-    options: WorkerOptions
-
-
-class StreamLayout(NamedTuple):
-    """How a run reads a stream. The first start decides it, as the samples' order depends on it.
-
-    Args:
-        workers: On each rank.
-        shared_by: Who gives each rank its samples. With "stream" it does so itself, and with "files" each rank reads
-            other files of a library's stream. With "run", every rank reads all samples and keeps its part of each step.
-        common_reads: How many of a lane's first reads have the same key in every lane. A stream that shuffles its
-            files and then takes its part of them needs that.
-        ignores_ranks: Whether a library's own sharing is switched off.
-    """
-
-    workers: int
-    shared_by: Literal["stream", "files", "run"]
-    common_reads: int
-    ignores_ranks: bool = False
-
-
-class Place(NamedTuple):
-    """How far a lane has come in an epoch.
-
-    Args:
-        reads: Those so far, in runs: how many items each has asked for, and how many such reads there were.
-        has_ended: Whether the last got fewer.
-        state: The stream's own state after them. Without it, the lane makes those reads again.
-    """
-
-    reads: tuple[tuple[int, int], ...] = ()
-    has_ended: bool = False
-    state: Any = None
-
-    def after(self, read: "Read", batch_size: int) -> "Place":
-        """The place after one more `read` of `batch_size` items."""
-        is_same_size = bool(self.reads) and self.reads[-1][0] == batch_size
-        earlier = self.reads[:-1] if is_same_size else self.reads
-        count = self.reads[-1][1] + 1 if is_same_size else 1
-        return Place((*earlier, (batch_size, count)), read.items < batch_size, read.state)
-
-
-class Read(NamedTuple):
-    """What a lane sends for one batch.
-
-    Args:
-        lane: Its number.
-        items: How many the batch was made of. With 0, the lane has ended and there is no batch.
-        loaded: The batch.
-        state: The stream's own state afterwards, if it has one. It is boxed, so that `pin_memory` leaves it alone.
-        failure: What has gone wrong, in place of a batch.
-    """
-
-    lane: int
-    items: int
-    loaded: Loaded = Loaded(None)
-    state: Any = None
-    failure: Failure | None = None
-
-    @property
-    def size(self) -> int:
-        """The batch's number of samples."""
-        return self.loaded.size or self.items
-
-    def unpack(self) -> Loaded:
-        """Return the batch, or raise the error that came in its place."""
-        if self.failure:
-            raise self.failure.error()
-        return self.loaded
-
-
-class Box:
-    """Holds a `value` that nothing is to look into on its way."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
 
 
 class LaneReader(IterableDataset[Read]):
@@ -156,12 +58,18 @@ class LaneReader(IterableDataset[Read]):
     def __iter__(self) -> Iterator[Read]:
         worker = get_worker_info() if self._layout.workers else None
         lane = worker.id if worker else 0
+        place = self._places[lane]
+        attributes = OwnAttributes(self.dataset) if self._layout.is_persistent else None
+        if attributes:
+            attributes.restore(place.attributes or {})
+            if place.has_ended:  # It must come to its end again, to leave the stream as it did.
+                place = place._replace(has_ended=False, state=None)
         try:
-            if not self._places[lane].has_ended:
-                yield from self._reads(lane, self._places[lane])
+            if not place.has_ended:
+                yield from self._reads(lane, place)
         except Exception as error:
             yield Read(lane, self._stream.batch_size, failure=Failure.of("The stream", error))
-        yield Read(lane, items=0)
+        yield Read(lane, items=0, attributes=attributes and attributes.changes())
 
     def first_reads(self, lane: int, count: int) -> list[Read]:
         """In a forked child, read the next batches of a `lane`, up to `count`, as its worker would."""
@@ -172,22 +80,11 @@ class LaneReader(IterableDataset[Read]):
 
     def _reads(self, lane: int, place: Place) -> Iterator[Read]:
         stream = self._stream
-        dataset, items = self._begin(lane, place)
+        dataset = self._prepared(place)
         has_state = libraries.has_useful_state(dataset)
-        in_order = libraries.without_threads if libraries.maps_in_threads(dataset) else contextlib.nullcontext
-        lent: Lent = {}
-        transforms = generators_of_stream(dataset, stream.collate, stream.patterns, lent)
-
-        @contextlib.contextmanager
-        def keyed(number: int) -> Iterator[None]:
-            key = self._key_of_read(lane, number, number)
-            seed_all(device_for_loading(), *key)
-            transforms.seed(*key)
-            try:
-                with one_thread(), in_order():
-                    yield
-            finally:
-                give_back(lent)
+        common = place.state.generators if place.state else ()
+        keys = ReadKeys(dataset, stream, self._layout, self._key, (self._rank, lane), common)
+        items = keys.begin()
 
         done = sum(count for _, count in place.reads)
         if place.state is None:
@@ -195,32 +92,29 @@ class LaneReader(IterableDataset[Read]):
             if lane == self.first_worker:
                 sizes = with_progress(sizes, done, "Reading the stream up to its place")
             for number, size in enumerate(sizes):
-                with keyed(number):
-                    deque(itertools.islice(items, size), maxlen=0)
+                with keys.keyed(number):
+                    keys.take(items, size, number)
 
         for number in itertools.count(done):
-            with keyed(number):
-                samples = list(itertools.islice(items, stream.batch_size))
+            with keys.keyed(number):
+                samples = keys.take(items, stream.batch_size, number)
                 count = len(samples)
                 if count < (stream.batch_size if stream.drop_last else 1):
                     return
                 loaded = collated(samples, stream.collate)
-            yield Read(lane, count, loaded, Box(copy.deepcopy(dataset.state_dict())) if has_state else None)
+            states = (
+                [OwnState(state, keys.common_states) for state in libraries.own_state(dataset)] if has_state else []
+            )
+            yield Read(lane, count, loaded, states[0] if states else None)
             if count < stream.batch_size:
                 return
 
-    def _begin(self, lane: int, place: Place) -> tuple[Any, Iterator[Any]]:
+    def _prepared(self, place: Place) -> Any:
         split = self._world if self._layout.shared_by == "files" else None
         dataset = libraries.prepare(self.dataset, derive_key(*self._key), split, self._layout.ignores_ranks)
         if place.state is not None:
-            dataset.load_state_dict(copy.deepcopy(place.state.value))
+            dataset.load_state_dict(copy.deepcopy(place.state.stream))
         elif not hasattr(dataset, "state_dict"):
             # Alike in all lanes, which may count on drawing the same shuffle.
             OwnGenerators([("data", dataset)], self._stream.patterns, lent={}).seed(*self._key)
-        seed_all(device_for_loading(), *self._key_of_read(lane, 0, "start"))
-        return dataset, iter(dataset if isinstance(dataset, Iterable) else dataset())
-
-    def _key_of_read(self, lane: int, number: int, label: int | str) -> Key:
-        if number < self._layout.common_reads:
-            return *self._key, 0, 0, label
-        return *self._key, self._rank, lane, label
+        return dataset

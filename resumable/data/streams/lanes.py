@@ -9,7 +9,8 @@ from typing import Any
 
 from resumable.data.fingerprint import Fingerprint, fingerprint
 from resumable.data.forked_call import call_in_forks
-from resumable.data.streams.lane import Key, LaneReader, Place, Read, Stream, StreamLayout
+from resumable.data.streams.lane import LaneReader
+from resumable.data.streams.records import Key, Place, Read, Stream, StreamLayout
 
 # A lane's own state is used only if it gives this many samples again, or this many batches if those are fewer.
 _SAMPLES_PROVING = 32
@@ -29,11 +30,13 @@ class Lanes:
     Attributes:
         places: Of each lane, after the batches that have been taken. Those that were only looked at do not count.
         next_lane: Whose turn it is then.
+        left_behind: For each lane that has ended, what its worker has changed in the stream, if that is persistent.
     """
 
     def __init__(self, stream: Stream, layout: StreamLayout, key: Key, rank: int, ranks: int) -> None:
         self.places = [Place()] * max(layout.workers, 1)
         self.next_lane = 0
+        self.left_behind: list[Any] = [None] * len(self.places)
         self._stream = stream
         self._layout = layout
         self._key = key
@@ -122,6 +125,7 @@ class Lanes:
             self._ahead.append(read)
         else:
             self._ended.add(read.lane)
+            self.left_behind[read.lane] = read.attributes
         return True
 
 

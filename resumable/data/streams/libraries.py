@@ -5,6 +5,7 @@ Neither package is imported unless the user's stream comes from it.
 
 import concurrent.futures
 import contextlib
+import copy
 import itertools
 import random
 import re
@@ -14,6 +15,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
 from resumable.data.own_attributes import parts_of
 from resumable.errors import ResumableError
@@ -34,6 +36,36 @@ def require_seeds(dataset: Any) -> None:
                     "every process, and no resume could repeat it. Pass one, as in .shuffle(seed=run.seed).",
                     kind="unrepeatable_stream",
                 )
+
+
+def has_begun_reading(holder: Any) -> bool:
+    """Whether `holder` keeps the iterator of a `DataLoader` as a public attribute, so that no seed reaches it now."""
+    attributes = getattr(holder, "__dict__", {})
+    return any(isinstance(value, _BaseDataLoaderIter) for name, value in attributes.items() if name != "_iterator")
+
+
+def require_idle_workers(dataset: Any) -> None:
+    """Refuse a `dataset` with a `DataLoader` inside whose workers have been started for good."""
+    for _, part in parts_of(dataset):
+        if isinstance(part, DataLoader) and has_begun_reading(part):
+            raise ResumableError(
+                f"The {type(part).__name__} inside the stream has begun to read before the run could seed it. "
+                "Give that loader to the run itself, or use a plain DataLoader.",
+                kind="unrepeatable_stream",
+            )
+
+
+def is_known(dataset: Any) -> bool:
+    """Whether `dataset` is a library's stream, whose order never depends on the global generators."""
+    return _is_hugging_face(dataset) or isinstance(dataset, getattr(sys.modules.get("webdataset"), "DataPipeline", ()))
+
+
+def own_state(dataset: Any) -> list[Any]:
+    """A copy of the state of a `dataset`, in a list. That is empty if it gives none, as some do in a worker."""
+    try:
+        return [copy.deepcopy(dataset.state_dict())]
+    except Exception:
+        return []
 
 
 def has_useful_state(dataset: Any) -> bool:
@@ -58,7 +90,7 @@ def can_split(dataset: Any, ranks: int, workers: int) -> bool:
 
 
 def prepare(dataset: Any, key: int, split: tuple[int, int] | None, ignores_ranks: bool) -> Any:
-    """Return the stream to read for one epoch. WebDataset's pipelines are changed in place.
+    """Return the stream to read for one epoch. WebDataset's pipelines and torch's loaders are changed in place.
 
     Args:
         dataset: The user's.
@@ -66,6 +98,9 @@ def prepare(dataset: Any, key: int, split: tuple[int, int] | None, ignores_ranks
         split: The rank and the number of ranks, if the files are to be shared out.
         ignores_ranks: Whether to switch off a pipeline's own `split_by_node`.
     """
+    for _, part in parts_of(dataset):
+        if isinstance(part, DataLoader):  # Its workers would carry their random numbers from one epoch to the next.
+            vars(part).update(persistent_workers=False, _iterator=None)
     for number, pipeline in enumerate(_pipelines(dataset)):
         for place, stage in enumerate(pipeline):
             pipeline[place] = _keyed_stage(stage, derive_key(key, number, place) >> 33, split, ignores_ranks)

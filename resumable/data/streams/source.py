@@ -11,15 +11,14 @@ from typing import Any
 from resumable.data.fingerprint import Fingerprint, same
 from resumable.data.loader import Loader
 from resumable.data.own_attributes import OwnAttributes
-from resumable.data.source import BatchSource, Position, Sharing, StepBatches, data_settings
-from resumable.data.step_sizes import MicroBatches
+from resumable.data.source import BatchSource, Position, StepBatches, Training, data_settings
 from resumable.data.streams import format_1
-from resumable.data.streams.lane import Box, Key, Place, Read, StreamLayout
 from resumable.data.streams.lanes import Lanes, fingerprints
-from resumable.data.streams.survey import survey
+from resumable.data.streams.records import Key, OwnState, Place, Read, StreamLayout
+from resumable.data.streams.survey import survey, with_memory
+from resumable.data.waiting import with_progress
 from resumable.data.workers import BatchRequest
-from resumable.distributed.process_group import World, agreed, slots_of
-from resumable.distributed.seeding import Seeds
+from resumable.distributed.process_group import agreed, slots_of
 from resumable.errors import SampleError
 from resumable.storage.bundle.reader import Bundle
 from resumable.storage.bundle.state_tree import is_storable
@@ -36,25 +35,14 @@ class StreamSource(BatchSource):
 
     Args:
         loader: The training data.
-        world: The ranks.
-        seeds: For the order and the augmentation.
-        micro_batches: In each step, over all ranks.
-        sharing: What the engine needs.
-        past: The description of the run that this start goes on from. It is empty at the first start.
+        training: The run that it is for.
 
     Raises:
         ResumableError: If the stream cannot be repeated, or its own sharing does not suit the run.
     """
 
-    def __init__(
-        self,
-        loader: Loader,
-        world: World,
-        seeds: Seeds,
-        micro_batches: MicroBatches,
-        sharing: Sharing,
-        past: Mapping[str, Any],
-    ) -> None:
+    def __init__(self, loader: Loader, training: Training) -> None:
+        world, seeds, micro_batches, sharing, past = training
         self.position = Position()
         self._loader = loader
         self._stream = loader.stream()
@@ -66,6 +54,7 @@ class StreamSource(BatchSource):
         self._sharing = sharing
         self._attributes = OwnAttributes(loader.dataset)
         self._at_epoch_start: dict[str, Any] = {}
+        self._worker_attributes: list[Any] = []  # The same for each persistent worker.
         self._epoch = 0
         self._step = 0  # Of the run.
         self._cur_step = 0
@@ -79,7 +68,10 @@ class StreamSource(BatchSource):
             self._layout = saved
         else:
             workers = saved.workers if saved else None
-            self._layout = survey(self._stream, self._key, world, micro_batches, sharing, workers, epoch=0)
+            self._layout = survey(self._stream, self._key_of(0), world, micro_batches, sharing, workers, epoch=0)
+            self._layout = with_memory(self._stream, self._layout, self._key_of(0), world)
+            if sharing.equal_shares:  # Its epochs end before the workers do.
+                self._layout = self._layout._replace(is_persistent=False)
             if saved and saved.shared_by == "run" and self._layout.shared_by != "stream":
                 self._layout = saved  # Its place holds on any number of ranks.
         self._is_per_rank = self._layout.shared_by != "run"
@@ -113,11 +105,12 @@ class StreamSource(BatchSource):
             "lanes": [[each.reads, each.has_ended] for each in lanes.places] if lanes else [],
             "next_lane": lanes.next_lane if lanes else 0,
         }
-        states = [each.state and [each.state.value] for each in lanes.places] if lanes else []
+        states = [each.state and [each.state.stream, each.state.generators] for each in lanes.places] if lanes else []
         if not is_storable(states):
             states = [None] * len(states)
         own = {
             "attributes": self._at_epoch_start if self._lanes else self._attributes.changes(),
+            "worker_attributes": self._worker_attributes,
             "states": states,
             "proofs": lanes.proofs() if lanes and any(states) else [],
         }
@@ -144,10 +137,13 @@ class StreamSource(BatchSource):
                 self._saved = (*format_1.places_in(place["loader"], batch_size), [])
             return
         own = self._load(checkpoint, _OWN_STATE)
+        if self._layout.has_hidden_state:
+            self._read_earlier_epochs()
         self._attributes.restore(own["attributes"])
+        self._worker_attributes = own["worker_attributes"]
         if place["lanes"]:
             places = [
-                Place(tuple(map(tuple, reads)), has_ended, state and Box(state[0]))
+                Place(tuple(map(tuple, reads)), has_ended, state and OwnState(*state))
                 for (reads, has_ended), state in zip(place["lanes"], own["states"], strict=True)
             ]
             self._saved = (places, place["next_lane"], own["proofs"])
@@ -215,6 +211,8 @@ class StreamSource(BatchSource):
             notes.append("The stream gives each rank other samples, so it is trusted to share them out itself.")
         elif self._world.size > 1 and self._layout.shared_by == "run":
             notes.append("Every rank reads the whole stream, and trains on its own part of each step.")
+        if self._layout.has_hidden_state:
+            notes.append("The stream remembers its earlier epochs, so a resume reads all of them again.")
         if self._layout.workers != self._loader.workers:
             reason = "the order depends on their number" if self._step else "it gives each of them the same samples"
             notes.append(f"The stream is read with num_workers={self._layout.workers}, as {reason}.")
@@ -226,10 +224,9 @@ class StreamSource(BatchSource):
             self._lanes.close()
         self._lanes = None
 
-    @property
-    def _key(self) -> Key:
+    def _key_of(self, epoch: int) -> Key:
         # One piece of the user's code both shuffles and augments.
-        return self._seeds.order, self._seeds.augment, "train", "stream", self._epoch
+        return self._seeds.order, self._seeds.augment, "train", "stream", epoch
 
     def _load(self, checkpoint: Bundle, key: str) -> Any:
         where = find_copy(checkpoint, key, self._world.rank)
@@ -240,14 +237,29 @@ class StreamSource(BatchSource):
         if self._lanes is None:
             self._at_epoch_start = self._attributes.changes()
             self._loader.tell_epoch(self._epoch)
-            self._lanes = Lanes(self._stream, self._layout, self._key, self._world.rank, self._world.size)
+            self._lanes = self._lanes_of(self._epoch)
+            proofs: list[Any] = []
             if self._saved:
                 self._lanes.places, self._lanes.next_lane, proofs = self._saved
-                self._lanes.drop_unproven_states(proofs)
                 self._saved = None
+            for lane, attributes in enumerate(self._worker_attributes):
+                self._lanes.places[lane] = self._lanes.places[lane]._replace(attributes=attributes)
+            self._lanes.drop_unproven_states(proofs)
         return self._lanes
 
+    def _read_earlier_epochs(self) -> None:
+        for epoch in with_progress(range(self._epoch), self._epoch, "Reading the stream's earlier epochs"):
+            self._loader.tell_epoch(epoch)
+            lanes = self._lanes_of(epoch)
+            while lanes.take(1):
+                pass
+
+    def _lanes_of(self, epoch: int) -> Lanes:
+        return Lanes(self._stream, self._layout, self._key_of(epoch), self._world.rank, self._world.size)
+
     def _end_epoch(self) -> None:
+        if self._lanes and self._layout.is_persistent:
+            self._worker_attributes = self._lanes.left_behind
         self.close()
         self._epoch += 1
         self._cur_step = 0

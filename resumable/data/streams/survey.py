@@ -13,18 +13,18 @@ from typing import Any
 import torch
 
 from resumable.data.fingerprint import steady_part
-from resumable.data.forked_call import call_in_forks
+from resumable.data.forked_call import call_in_fork, call_in_forks
 from resumable.data.own_attributes import left_as_it_is
 from resumable.data.source import Sharing, differs_by_rank
 from resumable.data.step_sizes import MicroBatches
 from resumable.data.streams import libraries
-from resumable.data.streams.lane import Key, Stream, StreamLayout
 from resumable.data.streams.lanes import Lanes, fingerprints
+from resumable.data.streams.records import Key, Stream, StreamLayout
 from resumable.data.workers import AlreadyBatched
 from resumable.distributed.process_group import World
 from resumable.distributed.seeding import preserved
 from resumable.errors import ResumableError
-from resumable.samplers import forward_epoch
+from resumable.samplers import epoch_receivers, forward_epoch
 
 _SAMPLES_COMPARED = 16
 _BATCHES_COMPARED = 2  # Of a stream whose items are batches.
@@ -64,7 +64,7 @@ def survey(
         layout = layout._replace(workers=1)  # More would only read the same samples again.
 
     if differs_by_rank("stream", [lanes[0] for lanes in findings], micro_batches, sharing):
-        return layout._replace(shared_by="stream")
+        return layout._replace(shared_by="stream", draws_in_common=not libraries.is_known(stream.dataset))
     may_split = world.size > 1 and not sharing.is_rank_independent
     is_even = all(count % world.size == 0 for count in micro_batches.counts)
     if may_split and is_even and libraries.can_split(stream.dataset, world.size, layout.workers):
@@ -72,9 +72,36 @@ def survey(
     return layout
 
 
+def with_memory(stream: Stream, layout: StreamLayout, key: Key, world: World) -> StreamLayout:
+    """Add to a training stream's `layout` how one epoch affects the next. Every rank of the `world` calls it.
+
+    `stream` and `key` are as for `survey`.
+    """
+    if layout.workers:  # Each epoch's workers get a new copy of the stream.
+        is_told_epochs = bool(epoch_receivers(stream.dataset))
+        return layout._replace(is_persistent=stream.options.asks_to_persist and not is_told_epochs)
+    if hasattr(stream.dataset, "state_dict") or libraries.is_known(stream.dataset) or is_one_shot(stream.dataset):
+        return layout
+
+    def begins_otherwise() -> bool:
+        lanes = Lanes(stream._replace(drop_last=False), layout, key, world.rank, world.size)
+        forward_epoch(stream.dataset, 0)
+        with left_as_it_is(stream.dataset):
+            first = lanes.first_batches(0, layout.common_reads)
+        return list(map(_roughly, first)) != list(map(_roughly, lanes.first_batches(0, layout.common_reads)))
+
+    return layout._replace(has_hidden_state=any(world.gather(call_in_fork(begins_otherwise))))
+
+
+def is_one_shot(dataset: Any) -> bool:
+    """Whether a `dataset` is a generator or the like, which has only one epoch."""
+    return isinstance(dataset, Iterator) and type(dataset).__module__ in ("builtins", "itertools")
+
+
 def _beginnings(stream: Stream, layout: StreamLayout, key: Key, world: World, epoch: int | None) -> list[Any]:
     """How the first lane begins on this rank, and the second if there is one."""
     libraries.require_seeds(stream.dataset)
+    libraries.require_idle_workers(stream.dataset)
     lanes = Lanes(stream._replace(drop_last=False), layout, key, world.rank, world.size)
 
     def begin(lane: int) -> list[Any]:
@@ -94,7 +121,8 @@ def _beginnings(stream: Stream, layout: StreamLayout, key: Key, world: World, ep
         raise ResumableError(
             f"The stream {type(stream.dataset).__name__} began in two ways under the same seed, so no resume could "
             "repeat it. It must draw from random, np.random or torch, or from a generator that it holds. In place of "
-            "np.random.default_rng(), write np.random.default_rng(random.getrandbits(64)).",
+            "np.random.default_rng(), write np.random.default_rng(random.getrandbits(64)). It must not draw in other "
+            "threads, or take its order from them.",
             kind="unrepeatable_stream",
         )
     # Something beside the data, such as the time that loading took, is new in every batch.
@@ -103,7 +131,7 @@ def _beginnings(stream: Stream, layout: StreamLayout, key: Key, world: World, ep
 
 def _beginnings_here(stream: Stream, layout: StreamLayout, lanes: Lanes, epoch: int | None) -> list[Any]:
     """For a stream that is slow to start, or that uses an accelerator. If it has an error, that shows now."""
-    if isinstance(stream.dataset, Iterator) and not layout.workers:
+    if is_one_shot(stream.dataset) and not layout.workers:
         raise ResumableError(
             "The stream is an iterator that cannot be read in a child process, so there is no telling whether it gives "
             "each rank other samples. Give an object with __iter__, or a generator's function, in its place.",
