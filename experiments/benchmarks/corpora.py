@@ -163,7 +163,7 @@ def distant_store() -> Iterator[Any]:
     import s3fs
 
     direct = os.environ["AWS_ENDPOINT_URL"]
-    os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "LITDATA_DISABLE_VERSION_CHECK": "1"}
+    os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "AWS_ALLOW_HTTP": "true", "LITDATA_DISABLE_VERSION_CHECK": "1"}
     with contextlib.closing(Relay(direct, LATENCY)) as relay:
         os.environ["AWS_ENDPOINT_URL"] = relay.url
         s3fs.S3FileSystem.clear_instance_cache()

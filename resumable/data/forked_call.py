@@ -64,7 +64,10 @@ def running_in_fork(work: Callable[[], object]) -> Iterator[None]:
     finally:
         if child.pid is not None:
             child.kill()
-            child.join(_EXIT_SECONDS)
+            # Not `join`, which would also wait for any workers that the child has started.
+            deadline = time.monotonic() + _EXIT_SECONDS
+            while child.exitcode is None and time.monotonic() < deadline:
+                time.sleep(0.001)
 
 
 def _answer(function: Callable[[], Any], connection: socket.socket) -> None:

@@ -42,7 +42,9 @@ def patchy(path, stops=False, engine="ddp"):
         run.fit(resuming.small_model(), stopping, train=loader, valid=loader, micro_batches=2, clip_norm=1.0)
 
 
-@pytest.mark.parametrize(("ranks", "engine"), [(1, "ddp"), slow(2, "ddp"), slow(2, "elastic"), exhaustive(1, "fsdp")])
+@pytest.mark.parametrize(
+    ("ranks", "engine"), [(1, "ddp"), exhaustive(2, "ddp"), slow(2, "elastic"), exhaustive(1, "fsdp")]
+)
 def test_batches_without_a_loss_count_for_nothing(tmp_path, ranks, engine):
     progress = resuming.assert_exact(patchy, tmp_path, ranks, engine=engine).progress
     assert (progress.step, progress.updates, progress.skipped_steps, progress.weight) == (5, 4, 0, len(READABLE))

@@ -51,7 +51,6 @@ ALWAYS = {
     ("forgetful", 1),
     ("prefetcher", 1),
     ("buffered", 2),
-    ("own part", 2),
     ("webdataset", 2),
 }
 
@@ -64,7 +63,7 @@ def test_the_same_on_several_ranks_and_with_changing_workers(tmp_path, files, na
     prove(tmp_path, files, name, ranks, 2)
 
 
-@pytest.mark.parametrize("name", [slow("stateful"), exhaustive("uneven"), exhaustive("plain")])
+@pytest.mark.parametrize("name", [slow("stateful"), exhaustive("own part"), exhaustive("uneven"), exhaustive("plain")])
 def test_a_rank_that_has_run_out_keeps_step_with_the_others(tmp_path, files, name):
     prove(tmp_path, files, name, 2, 0, "fsdp")
 

@@ -183,14 +183,16 @@ def by_keys(path):
     def loader(done):
         return data.DataLoader(ByKey(), 2, sampler=[Key(number) for number in range(rank(), 26, 2)])
 
-    sources.train(path, loader, make_valid=loader, epochs=1)
+    sources.train(path / "keys", loader, make_valid=loader, epochs=1)
+    sources.train(path / "own data", lambda done: data.DataLoader(sources.own_part(), 2), epochs=1)
 
 
 @pytest.mark.slow
-def test_ranks_are_told_apart_by_what_their_indices_hold(tmp_path):
+def test_ranks_are_told_apart_by_what_their_indices_and_their_data_hold(tmp_path):
     on_ranks(2, by_keys, tmp_path)
-    sources.assert_each_sample_once(tmp_path, epochs=1)
-    assert rs.read(tmp_path).history("valid/count")[-1][1] == 26
+    for name in "keys", "own data":
+        sources.assert_each_sample_once(tmp_path / name, epochs=1)
+    assert rs.read(tmp_path / "keys").history("valid/count")[-1][1] == 26
 
 
 def test_a_loader_that_only_keeps_its_workers_is_rebuilt(tmp_path):

@@ -110,6 +110,7 @@ class LaneReader(IterableDataset[Read]):
                 return
 
     def _prepared(self, place: Place) -> Any:
+        libraries.steady_inner_loaders(self.dataset, self._layout.inner_workers)
         split = self._world if self._layout.shared_by == "files" else None
         dataset = libraries.prepare(self.dataset, derive_key(*self._key), split, self._layout.ignores_ranks)
         if place.state is not None:

@@ -1,4 +1,4 @@
-"""What the streams of Hugging Face's datasets and of WebDataset need to be repeatable, and to be split by their files.
+"""What Hugging Face's streams, WebDataset's pipelines and wrapped `DataLoader`s need to be repeatable and shared out.
 
 Neither package is imported unless the user's stream comes from it.
 """
@@ -11,7 +11,7 @@ import random
 import re
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -44,10 +44,23 @@ def has_begun_reading(holder: Any) -> bool:
     return any(isinstance(value, _BaseDataLoaderIter) for name, value in attributes.items() if name != "_iterator")
 
 
+def inner_loaders(dataset: Any) -> list[DataLoader[Any]]:
+    """The `DataLoader`s inside a `dataset`, such as a prefetcher."""
+    return [part for _, part in parts_of(dataset) if isinstance(part, DataLoader)]
+
+
+def steady_inner_loaders(dataset: Any, workers: Sequence[int]) -> None:
+    """Make the random numbers of the loaders in a `dataset` repeatable. Each gets its count from `workers`."""
+    for loader, count in zip(inner_loaders(dataset), workers, strict=False):
+        # Persistent workers would carry their numbers from one epoch to the next.
+        vars(loader).update(num_workers=count, persistent_workers=False, _iterator=None)
+        vars(loader).update({"prefetch_factor": loader.prefetch_factor or 2} if count else {"timeout": 0})
+
+
 def require_idle_workers(dataset: Any) -> None:
     """Refuse a `dataset` with a `DataLoader` inside whose workers have been started for good."""
-    for _, part in parts_of(dataset):
-        if isinstance(part, DataLoader) and has_begun_reading(part):
+    for part in inner_loaders(dataset):
+        if has_begun_reading(part):
             raise ResumableError(
                 f"The {type(part).__name__} inside the stream has begun to read before the run could seed it. "
                 "Give that loader to the run itself, or use a plain DataLoader.",
@@ -90,7 +103,7 @@ def can_split(dataset: Any, ranks: int, workers: int) -> bool:
 
 
 def prepare(dataset: Any, key: int, split: tuple[int, int] | None, ignores_ranks: bool) -> Any:
-    """Return the stream to read for one epoch. WebDataset's pipelines and torch's loaders are changed in place.
+    """Return the stream to read for one epoch. WebDataset's pipelines are changed in place.
 
     Args:
         dataset: The user's.
@@ -98,9 +111,6 @@ def prepare(dataset: Any, key: int, split: tuple[int, int] | None, ignores_ranks
         split: The rank and the number of ranks, if the files are to be shared out.
         ignores_ranks: Whether to switch off a pipeline's own `split_by_node`.
     """
-    for _, part in parts_of(dataset):
-        if isinstance(part, DataLoader):  # Its workers would carry their random numbers from one epoch to the next.
-            vars(part).update(persistent_workers=False, _iterator=None)
     for number, pipeline in enumerate(_pipelines(dataset)):
         for place, stage in enumerate(pipeline):
             pipeline[place] = _keyed_stage(stage, derive_key(key, number, place) >> 33, split, ignores_ranks)

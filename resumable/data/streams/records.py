@@ -44,6 +44,7 @@ class StreamLayout(NamedTuple):
         has_hidden_state: Whether reading it changes more than a checkpoint can hold, so that a resume must read the
             earlier epochs too.
         is_persistent: Whether what a worker has changed in the stream lasts into the next epoch.
+        inner_workers: Those of each `DataLoader` inside the stream.
     """
 
     workers: int
@@ -53,6 +54,7 @@ class StreamLayout(NamedTuple):
     draws_in_common: bool = False
     has_hidden_state: bool = False
     is_persistent: bool = False
+    inner_workers: Sequence[int] = ()
 
 
 class OwnState:

@@ -59,6 +59,7 @@ def survey(
     layout = StreamLayout(
         asked_for if workers is None else workers, "run", reads, ignores_ranks=sharing.is_rank_independent
     )
+    layout = layout._replace(inner_workers=[each.num_workers for each in libraries.inner_loaders(stream.dataset)])
     findings = world.each(functools.partial(_beginnings, stream, layout, key, world, epoch))
     if all(len(lanes) > 1 and lanes[0] == lanes[1] for lanes in findings):
         layout = layout._replace(workers=1)  # More would only read the same samples again.
