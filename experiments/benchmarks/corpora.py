@@ -27,7 +27,7 @@ from torch.utils.data import DataLoader
 
 import resumable as rs
 from experiments.benchmarks.relay import Relay
-from experiments.benchmarks.timing import apart, in_turns, medians, peak_mb, show, timed
+from experiments.benchmarks.timing import apart, beyond, in_turns, medians, peak_mb, show, timed
 from samplers import Mixture
 
 BATCH = 64
@@ -144,6 +144,7 @@ def write_litdata(folder: Path, count: int, size: int) -> None:
 def litdata_epoch(url: str, count: int, workers: int, scratch: Path) -> float:
     import litdata
 
+    litdata.streaming.downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True  # The server has no TLS.
     with tempfile.TemporaryDirectory(dir=scratch) as cache:
         began = time.perf_counter()
         options = {"endpoint_url": os.environ["AWS_ENDPOINT_URL"]}
@@ -163,7 +164,7 @@ def distant_store() -> Iterator[Any]:
     import s3fs
 
     direct = os.environ["AWS_ENDPOINT_URL"]
-    os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "AWS_ALLOW_HTTP": "true", "LITDATA_DISABLE_VERSION_CHECK": "1"}
+    os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "LITDATA_DISABLE_VERSION_CHECK": "1"}
     with contextlib.closing(Relay(direct, LATENCY)) as relay:
         os.environ["AWS_ENDPOINT_URL"] = relay.url
         s3fs.S3FileSystem.clear_instance_cache()
@@ -209,13 +210,22 @@ def train(path: Path, shards: Any, workers: int, seconds: float, **options: Any)
 
 
 def show_waiting(title: str, paths: Any, scratch: Path) -> None:
-    """The time between two steps, less what a run on a list needs there, is what the data adds."""
-    _, bare = train(Path(tempfile.mkdtemp(dir=scratch)), lambda: range(100 * BATCH), 0, STEP_SECONDS)
-    with tempfile.TemporaryDirectory(dir=scratch) as folder:
-        shards = functools.partial(rs.Shards, paths, decode, index=scratch / "index", cache=f"{folder}/cache")
-        _, waits = train(Path(folder, "run"), shards, 2, STEP_SECONDS, max_steps=100)
-    share = (statistics.mean(waits) - statistics.mean(bare)) / STEP_SECONDS
-    show(f"Waiting for {title} with a 50 ms step and 2 workers", {"resumable": 100 * share}, "%")
+    """The time from one step's end to the next batch, less what a run on a list of numbers needs there."""
+
+    def between_steps(data: Callable[[Path], Any], workers: int) -> float:
+        with tempfile.TemporaryDirectory(dir=scratch) as folder:
+            _, waits = train(Path(folder, "run"), lambda: data(Path(folder)), workers, STEP_SECONDS, max_steps=100)
+        return 100 * statistics.mean(waits) / STEP_SECONDS
+
+    def shards(folder: Path) -> Any:
+        return rs.Shards(paths, decode, index=scratch / "index", cache=folder / "cache")
+
+    contenders = {"shards": functools.partial(between_steps, shards, 2)}
+    for workers in 2, 0:
+        contenders[f"{workers} workers"] = functools.partial(between_steps, lambda _: range(100 * BATCH), workers)
+    results = in_turns(contenders, 3)
+    figures = {f"beyond a list with {name}": beyond(results, name)["shards"] for name in list(contenders)[1:]}
+    show(f"Waiting for {title} with a 50 ms step and 2 workers", figures, "%")
 
 
 def first_batch(files: list[str], scratch: Path, start: Path, steps: int) -> float:

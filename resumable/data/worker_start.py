@@ -1,6 +1,8 @@
 """Making a loader's worker look, to the user's code, like one of a plain `DataLoader`."""
 
+import contextlib
 import dataclasses
+import os
 import random
 from collections.abc import Callable
 from typing import Any
@@ -36,6 +38,7 @@ def start_worker(then: Callable[[int], None] | None, worker: int) -> None:
     seed = wrapper.first_worker_seed + worker  # As in torch, where `seed - id` is what a rank's workers share.
     torchs_worker._worker_info = dataclasses.replace(info, id=worker, seed=seed, dataset=wrapper.dataset)
     send_small_tensors_by_value()
+    _give_way_to_training()
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)
@@ -54,3 +57,9 @@ def pose_as_worker(wrapper: Any, worker: int, workers: int, then: Callable[[int]
     """
     torchs_worker._worker_info = torchs_worker.WorkerInfo(id=worker, num_workers=workers, seed=0, dataset=wrapper)
     start_worker(then, worker - wrapper.first_worker)
+
+
+def _give_way_to_training() -> None:
+    """Linux runs a worker that is woken on the core that woke it, where the step must then wait. This stops that."""
+    with contextlib.suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

@@ -15,7 +15,7 @@ from resumable.data.shards.formats.base import LARGEST_RECORD, Record, Records, 
 from resumable.data.shards.source_file import BLOCK_BYTES
 from resumable.errors import ResumableError
 
-_BATCH_BYTES = 16 << 20  # About how much of a Parquet file is decoded at a time.
+_BATCH_BYTES = 2 << 20  # About how much of a Parquet file is decoded at a time.
 _ARROW_FILE_MARK = b"ARROW1"  # An Arrow stream, as Hugging Face writes, has none.
 
 
