@@ -180,12 +180,15 @@ def store(scratch: Path) -> None:
     for name, (count, size) in SIZES.items():
         url = f"{os.environ['BENCH_URL']}/{scratch.name}/{name}"
         write_tars(scratch / name / "tars", count, size)
+        write_parquet(scratch / name / "parquet", count, size)
         write_litdata(scratch / name / "litdata", count, size)
         with distant_store() as direct:
             direct.put(f"{scratch / name}/", url, recursive=True)
+            rs.Shards(f"{url}/parquet/*", index=scratch / "index")
             signer = type(direct)(endpoint_url=os.environ["AWS_ENDPOINT_URL"])
             signed = [signer.sign(f"{url}/tars/{file:02d}.tar", expiration=3600) for file in range(FILES)]
             peers: dict[str, Callable[..., float]] = {
+                "resumable, from Parquet": functools.partial(our_epoch, f"{url}/parquet/*", scratch=scratch),
                 "litdata": functools.partial(in_new_process, litdata_epoch, f"{url}/litdata", scratch),
                 "WebDataset": functools.partial(web_dataset_epoch, signed),
             }

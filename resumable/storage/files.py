@@ -18,6 +18,7 @@ from resumable.errors import ResumableError
 # How file systems such as CIFS and many FUSE mounts say that they have no fsync for folders.
 _CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF)
 _COPY_BYTES = 8 << 20
+_clients: dict[int, Any] = {}
 
 
 def locate(path: str | os.PathLike[str], options: Mapping[str, Any] | None = None) -> Path:
@@ -55,7 +56,7 @@ def locate(path: str | os.PathLike[str], options: Mapping[str, Any] | None = Non
     try:
         # Other processes write here too, so a remembered listing would be wrong.
         remote = UPath(text.rstrip("/"), **{**(options or {}), "use_listings_cache": False})
-        remote.fs  # noqa: B018 (imports the store's package)
+        keep_client(remote.fs)  # This also imports the store's package.
     except (ImportError, ValueError) as error:
         raise ResumableError(
             f"{text} cannot be opened: {error}. Check the URL's scheme, and install the store's fsspec package, "
@@ -63,6 +64,14 @@ def locate(path: str | os.PathLike[str], options: Mapping[str, Any] | None = Non
             kind="store_unavailable",
         ) from error
     return cast(Path, remote)
+
+
+def keep_client(store: Any) -> None:
+    """Keep the fsspec file system `store` for good, also in the processes that are forked from this one.
+
+    fsspec lets go of it there. Its finalizer would then close the connections that the parent is still using.
+    """
+    _clients[id(store)] = store
 
 
 def is_remote(path: Path) -> bool:

@@ -1,16 +1,19 @@
 """Corpora on a real S3 server, behind a relay that delays each request and can cut connections."""
 
 import contextlib
+import gc
 import os
 import subprocess
 import sys
 import uuid
+import weakref
 
 import pytest
 import s3fs
 
 import resumable as rs
 from experiments.benchmarks.relay import Relay
+from resumable.data.forked_call import call_in_fork
 from resumable.data.shards.formats.tar import Tar
 from resumable.storage import retry
 from tests.support import servers, sources, toy
@@ -74,6 +77,13 @@ def test_a_cut_connection_is_tried_again_and_a_dead_store_is_named(server, relay
         shards[25]
     relay.cuts_left = 0
     assert list(shards) == list(range(26))
+
+
+def test_a_forked_worker_leaves_its_parents_connections_alone(server, options):
+    rs.Shards(f"{upload(server, 'tar', [3])}/*", **options)
+    client = weakref.ref(s3fs.S3FileSystem(**options["storage_options"], use_listings_cache=False))
+    assert client()._s3  # It is the one that has been used.
+    assert call_in_fork(lambda: [gc.unfreeze(), gc.collect(), client() is not None][-1])
 
 
 def test_a_missing_or_replaced_object_is_noticed(server, options):

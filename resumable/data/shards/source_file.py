@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import IO, Any, Self, TypeVar
 
 from resumable.errors import ResumableError
+from resumable.storage.files import keep_client
 from resumable.storage.retry import is_storage_fault, with_retries
 
 T = TypeVar("T")
@@ -60,11 +61,15 @@ class SourceFile:
         """Whether it is read through fsspec."""
         return self.storage_options is not None
 
-    def open(self, block_bytes: int = BLOCK_BYTES) -> IO[bytes]:
-        """Open the file for reading. From a store it comes at least `block_bytes` at a time, and with retries."""
+    def open(self) -> IO[bytes]:
+        """Open the file for reading. From a store it comes in large blocks, and with retries."""
         if self.is_remote:
-            return io.BufferedReader(_RemoteBytes(self), min(block_bytes, self.size + 1))
+            return io.BufferedReader(_RemoteBytes(self), min(BLOCK_BYTES, self.size + 1))
         return open(self.location, "rb")
+
+    def download(self, start: int, stop: int) -> bytes:
+        """Fetch the bytes from `start` to `stop` of this remote file, in one request."""
+        return self.ask_store(lambda store, key: store.cat_file(key, start=start, end=stop))
 
     def has_changed(self) -> bool:
         """Whether the file has been written to since it was found."""
@@ -93,6 +98,7 @@ def ask_store(url: str, storage_options: Mapping[str, Any], request: Callable[[A
 
     # Each time anew, as a client does not survive a fork. fsspec keeps one for each process.
     store, key = fsspec.core.url_to_fs(url, **{**storage_options, "use_listings_cache": False})
+    keep_client(store)
     try:
         return with_retries(lambda: request(store, key))
     except FileNotFoundError:
@@ -138,7 +144,7 @@ class _RemoteBytes(io.RawIOBase):
         stop = min(start + len(buffer), self._file.size)
         if start >= stop:
             return 0
-        data = self._file.ask_store(lambda store, key: store.cat_file(key, start=start, end=stop))
+        data = self._file.download(start, stop)
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)

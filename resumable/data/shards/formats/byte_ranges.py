@@ -52,19 +52,17 @@ class ByteRangeFormat(ShardFormat):
 
     def copy(self, shard: Shard, target: IO[bytes]) -> None:
         """Write the bytes of a `shard` to `target`."""
-        left = shard.stop - shard.start
         with contextlib.ExitStack() as stack:
-            if shard.is_plain:
-                contents = stack.enter_context(self.file.open(block_bytes=1))
-            else:
+            if not shard.is_plain:
                 contents, _ = stack.enter_context(self.reading())
-            contents.seek(shard.start)
-            while left:
-                block = contents.read(min(left, BLOCK_BYTES))
-                if not block:
+                contents.seek(shard.start)
+            for start in range(shard.start, shard.stop, BLOCK_BYTES):
+                stop = min(start + BLOCK_BYTES, shard.stop)
+                # A plain shard is copied only if it is remote.
+                block = self.file.download(start, stop) if shard.is_plain else contents.read(stop - start)
+                if len(block) != stop - start:
                     raise self.changed()
                 target.write(block)
-                left -= len(block)
 
     def shard_of(self, ranges: Ranges, records: int, is_plain: bool, names: bytes = b"") -> Shard:
         """Describe a shard by its `ranges`, its number of `records`, whether it `is_plain`, and any `names` in it."""
