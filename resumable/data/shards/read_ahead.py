@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import sys
 import threading
 import time
 from collections import deque
@@ -15,6 +16,7 @@ from resumable.data.workers import BatchRequest, Order
 
 _THREADS = 8  # A store gives each connection only a small part of a machine's bandwidth.
 _WINDOWS_AHEAD = 1
+_LOWEST_PRIORITY = 19
 _END_SECONDS = 2.0  # How long to wait for a thread that is stuck on a store.
 _FORK_SECONDS = 30.0  # The same before a fork. A thread that is stuck so long only waits for the network.
 _BLOCK_BYTES = 1 << 20
@@ -106,6 +108,9 @@ class ReadAhead:
             thread.join(max(0, deadline - time.monotonic()))
 
     def _work(self, is_cancelled: threading.Event) -> None:
+        if sys.platform == "linux":  # Only there does a thread have a priority of its own. Training must go first.
+            with contextlib.suppress(OSError):
+                os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), _LOWEST_PRIORITY)
         while True:
             with self._lock:
                 if is_cancelled.is_set() or not self._waiting:
