@@ -32,6 +32,8 @@ from resumable.training.training_setup import TrainingSetup
 from resumable.training.validation import Loss, Validation
 from resumable.training.validator import Validator
 
+_MOST_STEPS_WITHOUT_LOSS = 50
+
 
 class Loop:
     """Takes a run's steps, and validates between them.
@@ -140,10 +142,13 @@ class Loop:
             if not self._begins_with_batches:
                 self._runner.seed_all_ranks_alike()
             yield from self._hand_to_user(self._runner)
+            was_given_none = self._runner.was_given_none
             self._record(self._runner, owes_validation=self._is_validation_due(self._runner))
             if lifecycle.owes_validation:
                 self._validate_between_steps()
             lifecycle.checkpoint_or_stop()
+            if was_given_none:
+                self._require_some_loss()
 
         lifecycle.finish()
         if self._validation and not lifecycle.scores:
@@ -186,6 +191,18 @@ class Loop:
         self._feed_back(self._lifecycle.record_step(result))
         if self._lifecycle.progress.updates and not had_update:
             self._setup.found.check()
+
+    def _require_some_loss(self) -> None:
+        """A loss function that has forgotten its `return` must not seem to train."""
+        progress = self._lifecycle.progress
+        outcome = self._lifecycle.outcome
+        is_over = outcome is not None and outcome.status != "preempted"
+        if not (progress.weight or progress.skipped_steps) and (is_over or progress.step >= _MOST_STEPS_WITHOUT_LOSS):
+            raise ResumableError(
+                f"The loss was None for every batch of the first {progress.step:,} steps, so nothing has been trained. "
+                "Check that the loss function has a `return`, and that the data set can read its samples.",
+                kind="bad_loss_result",
+            )
 
     def _feed_back(self, score: float | None) -> None:
         if score is not None:

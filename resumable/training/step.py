@@ -73,7 +73,8 @@ class Step:
         """Add a loss's gradient. The step's gradient is the weighted mean of all that are added, on all ranks.
 
         Args:
-            result: A mean loss as a tensor, an `rs.Output`, or anything else that a loss function may return.
+            result: A mean loss as a tensor, an `rs.Output`, or anything else that a loss function may return. None
+                adds nothing.
             optimizer: The optimizer that the loss is for. None means all that have not had their update.
         """
         self._runner.backward(result, optimizer)

@@ -65,6 +65,7 @@ class StepRunner:
         self.batches = batches
         self.samples = [index for batch in batches.all_samples for index in batch]
         self.skip: Skip | None = None
+        self.was_given_none = False  # In place of a loss.
         self._setup = setup
         self._engine = setup.engine
         self._mover = mover
@@ -143,6 +144,7 @@ class StepRunner:
                     kind="optimizer_named_inconsistently",
                 )
         if result is None:
+            self.was_given_none = True
             require_loss_is_optional(self._engine.needs_lockstep, self._setup.world.size)
             return
         samples, count = self._samples_behind_loss()

@@ -8,7 +8,7 @@ from torch.utils import data
 import resumable as rs
 from tests.support import resuming, toy
 from tests.support.cases import exhaustive, slow
-from tests.support.errors import all_fail
+from tests.support.errors import all_fail, raises
 
 READABLE = [0, 1, 4, 8, 9, 13]
 
@@ -57,6 +57,12 @@ def test_a_validation_weighs_and_lists_the_samples_that_are_left(tmp_path):
         scores = run.validate(nn.Identity(), loss, loader, lambda found: seen.extend(found) or {})
     assert scores["valid/loss"] == pytest.approx(rows.square().mean().item(), rel=1e-6)
     assert torch.equal(torch.stack(seen), rows)
+
+
+@pytest.mark.parametrize(("max_steps", "steps"), [(3, 3), (1000, 50)])
+def test_a_loss_that_never_comes_is_an_error(tmp_path, max_steps, steps):
+    with raises("bad_loss_result", steps, "return"):
+        resuming.fitting(tmp_path, make_loss=lambda: lambda model, batch: None, valid=None, max_steps=max_steps)
 
 
 def always_none(path):

@@ -14,7 +14,7 @@ from resumable.data.own_attributes import OwnAttributes
 from resumable.data.source import BatchSource, Position, StepBatches, Training, data_settings
 from resumable.data.streams import format_1
 from resumable.data.streams.lanes import Lanes, fingerprints
-from resumable.data.streams.records import Key, OwnState, Place, Read, StreamLayout
+from resumable.data.streams.records import Key, OwnState, Place, Read, Stream, StreamLayout
 from resumable.data.streams.survey import survey, with_memory
 from resumable.data.waiting import with_progress
 from resumable.data.workers import BatchRequest
@@ -42,7 +42,7 @@ class StreamSource(BatchSource):
     """
 
     def __init__(self, loader: Loader, training: Training) -> None:
-        world, seeds, micro_batches, sharing, past = training
+        world, seeds, micro_batches, sharing, _ = training
         self.position = Position()
         self._loader = loader
         self._stream = loader.stream()
@@ -63,17 +63,7 @@ class StreamSource(BatchSource):
         self._saved: tuple[list[Place], int, list[Any]] | None = None  # Places, the next lane, and proofs.
         self._notes: list[str] = []
 
-        saved = _saved_layout(past)
-        if saved and past["environment"]["ranks"] == world.size:
-            self._layout = saved
-        else:
-            workers = saved.workers if saved else None
-            self._layout = survey(self._stream, self._key_of(0), world, micro_batches, sharing, workers, epoch=0)
-            self._layout = with_memory(self._stream, self._layout, self._key_of(0), world)
-            if sharing.equal_shares:  # Its epochs end before the workers do.
-                self._layout = self._layout._replace(is_persistent=False)
-            if saved and saved.shared_by == "run" and self._layout.shared_by != "stream":
-                self._layout = saved  # Its place holds on any number of ranks.
+        self._layout = _choose_layout(self._stream, self._key_of(0), training)
         self._is_per_rank = self._layout.shared_by != "run"
         if self._is_per_rank or sharing.equal_shares:
             reason = "Each rank reads a stream of its own" if self._is_per_rank else "equal_shares is on"
@@ -290,6 +280,19 @@ class StreamSource(BatchSource):
         if self._sharing.lockstep or self._sharing.equal_shares:
             batches.keep_step(list(map(len, sizes)), request, self._world)
         return batches
+
+
+def _choose_layout(stream: Stream, key: Key, training: Training) -> StreamLayout:
+    world, _, micro_batches, sharing, past = training
+    saved = _saved_layout(past)
+    if saved and past["environment"]["ranks"] == world.size:
+        return saved
+    layout = survey(stream, key, world, micro_batches, sharing, saved.workers if saved else None, epoch=0)
+    if saved and saved.shared_by == "run" and layout.shared_by != "stream":
+        return saved  # Its place holds on any number of ranks.
+    layout = with_memory(stream, layout, key, world)
+    # With equal shares, an epoch ends before its workers do.
+    return layout._replace(is_persistent=False) if sharing.equal_shares else layout
 
 
 def _saved_layout(past: Mapping[str, Any]) -> StreamLayout | None:
