@@ -125,7 +125,7 @@ class ValidationStreams:
         world: The ranks.
 
     Attributes:
-        workers: By each set's name. A resume keeps them, as a stream's batches depend on their number.
+        workers: By each set's name and class. A resume keeps them, as a stream's batches depend on their number.
     """
 
     def __init__(self, world: World) -> None:
@@ -169,8 +169,9 @@ class ValidationStreams:
     def _layout_of(self, loader: Loader, name: str, key: tuple[int | str, ...], sharing: Sharing) -> StreamLayout:
         if name not in self._layouts or self._layouts[name][0] is not loader.dataset:
             world = self._world
-            stream = loader.stream()
-            layout = survey(stream, key, world, MicroBatches(world.size), sharing, self.workers.get(name), epoch=None)
-            self.workers[name] = layout.workers
+            label = f"{name} {type(loader.dataset).__name__}"  # A loop may validate on other data under one name.
+            workers = self.workers.get(label)
+            layout = survey(loader.stream(), key, world, MicroBatches(world.size), sharing, workers, epoch=None)
+            self.workers[label] = layout.workers
             self._layouts[name] = (loader.dataset, layout)
         return self._layouts[name][1]
