@@ -6,6 +6,7 @@ import fcntl
 import os
 import re
 import shutil
+import sys
 import tempfile
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
@@ -56,7 +57,7 @@ def locate(path: str | os.PathLike[str], options: Mapping[str, Any] | None = Non
     try:
         # Other processes write here too, so a remembered listing would be wrong.
         remote = UPath(text.rstrip("/"), **{**(options or {}), "use_listings_cache": False})
-        keep_client(remote.fs)  # This also imports the store's package.
+        remote.fs  # noqa: B018 (imports the store's package)
     except (ImportError, ValueError) as error:
         raise ResumableError(
             f"{text} cannot be opened: {error}. Check the URL's scheme, and install the store's fsspec package, "
@@ -66,12 +67,19 @@ def locate(path: str | os.PathLike[str], options: Mapping[str, Any] | None = Non
     return cast(Path, remote)
 
 
-def keep_client(store: Any) -> None:
-    """Keep the fsspec file system `store` for good, also in the processes that are forked from this one.
+def _keep_clients() -> None:
+    """Before a fork, hold on to every file system that fsspec has cached, be it ours or the script's.
 
-    fsspec lets go of it there. Its finalizer would then close the connections that the parent is still using.
+    fsspec lets go of them in the child. Their finalizers would then close connections that the parent still uses.
     """
-    _clients[id(store)] = store
+    classes = [spec.AbstractFileSystem] if (spec := sys.modules.get("fsspec.spec")) else []
+    while classes:
+        cls = classes.pop()
+        classes += cls.__subclasses__()
+        _clients.update({id(client): client for client in list(vars(cls)["_cache"].values())})
+
+
+os.register_at_fork(before=_keep_clients)
 
 
 def is_remote(path: Path) -> bool:

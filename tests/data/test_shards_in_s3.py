@@ -86,6 +86,12 @@ def test_a_forked_worker_leaves_its_parents_connections_alone(server, options):
     assert call_in_fork(lambda: [gc.unfreeze(), gc.collect(), client() is not None][-1])
 
 
+def test_a_forked_worker_leaves_the_scripts_own_client_alone(server):
+    upload(server, "tar", [3])
+    client = weakref.ref(s3fs.S3FileSystem(**server))  # Only fsspec's cache holds it.
+    assert call_in_fork(lambda: [gc.unfreeze(), gc.collect(), client() is not None][-1])
+
+
 def test_a_missing_or_replaced_object_is_noticed(server, options):
     url = upload(server, "tar", [3])
     with raises("no_such_shard", "1.tar"):

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from typing import IO, Any, Self, TypeVar
 
 from resumable.errors import ResumableError
-from resumable.storage.files import keep_client
 from resumable.storage.retry import is_storage_fault, with_retries
 
 T = TypeVar("T")
@@ -98,7 +97,6 @@ def ask_store(url: str, storage_options: Mapping[str, Any], request: Callable[[A
 
     # Each time anew, as a client does not survive a fork. fsspec keeps one for each process.
     store, key = fsspec.core.url_to_fs(url, **{**storage_options, "use_listings_cache": False})
-    keep_client(store)
     try:
         return with_retries(lambda: request(store, key))
     except FileNotFoundError:
