@@ -9,7 +9,7 @@ import operator
 import pickle
 import types
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -43,12 +43,12 @@ class OwnAttributes:
         # Of a list of other things, such as paths, only the order is kept. Each stands beside a copy of itself.
         self._lists = {f"{key} order": (value, list(value)) for key, value in others.items() if type(value) is list}
 
-    def changes(self) -> dict[str, Any]:
-        """Copies of the attributes that differ from what they were, by their paths."""
-        changed = [
-            (key, value) for key, value in self._attributes() if _hash_of(value) not in (None, self._built.get(key))
-        ]
-        copies = {key: _copy_of(value) for key, value in changed}
+    def changes(self, also: Container[str] = ()) -> dict[str, Any]:
+        """Copies of the attributes that differ from what they were, by their paths, and `also` of those with some."""
+        copies = {}
+        for key, value in self._attributes():
+            if key in also or _hash_of(value) not in (None, self._built.get(key)):
+                copies[key] = _copy_of(value)
         for key, (present, built) in self._lists.items():
             if len(present) == len(built) and not all(map(operator.is_, present, built)):
                 places = {id(item): place for place, item in enumerate(built)}

@@ -179,7 +179,7 @@ class SamplerSource(IndexedSource):
 
     def capture(self) -> State:
         """What has changed in the sampler, when the epoch began and now, and a hash of the epoch's indices so far."""
-        now = self._attributes.changes()
+        now = self._attributes.changes(also=self._at_epoch_start or ())  # It may have changed back.
         stored: dict[str, Any] = {"epoch_start": now if self._at_epoch_start is None else self._at_epoch_start}
         if self._cur_step:
             # A sampler that is still running has read ahead, and gets there again by itself.

@@ -64,6 +64,23 @@ def test_weights_that_training_changes_are_saved(tmp_path):
     resuming.assert_exact(script, tmp_path)
 
 
+def test_weights_that_have_changed_back_are_saved(tmp_path):
+    def script(path, stops):
+        sampler = data.WeightedRandomSampler(torch.ones(12), 12)
+        batches = itertools.count()
+
+        def loss(model, batch):
+            number = next(batches)
+            if number in (0, 6):  # In the first steps of the first two epochs.
+                sampler.weights[0] = 1000 if number == 0 else 1
+            return resuming.square(model, batch)
+
+        train = data.DataLoader(resuming.rows(), 2, sampler=sampler)
+        resuming.fitting(path, stops, make_loss=lambda: loss, train=train, valid=None, validate_every=None, max_steps=9)
+
+    resuming.assert_exact(script, tmp_path)
+
+
 def test_the_runs_seed_decides_the_order(tmp_path, files):
     for seed in 1, 2:
         sources.train(tmp_path / str(seed), lambda done: sources.SOURCES["weighted"](files, 0), {"seed": seed})
