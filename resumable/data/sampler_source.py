@@ -274,7 +274,7 @@ class SamplerSource(IndexedSource):
         batches.all_samples = [samples for theirs, _ in shares for samples in theirs]
         batches.ends_epoch = all(is_last for _, is_last in shares)
         self._is_within_epoch = not batches.ends_epoch
-        if self._sharing.lockstep or self._sharing.equal_shares:
+        if self._sharing.keeps_step:
             batches.keep_step([len(theirs) for theirs, _ in shares], self._request(0, 0, [0]), self._world)
 
     def _rest_of_epoch(self, cur_step: int) -> Generator[StepBatches, None, int]:

@@ -147,6 +147,11 @@ class Sharing(NamedTuple):
     lockstep: bool = False
     is_rank_independent: bool = False
 
+    @property
+    def keeps_step(self) -> bool:
+        """Whether a forward pass may wait for the other ranks, so that each must run as many batches."""
+        return self.lockstep or self.equal_shares
+
 
 class Training(NamedTuple):
     """What a source needs to know of the run.

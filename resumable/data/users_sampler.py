@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import math
-import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -129,8 +128,8 @@ class UsersSampler:
             items = self.items(0, 0)
             own: list[Any] = [_as_index(item) for item in items] if self.batch_size else list(self.batches(items))
         shares = gather(own)
-        is_same_on_all = len(set(map(_text_of, shares))) == 1
         if self.batch_size is None:
+            is_same_on_all = len(set(map(_text_of, shares))) == 1
             return own if is_same_on_all else _without_repeats(shares)
         # A rank's part may be padded with repeats, and a sampler may draw with replacement.
         own = [index for (index,) in _without_repeats([[[index] for index in share] for share in shares])]
@@ -148,7 +147,7 @@ class UsersSampler:
     def _keyed(self, sampler: Any, seed: int, epoch: int) -> Iterator[Any]:
         """The sampler draws from generators that nothing else uses meanwhile, however long its epoch lasts."""
         own = OwnGenerators([("sampler", sampler)], self.patterns, lent={}, apart_from=[self.dataset])
-        used = [random.random.__self__, np.random.rand.__self__, torch.default_generator, *own]  # type: ignore[attr-defined]
+        used = [generators.PYTHON_GLOBAL, generators.NUMPY_GLOBAL, torch.default_generator, *own]
         with _lending(used):
             seed_host(seed, "sampler", epoch)
             own.seed(seed, "sampler", epoch)

@@ -73,7 +73,7 @@ def indexed_batches(
     request = BatchRequest(seed, name, 0, 0, 0, [])
     notice_own_data(loader, world)
     if isinstance(loader.sampler, UsersSampler) and loader.sampler.own_data:
-        requests = _own_requests(loader.sampler, request, world, sharing.lockstep or sharing.equal_shares)
+        requests = _own_requests(loader.sampler, request, world, sharing.keeps_step)
     elif sharing.equal_shares:
         requests = list(_equal_requests(steps_in_order(loader, world.size, world.gather), request, world))
     else:
@@ -159,7 +159,7 @@ class ValidationStreams:
                 if not ranks_with_batch:
                     return
                 request = BatchRequest(seed, name, 0, number, 0, [0], keying=Keying.PLACE)
-                if (sharing.lockstep or sharing.equal_shares) and ranks_with_batch < world.size:
+                if sharing.keeps_step and ranks_with_batch < world.size:
                     spare = next(theirs for theirs in world.gather(own) if theirs)
                     request = request._replace(counts=bool(own))
                     own = own or spare

@@ -12,6 +12,10 @@ from typing import Any
 import numpy as np
 import torch
 
+# The generators behind the functions of `random` and `np.random`.
+PYTHON_GLOBAL = random.random.__self__  # type: ignore[attr-defined]
+NUMPY_GLOBAL = np.random.rand.__self__  # type: ignore[attr-defined]
+
 _BIT_GENERATORS = {
     each.__name__: each
     for each in (np.random.PCG64, np.random.PCG64DXSM, np.random.MT19937, np.random.Philox, np.random.SFC64)
@@ -33,8 +37,8 @@ def is_counter(value: Any) -> bool:
 
 def is_global(generator: Any) -> bool:
     """Whether `generator` is one that the run keys anyway."""
-    keyed = [random.random.__self__, np.random.rand.__self__, torch.default_generator]  # type: ignore[attr-defined]
-    return any(generator is each for each in [*keyed, *torch.cuda.default_generators])
+    keyed = [PYTHON_GLOBAL, NUMPY_GLOBAL, torch.default_generator, *torch.cuda.default_generators]
+    return any(generator is each for each in keyed)
 
 
 def state_of(generator: Any) -> Any:

@@ -83,7 +83,8 @@ class Loop:
         for name, loader in sets.items():
             require_repeatable(name, loader)
             notice_own_data(loader, setup.world)
-        train.patterns = setup.found.inventory.patterns
+        for loader in train, *sets.values():
+            loader.patterns = setup.found.inventory.patterns
         sharing = Sharing(self._equal_shares, engine.needs_lockstep, engine.is_rank_independent)
         source = choose_source(
             train, Training(setup.world, setup.seeds, micro_batches, sharing, lifecycle.launch.origin.past)
@@ -119,7 +120,6 @@ class Loop:
             inventory.add_data(name, loader.dataset)
             if isinstance(loader.sampler, UsersSampler):  # The data's own source keeps what changes in it.
                 inventory.add_data(f"{name} sampler", loader.sampler.sampler)
-            loader.patterns = inventory.patterns
         validation = self._validation
         callbacks = {"evaluate": validation.evaluate, "after_validation": validation.after} if validation else {}
         setup.found.begin_steps(validation.loss if validation and loss is None else loss, callbacks, own_loop)

@@ -130,7 +130,7 @@ class Validator:
         try:
             yield
         except Exception as error:
-            if self._world.size > 1 and (self._sharing.equal_shares or self._sharing.lockstep):
+            if self._world.size > 1 and self._sharing.keeps_step:
                 raise  # The other ranks may be inside a collective of the forward pass.
             self._interrupts.fail(error)
 

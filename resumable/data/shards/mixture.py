@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from resumable.data.shards.index import entry_name
-from resumable.data.shards.sharded_data import OpenShard, ShardedData
+from resumable.data.shards.sharded_data import OpenShard, ShardedData, read_by_shard
 from resumable.errors import ResumableError
 from resumable.samplers import ShardSampler, derive_key, forward_epoch, permuted, quotas
 
@@ -107,18 +107,10 @@ class ShardMixture(ShardedData):
         run_of = np.repeat(np.arange(len(runs)), [run.stop - run.start for run in runs])
         place_there = np.concatenate([self._places(run) for run in runs])
 
-        def samples(places: list[int]) -> list[Any]:
-            numbers = run_of[places].tolist()
-            wanted: dict[int, list[int]] = {}
-            for number, place in zip(numbers, place_there[places].tolist(), strict=True):
-                wanted.setdefault(number, []).append(place)
-            found = {
-                number: iter(self.corpora[runs[number].corpus].samples(runs[number].shard, own))
-                for number, own in wanted.items()
-            }
-            return [next(found[number]) for number in numbers]
+        def read_run(number: int, places: list[int]) -> list[Any]:
+            return self.corpora[runs[number].corpus].samples(runs[number].shard, places)
 
-        return samples
+        return lambda places: read_by_shard(run_of[places].tolist(), place_there[places].tolist(), read_run)
 
     def _made_from(self, shards: Collection[int]) -> list[tuple[ShardedData, Collection[int]]]:
         needed: dict[ShardedData, set[int]] = {corpus: set() for corpus in self.corpora}

@@ -50,11 +50,8 @@ class ShardedData(ABC):
         if min(indices) < 0 or max(indices) >= len(self):
             raise IndexError(f"The corpus has {len(self):,} samples, but these were asked for: {indices}.")
         shards = [bisect.bisect_right(self._firsts, index) - 1 for index in indices]
-        places: dict[int, list[int]] = {}
-        for shard, index in zip(shards, indices, strict=True):
-            places.setdefault(shard, []).append(index - self._firsts[shard])
-        samples = {shard: iter(self.samples(shard, own)) for shard, own in places.items()}
-        return [next(samples[shard]) for shard in shards]
+        places = [index - self._firsts[shard] for shard, index in zip(shards, indices, strict=True)]
+        return read_by_shard(shards, places, self.samples)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_open_shards": {}}  # A spawned worker opens its own.
@@ -100,3 +97,12 @@ class ShardedData(ABC):
     def _made_from(self, shards: Collection[int]) -> list[tuple["ShardedData", Collection[int]]]:
         """The corpora inside this one, each with those of its shards that these need."""
         return []
+
+
+def read_by_shard(shards: list[int], places: list[int], read: Callable[[int, list[int]], list[Any]]) -> list[Any]:
+    """Return the sample at each of some `shards` and `places`, in their order. `read` is called once for each shard."""
+    wanted: dict[int, list[int]] = {}
+    for shard, place in zip(shards, places, strict=True):
+        wanted.setdefault(shard, []).append(place)
+    samples = {shard: iter(read(shard, own)) for shard, own in wanted.items()}
+    return [next(samples[shard]) for shard in shards]

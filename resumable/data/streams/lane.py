@@ -102,10 +102,7 @@ class LaneReader(IterableDataset[Read]):
                 if count < (stream.batch_size if stream.drop_last else 1):
                     return
                 loaded = collated(samples, stream.collate)
-            states = (
-                [OwnState(state, keys.common_states) for state in libraries.own_state(dataset)] if has_state else []
-            )
-            yield Read(lane, count, loaded, states[0] if states else None)
+            yield Read(lane, count, loaded, _own_state(dataset, keys) if has_state else None)
             if count < stream.batch_size:
                 return
 
@@ -119,3 +116,11 @@ class LaneReader(IterableDataset[Read]):
             # Alike in all lanes, which may count on drawing the same shuffle.
             OwnGenerators([("data", dataset)], self._stream.patterns, lent={}).seed(*self._key)
         return dataset
+
+
+def _own_state(dataset: Any, keys: ReadKeys) -> OwnState | None:
+    """None if the stream gives none, as some do in a worker."""
+    try:
+        return OwnState(copy.deepcopy(dataset.state_dict()), keys.common_states)
+    except Exception:
+        return None

@@ -5,7 +5,6 @@ Neither package is imported unless the user's stream comes from it.
 
 import concurrent.futures
 import contextlib
-import copy
 import itertools
 import random
 import re
@@ -71,14 +70,6 @@ def require_idle_workers(dataset: Any) -> None:
 def is_known(dataset: Any) -> bool:
     """Whether `dataset` is a library's stream, whose order never depends on the global generators."""
     return _is_hugging_face(dataset) or isinstance(dataset, getattr(sys.modules.get("webdataset"), "DataPipeline", ()))
-
-
-def own_state(dataset: Any) -> list[Any]:
-    """A copy of the state of a `dataset`, in a list. That is empty if it gives none, as some do in a worker."""
-    try:
-        return [copy.deepcopy(dataset.state_dict())]
-    except Exception:
-        return []
 
 
 def has_useful_state(dataset: Any) -> bool:

@@ -2,11 +2,8 @@
 
 import contextlib
 import itertools
-import random
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
-
-import numpy as np
 
 from resumable.data.own_generators import Lent, generators_of_stream, give_back
 from resumable.data.streams import libraries
@@ -16,7 +13,7 @@ from resumable.distributed.seeding import device_for_loading, seed_all
 from resumable.objects import generators
 
 # Shuffle buffers draw from these, and torchvision's augmentation from torch's, which always differs between the lanes.
-_SHUFFLING = [random.random.__self__, np.random.rand.__self__]  # type: ignore[attr-defined]
+_SHUFFLING = [generators.PYTHON_GLOBAL, generators.NUMPY_GLOBAL]
 
 
 class ReadKeys:

@@ -277,7 +277,7 @@ class StreamSource(BatchSource):
         own_samples = enumerate(by_rank[self._world.rank], first_slot)
         requests = [request._replace(slot=slot, samples=samples) for slot, samples in own_samples]
         batches = StepBatches([each for theirs in by_rank for each in theirs], requests, iter(loaded), ends_epoch)
-        if self._sharing.lockstep or self._sharing.equal_shares:
+        if self._sharing.keeps_step:
             batches.keep_step(list(map(len, sizes)), request, self._world)
         return batches
 

@@ -69,10 +69,11 @@ class ValidationData(StateProvider):
         for name, loader in self._fixed.items():
             if name not in self._records and self._world.rank == 0:
                 samples, _ = next(steps_in_order(loader, 1, gather=lambda own: [own]), ([], 0))
+                record = _Record(size=sample_count(loader), seed=0, samples=[], epoch=0, batch=None)
                 if _are_indices(samples):
-                    record = _Record(size=sample_count(loader), seed=0, samples=samples, epoch=0, batch=None)
+                    record["samples"] = samples
                     record["batch"] = self._load(name, loader, record)
-                    self._records[name] = record
+                self._records[name] = record  # Also without a batch, or each save would run the sampler again.
         workers = {"validation_workers": dict(self._streams.workers)} if self._streams.workers else {}
         return {"validation_data": dict(self._records), **workers}
 
