@@ -146,11 +146,12 @@ def other_data(folder, corpus, stops):
         "tar": lambda: rs.Loader(shards("*.tar"), batch_size=2, collate_fn=toy.collate),
         "jsonl": lambda: rs.Loader(shards("*.jsonl"), batch_size=2, collate_fn=toy.collate),
     }
+    is_first_call = not (folder / "larger").exists()  # Asked before any rank can have made it.
     for name, make in loaders.items():
         for stop_at in stops:
             with toy.until_preempted():
                 toy.train(folder / name, train=make(), epochs=2, stop_at=stop_at)
-    if not (folder / "larger").exists():
+    if is_first_call:
         toy.train_until(folder / "larger", 1)
     for stop_at in stops:
         with toy.until_preempted():
