@@ -21,6 +21,8 @@ from .history.progress import Progress
 from .history.run_view import RunView, read
 from .history.trackers.base import Tracker
 from .history.trackers.wandb import WandB
+from .integrations.loops.run import ProtectedRun
+from .integrations.protection import protect
 from .lifecycle.best_score import EarlyStop
 from .tools.arguments import argument_parser
 from .tools.diff import diff
@@ -47,6 +49,7 @@ __all__ = [
     "NewerFormat",
     "Output",
     "Progress",
+    "ProtectedRun",
     "ResumableError",
     "Run",
     "RunView",
@@ -68,6 +71,7 @@ __all__ = [
     "fork",
     "optim",
     "pack",
+    "protect",
     "read",
     "replay",
     "samplers",

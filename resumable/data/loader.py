@@ -17,7 +17,7 @@ from resumable.data.own_generators import OwnGenerators
 from resumable.data.shards.read_ahead import ReadAhead, following_windows
 from resumable.data.shards.sharded_data import ShardedData
 from resumable.data.streams.lanes import Lanes
-from resumable.data.streams.records import Stream, StreamLayout
+from resumable.data.streams.records import Key, Stream, StreamLayout
 from resumable.data.users_sampler import UsersSampler
 from resumable.data.worker_options import WorkerOptions
 from resumable.data.worker_start import first_worker_seed
@@ -116,7 +116,7 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         """Outside a run, yield this rank's batches for the sampler's epoch. The global generators are left alone."""
-        batches = self._stream_batches() if self.is_stream else self._sampled_batches()
+        batches = self.stream_batches((0, self.epoch or 0)) if self.is_stream else self._sampled_batches()
         while True:
             with contextlib.nullcontext() if self.workers else preserved(device_for_loading()):
                 batch = next(batches, _NO_MORE_BATCHES)
@@ -213,6 +213,17 @@ class Loader:
         finally:
             self._is_busy = False
 
+    def stream_batches(self, key: Key) -> Generator[Any, None, None]:
+        """Yield all the batches that a stream gives this process.
+
+        Args:
+            key: What the stream's random numbers depend on.
+        """
+        layout = StreamLayout(self.workers, "stream", common_reads=0)
+        with contextlib.closing(Lanes(self.stream(), layout, key, rank=0, ranks=1)) as lanes:
+            while batches := lanes.take(1):
+                yield batches[0].loaded.batch
+
     def fingerprint_elsewhere(
         self, make_request: Callable[[], BatchRequest], before: Callable[[], None]
     ) -> Fingerprint | None:
@@ -266,12 +277,6 @@ class Loader:
         else:
             requests = (request._replace(step=step, samples=samples) for step, samples in enumerate(self.sampler))
         return (loaded.batch for loaded in self.load(requests, Order(self.sampler, seed)))
-
-    def _stream_batches(self) -> Iterator[Any]:
-        layout = StreamLayout(self.workers, "stream", common_reads=0)
-        with contextlib.closing(Lanes(self.stream(), layout, key=(0, self.epoch or 0), rank=0, ranks=1)) as lanes:
-            while batches := lanes.take(1):
-                yield batches[0].loaded.batch
 
     def _idle_copy(self) -> "Loader":
         spare = copy.copy(self)

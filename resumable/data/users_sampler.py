@@ -39,6 +39,7 @@ class UsersSampler:
 
     Attributes:
         patterns: The paths of the sampler's own generators that are not keyed.
+        tells_epoch: Whether to call the sampler's `set_epoch`, which a protected script does itself.
         is_listed: Whether the sampler has been run to its end for the present epoch, before its first step.
         own_data: If each rank has a data set of its own, this rank and the sizes of all ranks' data sets.
     """
@@ -51,6 +52,7 @@ class UsersSampler:
         self.drop_last = drop_last
         self.patterns: Sequence[str] = ()
         self.epoch = 0
+        self.tells_epoch = True
         self.is_listed = False
         self.own_data: tuple[int, list[int]] | None = None
         self.dataset = dataset
@@ -151,7 +153,8 @@ class UsersSampler:
         with _lending(used):
             seed_host(seed, "sampler", epoch)
             own.seed(seed, "sampler", epoch)
-            forward_epoch(sampler, epoch)
+            if self.tells_epoch:
+                forward_epoch(sampler, epoch)
             length = _length_of(sampler)
             wanted = length + _AT_A_TIME if length is not None and length <= _MOST_LISTED else _AT_A_TIME
             iterator = items_of(sampler)

@@ -34,7 +34,7 @@ class Keying(enum.Enum):
 
     INDEX = "index"
     PLACE = "place"  # In the epoch, as a user's sampler may draw one index many times.
-    BATCH = "batch"  # Seeding for each record of a shard would cost more than reading it.
+    BATCH = "batch"  # For shards, where seeding would cost more than reading, and where batches never change.
 
     @classmethod
     def saved_in(cls, description: Mapping[str, Any]) -> "Keying":
@@ -271,7 +271,7 @@ class Fetcher(torch.utils.data.Dataset[Any]):
         return self._collated(self._read(request), request) if own.must_repeat() else loaded
 
     def _read(self, request: BatchRequest) -> Any:
-        is_keyed_together = request.keying is Keying.BATCH if self._is_in_shards else self._has_getitems
+        is_keyed_together = request.keying is Keying.BATCH or (self._has_getitems and not self._is_in_shards)
         return self._read_together(request) if is_keyed_together else self._read_each(request)
 
     def _read_each(self, request: BatchRequest) -> Any:
@@ -311,7 +311,10 @@ class Fetcher(torch.utils.data.Dataset[Any]):
         own = self._sample_generators.of(None)
         own.seed(*position)
         try:
-            samples = self.dataset.__getitems__(request.samples)
+            if self._has_getitems:
+                samples = self.dataset.__getitems__(request.samples)
+            else:
+                samples = [self.dataset[index] for index in request.samples]
             return self._read_together(request) if own.must_repeat() else samples
         except ResumableError as error:  # It names its cause already, and a store may have been tried for a minute.
             return Failure.of("Reading", error)

@@ -226,17 +226,18 @@ def _clear_earlier_attempt(run: Path) -> None:
 
 
 def _copy_checkpoints(source: Path, chosen: CheckpointId, run: Path) -> None:
-    """Copy the chosen one, and those that were the best then, if the parent still has them."""
+    """Copy the chosen one, and those that it needs, and those that were the best then if the parent still has them."""
     source_index = CheckpointIndex(source)
-    kept_then = Manifest.read(source_index.path(chosen)).info["kept"]
+    chosen_info = Manifest.read(source_index.path(chosen)).info
+    needed = [CheckpointId(*item) for item in chosen_info.get("needs", [])]
     committed = source_index.committed()
     identity = uuid.uuid4().hex
     kept_by_fork = []
     copied_files: set[Path] = set()
-    for stored in kept_then:
+    for stored in chosen_info["kept"]:
         kept = KeptCheckpoint(*stored)
         entry = CheckpointId(kept.start, kept.step)
-        is_wanted = entry == chosen or (kept.standing and entry in committed)
+        is_wanted = entry == chosen or entry in needed or (kept.standing and entry in committed)
         if not is_wanted:
             continue
         kept_by_fork.append(stored)

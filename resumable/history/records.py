@@ -55,6 +55,8 @@ class StartRecord(TypedDict):
     sampler_is_per_rank: NotRequired[bool]
     has_hidden_state: NotRequired[bool]
     validation_workers: NotRequired[dict[str, int]]
+    needs: NotRequired[list[list[int]]]  # The start and step of each checkpoint that ends an earlier stage.
+    protected: NotRequired[dict[str, Any]]  # What `rs.protect` has decided at the first start.
     code: NotRequired[dict[str, str]]
 
 

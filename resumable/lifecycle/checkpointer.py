@@ -131,7 +131,7 @@ class Checkpointer:
         info = dict(info)
         to_delete: list[CheckpointId] = []
         if not checkpoint.weights_only:
-            pruned = self._keep(checkpoint, standing, delete_old)
+            pruned = self._keep(checkpoint, standing, delete_old, info.get("needs", []))
             info |= {"kept": self._kept, "pruned": pruned}
             to_delete = self._litter + pruned
             self._litter = []
@@ -177,10 +177,13 @@ class Checkpointer:
         timer.cancel()
         self._snapshot.close()
 
-    def _keep(self, checkpoint: CheckpointId, standing: Standing | None, delete_old: bool) -> list[CheckpointId]:
-        """Add a checkpoint to the kept ones, and return those that make way for it."""
+    def _keep(
+        self, checkpoint: CheckpointId, standing: Standing | None, delete_old: bool, needed: list[list[int]]
+    ) -> list[CheckpointId]:
+        """Add a checkpoint to the kept ones, and return those that make way for it. The `needed` ones never do."""
         candidates = [*self._kept, [checkpoint.start, checkpoint.step, list(standing) if standing else None]]
-        self._kept = self._retention.select(candidates) if delete_old else candidates
+        selected = self._retention.select(candidates) if delete_old else candidates
+        self._kept = [item for item in candidates if item in selected or item[:2] in needed]
         return [CheckpointId(*item[:2]) for item in candidates if item not in self._kept]
 
     def _is_any_rank_busy(self, patience: float) -> bool:

@@ -40,6 +40,7 @@ class Launch:
         self.options = options
         self.settings = RunSettings(self.path, world, options, own_settings)
         self.console = Console(self.settings.redactor, options.verbose, is_silent=world.rank > 0)
+        self.console.shows_steps = options.shows_steps
         self.folder = RunFolder(self.path, world)
         time_limit = None if options.time_limit is None else seconds("time_limit", options.time_limit)
         self.listener = Listener(self.path, time_limit)

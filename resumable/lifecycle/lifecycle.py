@@ -93,7 +93,7 @@ class Lifecycle:
         self._own_requests: set[Request] = set()  # This rank's, of which the others have not heard yet.
         self._requests: set[Request] = set()  # Of all ranks, for the end of this step.
         self._was_stopped = False
-        self._saved_step: int | None = None
+        self._latest: CheckpointId | None = None  # The checkpoint that was last saved or restored.
         self._last_skip: Skip | None = None
         self._has_complained = False
 
@@ -158,7 +158,7 @@ class Lifecycle:
             source.open()
         if launch.origin.goes_back:
             self._was_stopped = False
-            self._saved_step = None
+            self._latest = None
         if self._scoreboard.is_upset_by(changes):
             forget_scores(self.progress)
         self.outcome = self._finished()
@@ -208,9 +208,10 @@ class Lifecycle:
         self.progress.epoch, self.progress.cur_step = self._source.position  # Smaller data may have moved it.
         self._scoreboard.clear()
         self._scoreboard.scores = readable(info.get("scores", {}))
-        self.owes_validation = self._plan.scoring.validates_between_steps and bool(info.get("owes_validation"))
+        can_validate = self._plan.scoring.validates_between_steps or self._plan.has_code_after_steps
+        self.owes_validation = can_validate and bool(info.get("owes_validation"))
         self._was_stopped = info.get("stopped_within") == self._stop_limits()
-        self._saved_step = self.progress.step
+        self._latest = CheckpointId(info["start"], info["step"])
 
     # Steps.
 
@@ -225,6 +226,7 @@ class Lifecycle:
                 self.rescue()
             raise
         self._seconds_validating = 0.0
+        self.outcome = None  # After a pause.
         self._scoreboard.clear()
         self.phase = Phase.IN_STEP
         return self._batches
@@ -294,11 +296,18 @@ class Lifecycle:
         self.progress.seconds += seconds
         self.scores.update(scores)
         score = self._scoreboard.weigh(scores, self.progress)
-        self._history.scores(scores, self.progress, is_closing=False)
+        if scores:
+            self._history.scores(scores, self.progress, is_closing=False)
         return score
 
-    def record_scores(self, scores: Mapping[str, float], seconds: float = 0.0) -> None:
-        """Record the `scores` of a validation in a step or after the last, and the `seconds` that it took."""
+    def record_scores(self, scores: Mapping[str, float], seconds: float = 0.0, is_alone: bool = False) -> None:
+        """Record a validation in a step or after the last.
+
+        Args:
+            scores: What it has given.
+            seconds: How long it took.
+            is_alone: Whether the other ranks may not make this call, so that it must not wait for them.
+        """
         assert self._history
         if self.phase is Phase.IN_STEP:
             self.scores.update(scores)
@@ -315,10 +324,16 @@ class Lifecycle:
             new = self.scores
             self._open_history()
         self._history.scores(new, self.progress, is_closing=True)
-        self.world.together(functools.partial(with_retries, self._history.sync))  # The next line may read the best.
+        if not is_alone:  # The next line may read the best.
+            self.world.together(functools.partial(with_retries, self._history.sync))
 
-    def checkpoint_or_stop(self) -> Outcome | None:
-        """Between two steps, save if that is due, and decide whether to go on.
+    @property
+    def is_preempted(self) -> bool:
+        """Whether the ranks have agreed that this process should end."""
+        return preemption_in(self._requests) is not None
+
+    def checkpoint_or_stop(self, must_save: bool = False) -> Outcome | None:
+        """Between two steps, save if that is due or if the client `must_save`, and decide whether to go on.
 
         Returns:
             The outcome if the run is over or preempted, and `finish` is next. Otherwise None.
@@ -339,7 +354,7 @@ class Lifecycle:
         complaint = self._scoreboard.complaint(self.progress)
         must_fail = complaint and self._plan.scoring.validates_between_steps
         standing = self._scoreboard.standing
-        is_ending = bool(self.outcome or must_fail)
+        is_ending = bool(self.outcome or must_fail or must_save)
         is_among_best = self._checkpointer.would_keep(standing)
         if self._checkpointer.needs_memory and not (is_ending or self.progress.skips_in_a_row):
             self._checkpointer.reserve_memory(self._capture())
@@ -357,7 +372,7 @@ class Lifecycle:
 
     def rescue(self) -> None:
         """Save the finished steps before an error is raised between two steps."""
-        if self.phase is Phase.BETWEEN_STEPS and self.progress.step and self._saved_step != self.progress.step:
+        if self.phase is Phase.BETWEEN_STEPS and self._has_unsaved_steps():
             self._save(standing=None)
             self._checkpointer.wait()
 
@@ -403,6 +418,18 @@ class Lifecycle:
             self.outcome = Outcome(self.outcome.status, f"{self.outcome.cause}, but {which}")
             self.launch.console.warning(f"The run has ended, but {which}. rs.read(path).skips says why.")
 
+    def pause(self, cause: str) -> CheckpointId | None:
+        """Wait until all is saved, and count the run as completed for a `cause` unless `next_step` follows.
+
+        Returns:
+            The latest checkpoint, if there is any.
+        """
+        self._checkpointer.wait()
+        self.outcome = Outcome("completed", cause)
+        if self._tracer:
+            self._tracer.finish()
+        return self._latest
+
     def end_early(self, weights: Callable[[], dict[str, Any]]) -> None:
         """End a run whose loop was left, and keep what `weights` gives on each rank for reading.
 
@@ -413,7 +440,7 @@ class Lifecycle:
             self.phase = Phase.BETWEEN_STEPS
         cause = "the loop was left early; run.stop() ends it at a step that can be resumed from"
         self.outcome = Outcome("interrupted", cause)
-        if self.progress.step and self._saved_step != self.progress.step:
+        if self._has_unsaved_steps():
             checkpoint = CheckpointId(self._facts.number, self.progress.step, weights_only=True)
             info = CheckpointInfo(start=checkpoint.start, step=checkpoint.step, seconds=self.progress.seconds)
             self._checkpointer.save(checkpoint, weights(), {**self._facts.description, **info}, None, delete_old=False)
@@ -488,6 +515,9 @@ class Lifecycle:
             return None
         return ending.finished(self.progress, self._plan.limits, self._plan.scoring, self._was_stopped)
 
+    def _has_unsaved_steps(self) -> bool:
+        return self.progress.step > 0 and not (self._latest and self._latest.step == self.progress.step)
+
     def _stop_limits(self) -> list[int | None]:
         return [self._plan.limits.epochs, self._plan.limits.max_steps]
 
@@ -518,5 +548,5 @@ class Lifecycle:
         description = {**self._facts.description, **self._state.describe()}
         is_sound = not self.progress.skips_in_a_row
         self._checkpointer.save(checkpoint, state, description | info, standing, delete_old=is_sound)
-        self._saved_step = checkpoint.step
+        self._latest = checkpoint
         self._policy.note_save()

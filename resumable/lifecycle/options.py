@@ -27,6 +27,7 @@ class LaunchOptions:
     storage_options: Mapping[str, Any] | None = None
     trackers: Sequence[Tracker] = ()
     verbose: bool = True
+    shows_steps: bool = True  # A protected script has a display of its own.
 
 
 @dataclass(kw_only=True)
@@ -81,6 +82,7 @@ class ScoreOptions:
         early_stop: When to stop because the score no longer improves.
         is_fed_back: Whether training itself follows the score, as under a plateau scheduler.
         validates_between_steps: Whether the client validates between steps when one is owed.
+        is_optional: Whether the user has not asked for the score, so that nothing is amiss if it never comes.
     """
 
     monitor: str = "valid/loss"
@@ -88,6 +90,7 @@ class ScoreOptions:
     early_stop: EarlyStop | None = None
     is_fed_back: bool = False
     validates_between_steps: bool = False
+    is_optional: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.early_stop, EarlyStop | None):
@@ -111,6 +114,7 @@ class RunPlan:
             value is free to change.
         engine: Names what computes the steps, so that a resume can say if that has changed.
         is_rank_independent: Whether nothing may depend on the number of ranks.
+        has_code_after_steps: Whether a script's own code follows an epoch, which counts as its validation.
         notes: For the user, at the start.
     """
 
@@ -121,6 +125,7 @@ class RunPlan:
     option_values: Mapping[str, list[Any]] = field(default_factory=dict)
     engine: str = "none"
     is_rank_independent: bool = False
+    has_code_after_steps: bool = False
     notes: Sequence[str] = ()
 
     def last_step(self, source: BatchSource, progress: Progress) -> int | None:

@@ -21,7 +21,7 @@ class Scoreboard:
         self.standing: Standing | None = None  # Of the monitored score, if this step has a finite one.
         self._monitor = options.monitor
         self._best = BestScore(options.monitor, options.mode, options.early_stop)
-        self._is_needed = bool(keeps_best or options.early_stop or options.is_fed_back)
+        self._is_needed = bool(keeps_best or options.early_stop or options.is_fed_back) and not options.is_optional
 
     def clear(self) -> None:
         """Forget the scores, as a step is about to change the weights."""

@@ -7,10 +7,10 @@ two starts, such as a dropout rate, is not overwritten by the old one.
 import dataclasses
 import math
 import types
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from resumable.objects.changes import ChangeApplier, ChangePacker, values_of
+from resumable.objects.changes import ChangeApplier, ChangePacker, is_tool, values_of
 from resumable.objects.copies import (
     ABSENT,
     ItemsCopy,
@@ -19,10 +19,11 @@ from resumable.objects.copies import (
     Trace,
     ValuesHash,
     assign,
+    flat_items,
     next_hook,
     shallow_copies,
 )
-from resumable.objects.kinds import Kind
+from resumable.objects.kinds import Kind, kind_of
 from resumable.objects.known_code import KnownCode, Use
 from resumable.objects.packing import Unpackable
 from resumable.objects.walk import Node, Scope, walk
@@ -60,7 +61,13 @@ class Baseline:
         self._late: Baseline | None = None  # Of the values of those.
 
     def add(
-        self, path: str, root: Any, scope: Scope, keeps_constants: bool = False, may_hold_data: bool = False
+        self,
+        path: str,
+        root: Any,
+        scope: Scope,
+        keeps_constants: bool = False,
+        may_hold_data: bool = False,
+        trace: Callable[[Node, Scope], list[Trace]] | None = None,
     ) -> None:
         """Take in another object.
 
@@ -70,6 +77,7 @@ class Baseline:
             scope: Where not to go from it.
             keeps_constants: Whether to store its small tensors and arrays also while they are unchanged.
             may_hold_data: Whether to look only briefly at what is large, so that a save does not grow with the data.
+            trace: Chooses what to note of each thing, in place of the two arguments above.
         """
         found = list(walk([(path, root)], scope, self._seen, met_again=self._aliased))
         if found:
@@ -81,6 +89,9 @@ class Baseline:
             while node.path in self._paths:  # A wrapper shares its layer's path, and two keys may read the same.
                 node.path += "'"
             self._paths.add(node.path)
+            if trace:
+                self._traces += trace(node, scope)
+                continue
             is_data = may_hold_data and self._is_data(node)
             if node.kind in (Kind.TENSOR, Kind.ARRAY):
                 self._traces.append(hashed := ValuesHash(node, is_sampled=is_data))
@@ -88,6 +99,23 @@ class Baseline:
                     self._constants.append(hashed)
             else:
                 self._traces += [LengthCopy(node)] if is_data else shallow_copies(node, scope)
+
+    def count_as_read(self, value: Any) -> None:
+        """Save the changes in `value` even if no known code reads it."""
+        self._aliased.add(id(value))
+
+    def put_back(self) -> None:
+        """Undo the changes to attributes and containers, as a checkpoint says nothing of what was still as built.
+
+        A tool that has been set up meanwhile, such as an open file, stays.
+        """
+        for copy in self._traces:
+            if isinstance(copy, SlotsCopy):
+                for name, value in copy.changed().items():
+                    if name in copy.entries and kind_of(value) is Kind.ATOM:
+                        copy.slots.put(name, copy.entries[name])
+            elif isinstance(copy, ItemsCopy) and copy.differs() and not any(map(is_tool, flat_items(copy.node.value))):
+                copy.put_back()
 
     def begin_steps(self, scope: Scope) -> None:
         """Note the attributes that the script has set since, as it may do so at every start, or only at the first.
@@ -151,13 +179,20 @@ class Baseline:
                 constants[hashed.node.path] = {"hash": hashed.hash, "values": values if is_small else None}
         return constants
 
-    def restore(self, packed: Mapping[str, Any], elsewhere: Mapping[str, Any], accelerator: Any) -> ChangeApplier:
+    def restore(
+        self,
+        packed: Mapping[str, Any],
+        elsewhere: Mapping[str, Any],
+        accelerator: Any,
+        made: dict[int, Any] | None = None,
+    ) -> ChangeApplier:
         """Make the changes that a checkpoint holds.
 
         Args:
             packed: From the `packer`.
             elsewhere: By their names, the things that the run keeps in another way.
             accelerator: Where to make what was on one.
+            made: For a checkpoint that is restored twice, gets the new objects, so that each is made only once.
         """
         changes = {}
         before_steps = []
@@ -171,11 +206,14 @@ class Baseline:
                     "set": {name: each for name, each in change["set"].items() if name not in set_again},
                 }
             changes[path] = change
-        applier = ChangeApplier(packed, self._known(elsewhere), self.code, accelerator)
+        applier = ChangeApplier(packed, self._known(elsewhere), self.code, accelerator, made)
         applier.apply(changes, self.nodes)
         for copy in self._traces:
-            if copy.node.path in changes:
-                self._keep_as_changed(copy, changes[copy.node.path])
+            if (change := changes.get(copy.node.path)) is None:
+                continue
+            if "order" in change and isinstance(copy, ItemsCopy) and not copy.rearrange(change["order"]):
+                applier.lost.append(copy.node.path)
+            self._keep_as_changed(copy, change)
         if self._late and packed.get("late"):
             self._late.restore(packed["late"], self._known(elsewhere), accelerator)
 

@@ -7,14 +7,17 @@ among the objects that this code could have made. No constructor runs, and a cla
 import enum
 import sys
 from collections import Counter, OrderedDict, UserDict, UserList, defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.data import DataLoader, Dataset, Sampler
 
 from resumable.objects.kinds import NAMESPACES, TORCH_OBJECTS, package_of
+from resumable.objects.known_code import KnownCode
 
+LOADING = (DataLoader, Sampler, Dataset)
 _BASES = (OrderedDict, defaultdict, dict, deque, list, set, NAMESPACES[0], object)
 _ALWAYS_ALLOWED = {*_BASES, *NAMESPACES, Counter, UserDict, UserList, tuple, frozenset, torch.Tensor, nn.Parameter} - {
     object
@@ -26,11 +29,11 @@ class Classes:
     """The classes of which a checkpoint may hold objects.
 
     Args:
-        packages: Returns the packages that the script's code uses. It is called at most once.
+        code: The script's, which says which packages it uses.
     """
 
-    def __init__(self, packages: Callable[[], set[str]]) -> None:
-        self._find_packages = packages
+    def __init__(self, code: KnownCode) -> None:
+        self.code = code
         self._packages: set[str] | None = None
         self._found: dict[str, type | None] = {name_of(cls): cls for cls in _ALWAYS_ALLOWED}
 
@@ -42,9 +45,9 @@ class Classes:
         if hasattr(cls, "__del__") or package in sys.stdlib_module_names:
             return False
         if package == "torch":
-            return issubclass(cls, _ALLOWED_IN_TORCH)
+            return issubclass(cls, _ALLOWED_IN_TORCH) or (self.code.may_pack_tools and issubclass(cls, LOADING))
         if self._packages is None:
-            self._packages = self._find_packages()
+            self._packages = self.code.packages()
         return package in self._packages
 
     def find(self, name: str) -> type | None:

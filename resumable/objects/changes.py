@@ -5,6 +5,7 @@ Each change is a dict under the path of its thing:
     {"set": {name: value}, "deleted": [name]}     attributes or variables
     {"items": [value]}                            all that a container holds
     {"unchanged": [key], "dropped": [key]}        beside a dict's items, so that the script's other entries stay
+    {"order": array}                              a long list that was only shuffled: where each item was at first
     {"values": tensor}                            a tensor or an array that was written in place
     {"state": state}                              a generator
 """
@@ -64,7 +65,7 @@ class ChangePacker:
         self.findings = Findings()
         self.changes: dict[str, dict[str, Any]] = {}
         self.late: dict[str, Any] | None = None  # For `Baseline`: the same again, for objects that were added later.
-        self._packer = Packer(known, Classes(code.packages))
+        self._packer = Packer(known, Classes(code))
         self._code = code
         self._first_hook = first_hook
         self._aliased = aliased
@@ -78,6 +79,9 @@ class ChangePacker:
         change: dict[str, Any] = {}
         if isinstance(copy, SlotsCopy):
             change = self._slot_changes(copy, is_whole)
+        elif isinstance(copy, ItemsCopy) and not is_whole and (order := copy.new_order()) is not None:
+            with self._attempt(node.path, node.name):
+                change = {"order": order}
         elif node.kind is Kind.CONTAINER:
             with self._attempt(node.path, node.name):
                 change = {"items": [self._packer.pack(item) for item in flat_items(node.value)]}
@@ -133,7 +137,7 @@ class ChangePacker:
                     candidate = self._packer.pack(value)
                     self._check_size(name)
                     packed[name] = candidate
-                if self._has_failed and _is_tool(value):
+                if self._has_failed and is_tool(value):
                     tools.add(name)
         self._has_failed = False
         self._check_tools(copy.node, tools, saved=packed.keys(), flags=flags)
@@ -170,8 +174,8 @@ class ChangePacker:
         except _Unread:
             pass
         except (Unpackable, RecursionError) as error:
-            is_tool = isinstance(error, Unpackable) and _is_tool(error.value) and not replaces_code
-            if not (is_tool or self._code.is_only_written(name)):
+            is_made_again = isinstance(error, Unpackable) and is_tool(error.value) and not replaces_code
+            if not (is_made_again or self._code.is_only_written(name)):
                 self.findings.unstorable[path] = _obstacle(error)
         else:
             self._has_failed = False
@@ -190,16 +194,22 @@ class ChangeApplier:
         known: By their names, the things that this start's script has built.
         code: That which may use the things.
         accelerator: Where to make what was on one.
+        made: As for `Unpacker`.
 
     Attributes:
         lost: The paths of the changes that could not be made, as the script has changed.
     """
 
     def __init__(
-        self, packed: Mapping[str, Any], known: Mapping[str, Any], code: KnownCode, accelerator: torch.device
+        self,
+        packed: Mapping[str, Any],
+        known: Mapping[str, Any],
+        code: KnownCode,
+        accelerator: torch.device,
+        made: dict[int, Any] | None = None,
     ) -> None:
         self.lost: list[str] = []
-        self._unpacker = Unpacker(packed, known, Classes(code.packages), accelerator)
+        self._unpacker = Unpacker(packed, known, Classes(code), accelerator, made)
 
     def apply(self, changes: Mapping[str, Mapping[str, Any]], nodes: Iterable[Node]) -> None:
         """Make the `changes`, each to the one of the `nodes` that has its path."""
@@ -268,11 +278,11 @@ def _fits(node: Node, change: Mapping[str, Any]) -> bool:
         return node.kind is Kind.GENERATOR
     if "unchanged" in change:
         return isinstance(node.value, dict)
-    return node.kind is Kind.CONTAINER if "items" in change else node.slots is not None
+    return node.kind is Kind.CONTAINER if "items" in change or "order" in change else node.slots is not None
 
 
-def _is_tool(value: Any) -> bool:
-    """Code, a file, a stream or a client, which code that makes it on first use will make again."""
+def is_tool(value: Any) -> bool:
+    """Whether `value` is code, a file, a stream or a client, which code that makes it on first use will make again."""
     return kind_of(value) in (*_CODE, Kind.OPAQUE) or (callable(value) and hasattr(value, "_orig_mod"))
 
 

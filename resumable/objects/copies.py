@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 import xxhash
+from numpy.typing import NDArray
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
@@ -24,6 +25,7 @@ from resumable.storage.bundle.state_tree import digest, is_storable
 
 ABSENT: Any = object()
 _SAMPLED_VALUES = 1 << 14
+_LONG_LIST = 1000
 
 
 class Trace(Protocol):
@@ -136,6 +138,28 @@ class ItemsCopy:
         unchanged = [key for key, value in before.items() if dict.get(present, key, ABSENT) is value]
         deleted = [key for key in [*before, *sorted(self.always_changed)] if key not in present]
         return [key for key in unchanged if key not in self.always_changed], deleted
+
+    def new_order(self) -> NDArray[np.int64] | None:
+        """For a long list that has only been shuffled, where each item was. Otherwise None."""
+        present = self.node.value
+        if type(present) is not list or len(present) != len(self._items) or len(present) < _LONG_LIST:
+            return None
+        before = np.fromiter(map(id, self._items), np.int64)
+        now = np.fromiter(map(id, present), np.int64)
+        sorted_before = np.argsort(before, kind="stable")
+        sorted_now = np.argsort(now, kind="stable")
+        if not np.array_equal(before[sorted_before], now[sorted_now]):
+            return None
+        order = np.empty_like(sorted_now)
+        order[sorted_now] = sorted_before
+        return order
+
+    def rearrange(self, order: NDArray[np.int64]) -> bool:
+        """Give a list its old items in an `order` from `new_order`. Returns False if it has another length now."""
+        if len(order) != len(self._items):
+            return False
+        refill(self.node.value, map(self._items.__getitem__, order.tolist()))
+        return True
 
     def put_back(self) -> None:
         """Give it its old items."""

@@ -37,7 +37,7 @@ _OUR_ROOT = Path(__file__).parents[2]
 # Their objects report on a run, or hold its data. What changes in them belongs to the process, and not to training.
 _SERVICE_PACKAGES = {
     *("aim", "clearml", "comet_ml", "mlflow", "neptune", "optuna", "tensorboard", "tensorboardX", "wandb"),
-    *("loguru", "matplotlib", "rich", "tqdm", "pytest", "_pytest"),
+    *("loguru", "matplotlib", "rich", "tqdm", "pytest", "_pytest", "IPython", "ipykernel"),
     *("botocore", "datasets", "fsspec", "h5py", "pandas", "polars", "pyarrow", "upath"),
     *("accelerate", "deepspeed", "numpy", "triton"),
 }
@@ -133,13 +133,27 @@ def package_of(definition: Any) -> str:
 
 def is_users(definition: Any) -> bool:
     """Whether a `definition`, which is a class, a function or a module, is the user's own and not a library's."""
-    name = _module_name(definition)
-    if name.partition(".")[0] in sys.stdlib_module_names or _is_ours(definition):
+    return not _is_ours(definition) and _is_users_module(_module_name(definition))
+
+
+def is_users_frame(frame: types.FrameType) -> bool:
+    """Whether a `frame` runs the user's own code."""
+    return package_of_frame(frame) != "resumable" and _is_users_module(frame.f_globals.get("__name__") or "")
+
+
+def package_of_frame(frame: types.FrameType) -> str:
+    """The top-level package of the code that a `frame` runs."""
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def _is_users_module(name: str) -> bool:
+    package = name.partition(".")[0]
+    if package in sys.stdlib_module_names:
         return False
     module = sys.modules.get(name)
     file = getattr(module, "__file__", None)
     if name == "__main__" or module is None:  # Also a notebook, and code that was run with exec.
-        return package_of(definition) != "torch"
+        return package != "torch"
     return bool(file) and "site-packages" not in str(file) and "dist-packages" not in str(file)
 
 

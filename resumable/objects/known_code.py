@@ -34,9 +34,14 @@ class Use(enum.Enum):
 
 
 class KnownCode:
-    """The code of some classes and functions. It is gathered only when a question is asked, which is rare."""
+    """The code of some classes and functions. It is gathered only when a question is asked, which is rare.
 
-    def __init__(self) -> None:
+    Args:
+        may_pack_tools: Whether a checkpoint may hold new functions and loaders. Otherwise code makes them again.
+    """
+
+    def __init__(self, may_pack_tools: bool = False) -> None:
+        self.may_pack_tools = may_pack_tools
         self._definitions: dict[int, Any] = {}
         self._loose_code: list[types.CodeType] = []
         self._loose_namespaces: list[dict[str, Any]] = []
@@ -45,14 +50,18 @@ class KnownCode:
 
     def add(self, definitions: Iterable[Any]) -> None:
         """Take in more `definitions`, which are classes and functions."""
-        self._definitions |= {id(definition): definition for definition in definitions}
-        self._functions = None
-        self._uses = {}
+        if new := {id(each): each for each in definitions if id(each) not in self._definitions}:
+            self._definitions |= new
+            self._functions = None
+            self._uses = {}
 
     def add_frame(self, frame: types.FrameType) -> None:
         """Take in the code of a running `frame`, such as the user's loop, and the user's functions that it names."""
+        if any(code is frame.f_code for code in self._loose_code):
+            return
         self._loose_code.append(frame.f_code)
         self._loose_namespaces.append(frame.f_globals)
+        self._uses = {}
         named = (frame.f_globals.get(name) for code in nested_code(frame.f_code) for name in code.co_names)
         self.add(each for each in named if isinstance(each, types.FunctionType | type) and is_users(each))
 
@@ -78,6 +87,11 @@ class KnownCode:
         """All the names in the functions that assign `name`."""
         assigning = (code for code in self._code() if Use.ASSIGN in uses_in(code, name))
         return {other for code in assigning for other in (*code.co_names, *code.co_freevars) if other != name}
+
+    def users_code(self) -> list[tuple[types.CodeType, dict[str, Any]]]:
+        """That of the frames and of the user's functions, each with its globals."""
+        functions = [(each.__code__, each.__globals__) for each in self._all_functions() if is_users(each)]
+        return [*zip(self._loose_code, self._loose_namespaces, strict=True), *functions]
 
     def packages(self) -> set[str]:
         """The packages that the code is from, and those that its modules have imported."""

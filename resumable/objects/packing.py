@@ -25,10 +25,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from resumable.objects import generators
-from resumable.objects.blanks import Classes, make_blank, name_of
-from resumable.objects.copies import flat_items, refill
-from resumable.objects.kinds import Kind, kind_of
+from resumable.objects import function_packing, generators
+from resumable.objects.blanks import LOADING, Classes, make_blank, name_of
+from resumable.objects.copies import assign, flat_items, refill
+from resumable.objects.kinds import Kind, kind_of, package_of
 from resumable.objects.slots import Attributes, ModuleAttributes
 from resumable.objects.tensor_packing import pack_tensors, plain_tensor, unpack_tensor
 from resumable.storage.bundle.state_tree import is_storable
@@ -141,7 +141,11 @@ class Packer:
             return {"array": value, "is_transposed": value.flags.f_contiguous and not value.flags.c_contiguous}
         if kind is Kind.GENERATOR and (recipe := generators.recipe_of(value)):
             return {"generator": recipe, "state": generators.state_of(value)}
-        if kind not in (Kind.OBJECT, Kind.CONTAINER):
+        may_pack_tools = self._classes.code.may_pack_tools
+        if may_pack_tools and (parts := function_packing.take_apart(value, self._classes.code)):
+            return {"function": parts[0], "values": [self.pack(each) for each in parts[1]]}
+        is_loading = may_pack_tools and isinstance(value, LOADING) and package_of(type(value)) == "torch"
+        if kind not in (Kind.OBJECT, Kind.CONTAINER) and not is_loading:
             raise Unpackable(value)
 
         description: dict[str, Any]
@@ -204,11 +208,18 @@ class Unpacker:
         known: By their names, the things that this start's script has built.
         classes: Those whose objects may be made.
         accelerator: Where to make what was on one.
+        made: By number, what an earlier unpacker has made of the same tables. It is filled again, and added to.
     """
 
     def __init__(
-        self, tables: Mapping[str, Any], known: Mapping[str, Any], classes: Classes, accelerator: torch.device
+        self,
+        tables: Mapping[str, Any],
+        known: Mapping[str, Any],
+        classes: Classes,
+        accelerator: torch.device,
+        made: dict[int, Any] | None = None,
     ) -> None:
+        self._made_before = {} if made is None else made
         self._tables = tables
         self._known = known
         self._classes = classes
@@ -243,7 +254,10 @@ class Unpacker:
 
     def _make(self, number: int) -> Any:
         description = self._tables["objects"][number]
-        value = self._made[number] = self._make_empty(description)
+        value = self._make_empty(description)
+        if number in self._made_before:
+            value = _refreshed(self._made_before[number], value)
+        self._made[number] = self._made_before[number] = value
         try:
             if "items" in description:
                 refill(value, [self.unpack(item) for item in description["items"]])
@@ -261,6 +275,11 @@ class Unpacker:
     def _make_empty(self, description: Mapping[str, Any]) -> Any:
         if "array" in description:
             return description["array"].copy(order="F" if description["is_transposed"] else "C")
+        if "function" in description:
+            values = [self.unpack(each) for each in description["values"]]
+            if function := function_packing.put_together(description["function"], values, self._classes.code):
+                return function
+            raise Gone(description["function"])
         if "generator" in description:
             return generators.make(description["generator"], description["state"], self._accelerator)
         cls = self._class(description["class"])
@@ -286,6 +305,16 @@ class Unpacker:
         if cls is None:
             raise Gone(f"the class {name.partition(':')[2]}")
         return cls
+
+
+def _refreshed(old: Any, new: Any) -> Any:
+    """The `old` object, which others refer to by now, with the values that the `new` one was made with."""
+    kind = kind_of(old)
+    if kind in (Kind.TENSOR, Kind.ARRAY):
+        assign(old, new)
+    elif kind is Kind.GENERATOR:
+        generators.set_state(old, generators.state_of(new))
+    return old
 
 
 def _slots_of(value: Any) -> Attributes:

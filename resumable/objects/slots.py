@@ -291,7 +291,7 @@ def _is_class_data(name: str, value: Any) -> bool:
 def _globals_used_by(function: types.FunctionType) -> dict[str, dict[str, Any]]:
     """For each global, the namespace that holds it. One in another of the user's modules is named `module.name`."""
     namespace = function.__globals__
-    global_names, attribute_names = _names_in(function.__code__)
+    global_names, attribute_names = names_in(function.__code__)
     used: dict[str, dict[str, Any]] = {}
     for name in global_names:
         value = namespace.get(name)
@@ -303,8 +303,8 @@ def _globals_used_by(function: types.FunctionType) -> dict[str, dict[str, Any]]:
 
 
 @functools.lru_cache(4096)
-def _names_in(code: types.CodeType) -> tuple[list[str], list[str]]:
-    """The names of the globals in some code, and all its other names."""
+def names_in(code: types.CodeType) -> tuple[list[str], list[str]]:
+    """The names of the globals in some `code`, and all its other names."""
     instructions = [instruction for each in nested_code(code) for instruction in dis.get_instructions(each)]
     global_names = {each.argval for each in instructions if each.opname.endswith("_GLOBAL")}
     other_names = {name for each in nested_code(code) for name in each.co_names if not name.startswith("__")}

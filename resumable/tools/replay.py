@@ -85,6 +85,11 @@ def replay(
             kind="stream_not_replayable",
         )
     position = _find_step(Ledger(read(path, storage_options).path), step)
+    if "protected" in position.opening:
+        raise ResumableError(
+            "A protected script makes its batches in its own loops, so they cannot be found again without it.",
+            kind="sampler_not_replayable",
+        )
     _require_same_loader(train, position.opening["settings"], step)
     requests = _batch_requests(train, position, step)
     with preserved(torch.device("cpu")), contextlib.closing(train), train.at_epoch(position.epoch):

@@ -294,7 +294,7 @@ class Run:
         Args:
             name: One that no other tracked object has.
             value: Any object, with or without a `state_dict`; or a dict, list, set, deque, tensor, array or random
-                generator. Change it in place.
+                generator. Change it in place. A file that is open for writing goes back to where it was at the save.
             per_rank: Whether the ranks' copies differ. By default they are compared at each save, and stored apart
                 if they do.
 

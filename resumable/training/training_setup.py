@@ -16,7 +16,10 @@ from resumable.engines import Engine
 from resumable.errors import ResumableError
 from resumable.lifecycle.lifecycle import Lifecycle
 from resumable.lifecycle.state.found.provider import FoundState
+from resumable.lifecycle.state.models import RESERVED_NAMES
 from resumable.lifecycle.state.moving_average import MovingAverage
+from resumable.lifecycle.state.output_file import is_output_file
+from resumable.lifecycle.state.output_files import OutputFiles
 from resumable.lifecycle.state.schedule import Pace, Schedule
 from resumable.lifecycle.state.schedules import Schedules
 from resumable.lifecycle.state.structure import Structures
@@ -29,10 +32,6 @@ from resumable.training.provenance import Provenance
 MakeOptimizer = Callable[[Any], Optimizer | Sequence[Optimizer]]
 MakeScheduler = Callable[..., Any]  # From an optimizer, and `total_steps` if it asks for them.
 AnyModel = nn.Module | Callable[[], nn.Module] | Model
-
-# A model's name is a key at the top of a checkpoint and of the settings, beside these.
-_RESERVED_NAMES = {"run", "modes", "ranks", "local", "tracked", "members", "average", "optimizer", "scheduler"}
-_RESERVED_NAMES |= {"config", "train", "data"}
 
 
 def default_optimizer(model: nn.Module) -> Optimizer:
@@ -69,6 +68,8 @@ class TrainingSetup:
         lifecycle.register("engine", engine)
         lifecycle.register("tracked", self.tracked)
         lifecycle.register("found", self.found)
+        self._outputs = OutputFiles(lifecycle.launch.path, self.world)
+        lifecycle.register("outputs", self._outputs)
 
     @property
     def seeds(self) -> Seeds:
@@ -122,6 +123,9 @@ class TrainingSetup:
                 schedule.scheduler = value
                 schedule.pace = "user"
                 return
+        if is_output_file(value):
+            self._outputs.add(value, place=0, is_in_checkpoint=self.lifecycle.checkpoint is not None)
+            return
         tracked = self.tracked.add(name, value, per_rank)
         self.found.add_tracked(tracked)
         # At once, so that data can be encoded with a saved vocabulary, and again when the steps begin.
@@ -142,8 +146,8 @@ class TrainingSetup:
     def _checked_name(self, name: str | None) -> str:
         if not name:
             name = f"model{len(self._modules) + 1}" if self._modules else "model"
-        if name in self._modules or name in _RESERVED_NAMES or not name.isidentifier():
-            taken = ", ".join(sorted({*self._modules, *_RESERVED_NAMES}))
+        if name in self._modules or name in RESERVED_NAMES or not name.isidentifier():
+            taken = ", ".join(sorted({*self._modules, *RESERVED_NAMES}))
             raise ResumableError(
                 f"A model cannot be named {name!r}. Give name= an identifier that is not one of: {taken}.",
                 kind="bad_model_name",

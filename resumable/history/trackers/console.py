@@ -51,9 +51,13 @@ class Console:
         redactor: Hides the run's secrets in every line.
         verbose: Whether to show progress. Warnings are always shown.
         is_silent: Whether to show nothing at all, as on every rank but 0.
+
+    Attributes:
+        shows_steps: Whether to show the steps and their scores, beside the start and the end.
     """
 
     def __init__(self, redactor: Redactor, verbose: bool, is_silent: bool) -> None:
+        self.shows_steps = True
         self._redactor = redactor
         self._verbose = verbose
         self._is_silent = is_silent
@@ -97,11 +101,13 @@ class Console:
         self.info(f"{what}: {parameters:,} parameters, {where['ranks']} x {where['device']}.")
         for note in start["notes"]:
             self.warning(note)
-        if self._verbose and sys.stderr.isatty():
+        if self._verbose and self.shows_steps and sys.stderr.isatty():
             self._start_bar(progress)
 
     def step(self, record: Mapping[str, Any], progress: Progress) -> None:
         """Show the step that has just been finished, given its ledger `record` and the `progress` after it."""
+        if not self.shows_steps:
+            return
         if skip := record.get("skipped"):
             samples = ", ".join(map(str, skip["samples"][:_SAMPLES_SHOWN]))
             more = ", ..." if len(skip["samples"]) > _SAMPLES_SHOWN else ""
@@ -120,6 +126,8 @@ class Console:
 
     def scores(self, scores: Mapping[str, float], progress: Progress) -> None:
         """Show a validation's `scores`, and whether `progress` has them as the best."""
+        if not self.shows_steps:
+            return
         fields = [f"step {progress.step:,}"]
         fields += [f"{name} {value:.5g}" for name, value in scores.items() if value or not name.endswith("/nonfinite")]
         if progress.best_step == progress.step:

@@ -58,6 +58,7 @@ class ModelState:
         replicated: The parameters whose range is the whole parameter on every rank.
         writers: Of a model that is not sharded, the rank that writes each parameter. Rank 0 writes any other.
         left_out: The tensors that no checkpoint holds.
+        is_trained: False if no optimizer steps it, so that all its weights are stored as frozen ones are.
         not_loaded: The parameters that this start does not restore: a base that the user has changed on purpose.
     """
 
@@ -80,6 +81,7 @@ class ModelState:
         self.replicated: set[str] = set()
         self.writers: dict[str, int] = {}
         self.left_out: set[str] = set()
+        self.is_trained = True
         self.not_loaded: set[str] = set()
 
     def hold(self, shards: dict[str, Shard], replicated: set[str]) -> None:
@@ -166,7 +168,7 @@ class ModelState:
         Args:
             world: The ranks.
         """
-        stored_once = set(self._frozen_names())
+        stored_once = set(self._frozen_names() if self.is_trained else self.parameters())
         if _ASSUMED_BYTES_PER_VALUE * self._total_size(stored_once) < FROZEN_BYTES:
             stored_once = set()
 

@@ -33,6 +33,10 @@ from resumable.storage.bundle.state_tree import is_storable
 from resumable.storage.plain_values import Settings
 from resumable.storage.provider import Change, RankCopy, State, StateProvider, find_copy
 
+# A model's name is a key at the top of a checkpoint and of the settings, beside these.
+RESERVED_NAMES = {"run", "modes", "ranks", "local", "tracked", "members", "average", "optimizer", "scheduler"}
+RESERVED_NAMES |= {"config", "train", "data"}
+
 
 class Models(StateProvider):
     """Weights, buffers, moving averages and optimizer state, of which every rank holds the same whole copy.
@@ -195,7 +199,7 @@ class Models(StateProvider):
             is_shared_out = has_torchs_state_dict(optimizer) and name not in self.rank_local
             shares = {
                 parameter: self._share_of(
-                    entries, packed["shapes"][parameter], writers[parameter] if is_shared_out else 0
+                    entries, packed["shapes"][parameter], writers.get(parameter, 0) if is_shared_out else 0
                 )
                 for parameter, entries in packed["state"].items()
             }

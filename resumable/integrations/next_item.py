@@ -1,0 +1,27 @@
+"""Noticing at a resume that a script's data has changed."""
+
+from typing import Any
+
+from resumable.data.fingerprint import Fingerprint, fingerprint, same_core
+from resumable.integrations.session import Session
+
+
+def require_same_item(session: Session, saved: Fingerprint | None, item: Any, what: str) -> None:
+    """Refuse a resume whose next item is not the one that the checkpoint expects. Every rank calls it.
+
+    Args:
+        session: The run.
+        saved: The item's fingerprint in the checkpoint, or None if this rank has nothing to compare.
+        item: The item as it has been drawn now.
+        what: Names it for the user.
+    """
+    is_same = saved is None or same_core(saved, fingerprint(item))
+    permission = session.lifecycle.launch.settings.permission
+    is_explained = any(key.startswith("data.") for key in session.state.changes)
+    is_explained |= any(map(permission.covers, ("seed", "ranks", "batch_size")))
+    if not all(session.world.gather(is_same)) and not is_explained:
+        session.require_permission(
+            "data",
+            f"{what} is not what it was when the run was saved. The data or its order has changed, or the script "
+            "makes it from random numbers before they are seeded",
+        )
