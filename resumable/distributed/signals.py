@@ -56,7 +56,6 @@ class Signals:
 
     def __init__(self) -> None:
         self.cause: str | None = None  # The first signal's name, or BY_CTRL_C.
-        self.has_acted = False  # Whether it has raised `Preempted`.
         self._acts_at_once = False
         self._process_id = os.getpid()
         self._handlers = _Handlers()
@@ -87,7 +86,6 @@ class Signals:
         self._acts_at_once = True
         if self.cause:
             self._acts_at_once = False  # A second signal must not interrupt the clean-up.
-            self.has_acted = True
             raise Preempted(self.cause)
 
     def _receive(self, number: int, frame: FrameType | None) -> None:

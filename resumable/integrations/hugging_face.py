@@ -20,7 +20,7 @@ from resumable.data.passes import StandIn, choose_pass, count_samples
 from resumable.errors import ResumableError
 from resumable.integrations import trainer_checkpoints
 from resumable.integrations.next_item import require_same_item
-from resumable.integrations.options import ProtectOptions
+from resumable.integrations.options import ProtectOptions, patterns_in
 from resumable.integrations.session import Session
 from resumable.objects.changes import ChangeApplier, ChangePacker
 from resumable.objects.kinds import package_of
@@ -135,7 +135,10 @@ class _Protection:
         if checkpoint := self._session.checkpoint:  # For the callbacks that come before the first step.
             state.compare_group(checkpoint)
             state.restore_groups(checkpoint)
-        return original(*arguments)
+        control = original(*arguments)
+        if self._saved and self._saved["is_over"] and not self._saved["index"]:  # It was saved between two epochs.
+            self._session.begin()
+        return control
 
     def _run_epoch(self, original: Callable[..., Any], **arguments: Any) -> None:
         self._epoch = arguments["epoch"]
@@ -165,7 +168,7 @@ class _Protection:
 
         if session.has_begun:
             take()
-            if batches:
+            if batches and session.is_in_step:
                 self._finish_step()
         else:
             session.begin(functools.partial(self._take_first, take))
@@ -265,6 +268,7 @@ class _Protection:
             options["monitor"] = f"valid/{args.metric_for_best_model.removeprefix('eval_')}"
             options["mode"] = "max" if args.greater_is_better else "min"
         options |= self._options
+        options["leave_out"] = [*patterns_in(options), "trainer.gather_function"]  # Each validation sets it anew.
         options["settings"] = settings | dict(self._options.get("settings") or {})
         return options
 

@@ -62,6 +62,11 @@ class _Protection:
         assert self._opened
         return self._opened
 
+    @property
+    def _batch(self) -> Any:
+        """The one that has been read and not trained on, without the numbers that Lightning puts beside it."""
+        return self._fetched[0] if self._fetched else None
+
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage != "fit":
             return
@@ -135,7 +140,7 @@ class _Protection:
         position = {
             "is_over": self._is_over,
             "data_at_start": [[*key, cursor.capture_start()] for key, cursor in self._cursors.items()],
-            "next": None if self._fetched is None else fingerprint(self._fetched),
+            "next": None if self._fetched is None else fingerprint(self._batch),
         }
         return {"position": position, "trainer": lightning_state.capture(self._trainer)}
 
@@ -156,7 +161,7 @@ class _Protection:
         session.begin_step()
         fetched = _Fetched(self._fetched, fetcher.done)
         self._step_epoch = self._trainer.current_epoch
-        self._samples = count_samples(self._fetched)
+        self._samples = count_samples(self._batch)
         self._fetched = None
         session.keys.seed(self._step_epoch, self._trainer.fit_loop.batch_idx + 1)
         original(fetched)
@@ -170,7 +175,7 @@ class _Protection:
             )
         self._fetch(fetcher)
         if self._saved:
-            require_same_item(self._session, self._saved["next"], self._fetched, "the next batch")
+            require_same_item(self._session, self._saved["next"], self._batch, "the next batch")
 
     def _fetch(self, fetcher: Any) -> None:
         if self._epoch == self._trainer.current_epoch:
@@ -229,7 +234,7 @@ class _Protection:
             self._opened = None
             self._patches.close()
             self._close_cursors()
-            if combined := self._trainer.fit_loop._combined_loader:
+            if (combined := self._trainer.fit_loop._combined_loader) is not None:
                 combined.flattened = [
                     each.original if isinstance(each, StandIn) else each for each in combined.flattened
                 ]

@@ -23,6 +23,8 @@ def capture(trainer: Any) -> dict[str, Any]:
         "batches_that_stepped": epoch_loop._batches_that_stepped,
         "validated_batches": dict(epoch_loop.val_loop._seen_batches_per_dataloader),
         "last_reload": trainer.fit_loop._last_train_dl_reload_epoch,
+        # By these, `self.log` knows an epoch's first batch, at which it clears its sums.
+        "last_log": [connector._current_fx, connector._first_loop_iter],
         "should_stop": trainer.should_stop,
         "metrics": {name: _storable(getattr(connector, name)) for name in _METRICS},
         "results": {key: _capture_result(result) for key, result in epoch_loop._results.items()},
@@ -42,8 +44,10 @@ def restore(trainer: Any, stored: Mapping[str, Any]) -> None:
     ):
         trainer.fit_loop._last_train_dl_reload_epoch = stored["last_reload"]
     trainer.should_stop = stored["should_stop"]
+    connector = trainer._logger_connector
+    connector._current_fx, connector._first_loop_iter = stored["last_log"]
     for name in _METRICS:
-        setattr(trainer._logger_connector, name, dict(stored["metrics"][name]))
+        setattr(connector, name, dict(stored["metrics"][name]))
     epoch_loop._results.clear()
     for key, result in stored["results"].items():
         epoch_loop._results[key] = _make_result(trainer, result)

@@ -132,12 +132,8 @@ class Session:
         self._step_ended = time.perf_counter()
         return any_goes_on
 
-    def settle(self, must_save: bool = False, may_stop: bool = True) -> None:
-        """Save if that is due. The state must be whole. Every rank calls it.
-
-        Args:
-            must_save: Whether to save in any case.
-            may_stop: False where nothing can be raised. A preemption then waits for the next step.
+    def settle(self, must_save: bool = False) -> None:
+        """Save if that is due, or if the client `must_save`. The state must be whole. Every rank calls it.
 
         Raises:
             Preempted: This process should end.
@@ -146,8 +142,7 @@ class Session:
         if lifecycle.owes_validation:
             meeting = lifecycle.reducer.meet("the code after a loop", lifecycle.progress.step, self.logged.take_terms())
             lifecycle.record_owed_validation(results(meeting.totals), time.perf_counter() - self._step_ended)
-        if self._save(must_save) and may_stop:
-            lifecycle.finish()
+        self._save_or_stop(must_save)
 
     def request_save(self) -> None:
         """Save at the next `settle`. Every rank calls it."""
@@ -160,20 +155,12 @@ class Session:
 
     def stop_if_preempted(self) -> None:
         """Before the code that follows a loop, which may take long, save and end if that has been asked for."""
-        if self.lifecycle.is_preempted and self._save(must_save=True):
-            self.lifecycle.finish()
+        if self.lifecycle.is_preempted:
+            self._save_or_stop(must_save=True)
 
-    def pause(self, may_stop: bool = True) -> CheckpointId | None:
-        """Count the run as completed unless further steps follow, and return its latest checkpoint.
-
-        Args:
-            may_stop: Whether a signal that has come already may end the process now. A later one does in any case.
-        """
-        checkpoint = self.lifecycle.pause("the script's loops have ended")
-        signals = self.lifecycle.launch.listener.signals
-        if may_stop or not signals.cause:
-            signals.act_at_once()
-        return checkpoint
+    def pause(self) -> CheckpointId | None:
+        """Count the run as completed unless further steps follow, and return its latest checkpoint."""
+        return self.lifecycle.pause("the script's loops have ended")
 
     def check_state(self, obstacles: Callable[[], dict[str, str]] = dict) -> list[str]:
         """After the first step, refuse state that no checkpoint could hold. Every rank calls it.
@@ -216,7 +203,7 @@ class Session:
         lifecycle = self.lifecycle
         signals = lifecycle.launch.listener.signals
         signals.defer()
-        if error is None and signals.cause and (signals.has_acted or not lifecycle.outcome):
+        if error is None and signals.cause:
             error = Preempted(signals.cause)  # It was raised in the script's own code.
         try:
             if lifecycle.outcome and self.logged:
@@ -229,15 +216,15 @@ class Session:
         self._batches = _no_batches()
         return self._batches
 
-    def _save(self, must_save: bool) -> bool:
-        """Returns whether this process should end."""
+    def _save_or_stop(self, must_save: bool) -> None:
         self.state.findings.unstorable.clear()
         outcome = self.lifecycle.checkpoint_or_stop(must_save)
         unstorable = self.state.findings.unstorable
         if new := {path: why for path, why in unstorable.items() if path not in self._complained_of}:
             self._complained_of.update(new)
             self.lifecycle.note(f"NOT EXACT: checkpoints go on without some state. {_cannot_store(new)}")
-        return outcome is not None
+        if outcome:
+            self.lifecycle.finish()
 
     def _earlier_decisions(self) -> dict[str, Any]:
         past = self.lifecycle.launch.origin.past

@@ -38,7 +38,7 @@ class Permission:
         listed = "".join(f"  {text}\n" for text in unasked.values())
         raise SettingsChanged(
             f"This is not the run that was saved:\n{listed}"
-            f"Nothing was changed. Undo the difference, or name it as intended: Run(..., may_change={names})."
+            f"Nothing was changed. Undo the difference, or name it as intended with may_change={names}."
         )
 
 

@@ -428,6 +428,7 @@ class Lifecycle:
         self.outcome = Outcome("completed", cause)
         if self._tracer:
             self._tracer.finish()
+        self.launch.listener.signals.act_at_once()
         return self._latest
 
     def end_early(self, weights: Callable[[], dict[str, Any]]) -> None:

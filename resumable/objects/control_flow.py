@@ -22,6 +22,7 @@ class ForLoop(NamedTuple):
         end: That of the first instruction after the loop.
         assigned: The variables that it assigns.
         named: All the variables and attributes that its body names.
+        may_be_left: Whether it has a `break` or a `return`.
     """
 
     head: int
@@ -29,6 +30,7 @@ class ForLoop(NamedTuple):
     end: int
     assigned: frozenset[str]
     named: frozenset[str]
+    may_be_left: bool
 
 
 @functools.lru_cache(1024)
@@ -48,7 +50,11 @@ def for_loop_at(code: types.CodeType, offset: int) -> ForLoop | None:
     assigned = {name for each in body for action, name in _actions(each) if action == "STORE"}
     named = {name for each in body for _, name in _actions(each)}
     named |= {each.argval for each in body if each.opname in ("LOAD_ATTR", "LOAD_METHOD")}
-    return ForLoop(offset, body[0].offset, head.argval, frozenset(assigned), frozenset(named))
+    exits = [each for each in body if each.opname.startswith("RETURN") or _jumps_out(each, offset, head.argval)]
+    ends_on_exit = not body[-1].opname.startswith(("JUMP_BACKWARD", "POP_JUMP_BACKWARD", "RERAISE"))
+    return ForLoop(
+        offset, body[0].offset, head.argval, frozenset(assigned), frozenset(named), bool(exits) or ends_on_exit
+    )
 
 
 def is_leaving_loop(frame: types.FrameType) -> bool:
@@ -100,6 +106,10 @@ def _successors(code: types.CodeType) -> dict[int, list[int]]:
             targets.append(following)
         successors[offset] = targets
     return successors
+
+
+def _jumps_out(instruction: dis.Instruction, head: int, end: int) -> bool:
+    return instruction.opname.startswith("JUMP") and not head - 2 <= instruction.argval < end  # It may have a prefix.
 
 
 def _actions(instruction: dis.Instruction) -> Iterator[tuple[str, str]]:

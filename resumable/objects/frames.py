@@ -72,6 +72,16 @@ def set_local(frame: types.FrameType, name: str, value: Any) -> None:
         variables.clear()
 
 
+def raise_in(frame: types.FrameType, error: BaseException) -> None:
+    """Make the code in `frame` raise an `error` at its next line. A `__del__` cannot raise one itself."""
+
+    def trace(frame: types.FrameType, event: str, argument: Any) -> None:
+        raise error  # This also ends the tracing.
+
+    frame.f_trace = trace
+    sys.settrace(lambda frame, event, argument: None)
+
+
 def key_of_local(frame: types.FrameType, name: str) -> str:
     """The key of the variable `name` of the function in `frame`."""
     return f"{frame.f_code.co_qualname}():{name}"

@@ -18,6 +18,7 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 from torch.utils.data import DataLoader
+from tqdm import tqdm
 
 import resumable as rs
 from resumable.errors import Preempted
@@ -247,6 +248,15 @@ def test_what_would_lose_its_place_around_a_loop_is_refused_at_once(tmp_path, ar
         for _ in around(run.loop(range(1, 9))):
             iterations += 1
     assert iterations == 0
+
+
+def test_a_break_that_could_not_be_noticed_is_refused_at_once(tmp_path):
+    run = protect(tmp_path)
+    bar = tqdm(enumerate(run.loop(range(5))), disable=True)
+    with raises("wrapped_loop", "enumerate(bar)"):
+        for index, _ in bar:
+            if index == 3:
+                break
 
 
 @pytest.mark.parametrize("make", [iter, forever, itertools.cycle])

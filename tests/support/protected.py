@@ -6,7 +6,6 @@ import runpy
 import signal
 import sys
 import time
-from pathlib import Path
 from unittest import mock
 
 import torch
@@ -20,7 +19,6 @@ from resumable.lifecycle.stop_requests import BY_CALL, SAVE, Action, Request
 from tests.support import toy
 from tests.support.ranks import rank
 
-SCRIPTS = Path(__file__).parents[1] / "integrations" / "scripts"
 STOP = Request(Action.PREEMPT, BY_CALL)
 
 
@@ -95,18 +93,14 @@ def assert_exact(script, folder):
     return unbroken
 
 
-def run_file(name, out, *arguments):
-    """Run one of the scripts as `python` would, and return the results that it has saved."""
-    with mock.patch.object(sys, "argv", [name, "--out", str(out), *arguments]), _keeping_process_group():
-        runpy.run_path(str(SCRIPTS / f"{name}.py"), run_name="__main__")
-    return results_in(out)
-
-
-def results_in(out):
+def run_file(file, out, *arguments):
+    """Run a script as `python` would, and return the results that it has saved."""
+    with mock.patch.object(sys, "argv", [str(file), "--out", str(out), *arguments]), _keeping_process_group():
+        runpy.run_path(str(file), run_name="__main__")
     return torch.load(next(path for path in (out / "result.pt", out / f"result{rank()}.pt") if path.exists()))
 
 
-def run_file_with_signal(name, out, number, at_step, *arguments):
+def run_file_with_signal(file, out, number, at_step, *arguments):
     """In a process of its own. The last rank gets the signal, two steps after a save that it has let finish."""
 
     def act(lifecycle, step):
@@ -119,8 +113,8 @@ def run_file_with_signal(name, out, number, at_step, *arguments):
             os.kill(os.getpid(), number)
             time.sleep(0.01)
 
-    with when_steps_end(act), mock.patch.object(sys, "argv", [name, "--out", str(out), *arguments]):
-        runpy.run_path(str(SCRIPTS / f"{name}.py"), run_name="__main__")
+    with when_steps_end(act), mock.patch.object(sys, "argv", [str(file), "--out", str(out), *arguments]):
+        runpy.run_path(str(file), run_name="__main__")
 
 
 @contextlib.contextmanager

@@ -27,7 +27,7 @@ from resumable.lifecycle.state.script.discovery import device_among
 from resumable.lifecycle.stop_requests import Request
 from resumable.objects.changes import ChangeApplier, ChangePacker
 from resumable.objects.control_flow import is_leaving_loop
-from resumable.objects.frames import read_variables
+from resumable.objects.frames import raise_in, read_variables
 from resumable.samplers import derive_key
 
 # A script may look at a few batches before its loops. One that takes more has a loop that is not wrapped.
@@ -70,7 +70,6 @@ class Nest:
         self._stages_by_site: collections.Counter[tuple[types.CodeType, int]] = collections.Counter()
         self._has_trained = False
         self._is_closed = False
-        self._unraised: BaseException | None = None  # From a `break`, where nothing can be raised.
 
     @property
     def _session(self) -> Session:
@@ -164,9 +163,7 @@ class Nest:
                 self._end_loops_inside(level)
                 self._break(level)
         except BaseException as error:
-            self._unraised = error
-            if not isinstance(error, Preempted):
-                self._session.lifecycle.launch.console.warning(f"The run has failed: {error}")
+            raise_in(level.site.frame, error)
 
     # Entering a loop.
 
@@ -202,7 +199,7 @@ class Nest:
         assert site.loop
         if (site.frame.f_code, site.loop.head) not in self._checked_sites:
             self._checked_sites.add((site.frame.f_code, site.loop.head))
-            level.first_items = wrappers.FirstItems(iterator_id, site)
+            level.first_items = wrappers.FirstItems(iterator_id, site, is_stage=outer is None)
         if not level.data.can_seek:
             level.at_entry = self._stage.milestones.take(with_schedules=False)
         level.is_after_step = session.lifecycle.owes_validation
@@ -256,7 +253,8 @@ class Nest:
         if is_step:
             self._record_step(level, level.samples)
 
-    def _break(self, level: Level) -> None:
+    def _break(self, level: Level, is_late: bool = False) -> None:
+        """End a loop that the script has left. If that `is_late` to be noticed, the code after the loop has run."""
         if self._way_back:
             raise self._way_back.lost(f"the script has left the loop in {level.site.line} before that")
         assert self._stage
@@ -265,7 +263,7 @@ class Nest:
         self._stage.end_iteration(level)
         if is_step:
             self._record_step(level, level.samples)
-        self._end_loop(level, may_stop=False)
+        self._end_loop(level, is_late)
 
     def _record_step(self, level: Level, samples: int) -> None:
         assert self._stage
@@ -279,30 +277,30 @@ class Nest:
             session.begin_step()
             any_goes_on = session.end_step(0, goes_on=False, ends_epoch=ends_epoch)
 
-    def _end_loop(self, level: Level, may_stop: bool = True) -> None:
+    def _end_loop(self, level: Level, is_late: bool = False) -> None:
         assert self._stage
         session = self._session
         level.close()
         if level is self._levels[0]:
-            self._stages.append(level.record or self._save_stage(level, may_stop))
+            self._stages.append(level.record or self._save_stage(level))
             self._note_needs()
             self._stage.end(is_on_way_back=not session.has_begun)
             self._levels.clear()
         else:
-            if may_stop and session.has_begun and not session.is_in_step:
+            if session.has_begun and not (session.is_in_step or is_late):
                 session.stop_if_preempted()
             self._levels.pop()
             self._stage.end_inner_loop(level, self._levels[-1])
         self._key(level.place, "end")
 
-    def _save_stage(self, level: Level, may_stop: bool) -> dict[str, Any]:
+    def _save_stage(self, level: Level) -> dict[str, Any]:
         """The code after a stage runs again at each resume, and must then see the state that it sees now."""
         session = self._session
         has_steps = session.lifecycle.owes_validation or level.index > 0 or level.ending == "left"
         if has_steps and not level.is_saved:
-            session.settle(must_save=True, may_stop=may_stop)
+            session.settle(must_save=True)
         session.state.release()
-        checkpoint = session.pause(may_stop)
+        checkpoint = session.pause()
         self._advise_on_repeats(level)
         saved = [checkpoint.start, checkpoint.step] if checkpoint and has_steps else None
         length = length_of(level) if level.ending == "exhausted" else None
@@ -324,13 +322,13 @@ class Nest:
 
     def _end_loops_inside(self, level: Level) -> None:
         while self._levels[-1] is not level:
-            self._break(self._levels[-1])
+            self._break(self._levels[-1], is_late=True)
 
     def _end_abandoned_loops(self, caller: types.FrameType) -> None:
         """Those that a caught error has ended, or a `break` while a variable still held their iterator."""
         stack = set(callers_of(caller))
         while self._levels and not self._levels[-1].is_running(stack):
-            self._break(self._levels[-1])
+            self._break(self._levels[-1], is_late=True)
 
     # Randomness.
 
@@ -411,9 +409,6 @@ class Nest:
             raise
 
     def _require_open(self) -> None:
-        if error := self._unraised:
-            self._unraised = None
-            raise error
         if self._is_closed or (self._opened and self._session.is_closed):
             raise ResumableError(
                 "This run has ended. To go on with it, call rs.protect again, and build the model and the optimizer "

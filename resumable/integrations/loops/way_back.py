@@ -93,10 +93,10 @@ class WayBack:
         is_last = depth == len(self._levels) - 1
         # A stage that has run out may have got more items since.
         has_items = saved["ending"] is None or (saved["ending"] == "exhausted" and not depth and level.data.can_seek)
-        if is_last and (level.data.can_seek or not has_items):
+        level.ending = None if has_items else saved["ending"]
+        if is_last and level.data.can_seek:
             session.state.compare_group(self._checkpoint)
-            level.ending = None if has_items else saved["ending"]
-            session.begin(take_next=lambda: self._draw(level, saved) if has_items else None)
+            session.begin(take_next=lambda: self._draw(level, saved))
         else:
             self._restore_newest_group()
             milestones.go_back(level.at_entry)
@@ -129,7 +129,8 @@ class WayBack:
 
     def _draw(self, level: Level, saved: dict[str, Any]) -> None:
         session = self._session
-        session.world.together(lambda: level.open(session.keys.of_pass(level.place), saved["data_at_start"]))
+        keys = session.keys.of_pass(level.place)
+        session.world.together(lambda: None if level.ending else level.open(keys, saved["data_at_start"]))
         what = f"the next item of the loop in {level.site.line}"
         expected = saved.get("next") if level.item is not NO_ITEM else None
         if expected and "item" in saved:

@@ -13,8 +13,8 @@ from typing import Any
 
 from resumable.errors import ResumableError
 from resumable.integrations.loops.level import Site
-from resumable.objects.frames import set_local
-from resumable.objects.kinds import is_users_frame, package_of_frame
+from resumable.objects.frames import read_variables, set_local
+from resumable.objects.kinds import is_users_frame, package_of, package_of_frame
 
 _OF_ITERTOOLS = (each for each in vars(itertools).values() if isinstance(each, type) and issubclass(each, Iterator))
 _WRAPPERS = frozenset({enumerate, zip, map, filter, *_OF_ITERTOOLS})
@@ -53,13 +53,16 @@ class FirstItems:
     Args:
         iterator_id: That of the loop's iterator, whose first item is being asked for.
         site: Where.
+        is_stage: Whether the loop is inside no other, so that the run must save the moment that it is left.
     """
 
-    def __init__(self, iterator_id: int, site: Site) -> None:
+    def __init__(self, iterator_id: int, site: Site, is_stage: bool) -> None:
         self._iterator_id = iterator_id
         self._site = site
         wrappers = wrappers_around(iterator_id, site)
         require_harmless(wrappers, site)
+        if is_stage and site.loop and site.loop.may_be_left:
+            _require_unheld({iterator_id, *map(id, wrappers)}, site)
         self._counts = {id(wrapper): _count_of(wrapper) for wrapper in wrappers}
         self._places = {frame: frame.f_lasti for frame in site.generators if is_users_frame(frame)}
 
@@ -91,6 +94,19 @@ def move_on(iterator_id: int, site: Site, count: int) -> None:
             bar.initial = bar.n = bar.last_print_n = bar.n + count
             set_local(frame, "n", bar.n)
             set_local(frame, "last_print_n", bar.n)
+
+
+def _require_unheld(iterator_ids: set[int], site: Site) -> None:
+    """A `break` shows only in that the loop's iterator is dropped."""
+    for variable in read_variables([site.frame]).values():
+        attributes = getattr(variable.value, "__dict__", {}) if package_of(type(variable.value)) == "tqdm" else {}
+        if not iterator_ids.isdisjoint(map(id, [variable.value, *attributes.values()])):
+            raise ResumableError(
+                f"The variable {variable.name} holds the iterator of the loop in {site.line}, so the run would not "
+                "notice its `break`. Let the variable hold only run.loop(...), or tqdm(run.loop(...)), and write "
+                f"`for index, item in enumerate({variable.name}):`.",
+                kind="wrapped_loop",
+            )
 
 
 def _count_of(wrapper: Any) -> int:

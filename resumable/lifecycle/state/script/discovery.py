@@ -64,6 +64,13 @@ def discover(roots: Iterable[tuple[str, Any]], scope: Scope, taken: Container[st
     """
     found = Discovered()
     nodes = _all_nodes(roots, scope, found)
+    for path, wrapper in found.ddp_wrappers.items():
+        if wrapper._join_config.enable:
+            raise ResumableError(
+                f"{path} is inside a Join, whose ranks would wait for each other when the run asks whether to save. "
+                "Give every rank equally many batches, as DistributedSampler does, and remove the Join.",
+                kind="cannot_protect",
+            )
     names: set[str] = set()
 
     def name_for(node: Node, kind: str) -> str:

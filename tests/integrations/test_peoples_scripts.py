@@ -1,0 +1,138 @@
+"""Scripts in the styles that people write, with only our lines added.
+
+The files in `scripts/` were written by a language model that had not seen this project. They are protected here.
+"""
+
+import functools
+import re
+import signal
+from pathlib import Path
+
+import pytest
+
+import resumable as rs
+from resumable.errors import Preempted
+from tests.support import protected, toy
+from tests.support.cases import exhaustive, on_devices
+from tests.support.ranks import KILLED, attempt, on_ranks
+
+pytestmark = pytest.mark.slow
+
+PARSED = r"args = \w+\.parse_args\(\)|args = parse_args\(\)|def main\(args\):"
+# For each plain script, what gets run.loop around it, in brackets.
+LOOPS = {
+    "tutorial": ["in <range(num_epochs)>", "enumerate(<train_loader>)"],
+    "imagenet_style": ["in <range(args.epochs)>", "train_one_epoch(<train_loader>,"],
+    "trainer_class": ["in <range(1, self.config.max_epochs + 1)>", "in <self.train_loader>", "in <self.val_loader>"],
+    "steps_only": ["in <range(max_steps)>"],
+    "gan": ["in <range(args.niter)>", "enumerate(<dataloader>, 0)"],
+    "folds": ["in <range(CFG.n_folds)>", "in <range(CFG.epochs)>", "in <range(0, len(order), CFG.bs)>"],
+    "two_stages": ["in <range(epochs)>", "_ in <loader>", "in <range(args.finetune_epochs)>", "in <labeled>"],
+    "diffusion": ["in <pbar>", "forever(<DataLoader(blobs, batch_size=8, shuffle=True, drop_last=True)>)"],
+    "ppo": [
+        "in <range(args.num_iterations)>",
+        "in <range(args.update_epochs)>",
+        "in <range(0, args.num_steps, args.minibatch_size)>",
+    ],
+    "inference": ["tqdm(<loader>,"],
+    "ddp": ["in <range(args.epochs)>", "enumerate(<train_loader>,"],
+    "fully_sharded": ["in <range(args.epochs)>", "enumerate(<loader>)"],
+    "with_accelerate": ["in <range(args.num_train_epochs)>", "in <train_dataloader>"],
+}
+TRAINERS = {"hugging_face": "train_result = trainer.train()", "with_lightning": "trainer.fit("}
+
+
+def add_our_lines(name, folder):
+    text = (Path(__file__).with_name("scripts") / f"{name}.py").read_text()
+    if name in TRAINERS:
+        text = text.replace(TRAINERS[name], f"rs.protect(trainer)\n    {TRAINERS[name]}")
+    else:
+        line = re.search(rf"^( *)({PARSED})\n", text, re.MULTILINE)
+        indent = "    " if line[0].startswith("def") else line[1]
+        text = text.replace(line[0], f"{line[0]}{indent}globals()['run'] = rs.protect(args.out)\n")
+    for loop in LOOPS.get(name, ()):
+        plain = loop.replace("<", "").replace(">", "")
+        assert text.count(plain) == 1, plain
+        text = text.replace(plain, loop.replace("<", "run.loop(").replace(">", ")"))
+    file = folder / f"{name}.py"
+    file.write_text(text.replace("import torch\n", "import torch\nimport resumable as rs\n", 1))
+    return file
+
+
+@pytest.fixture(scope="module")
+def tiny_model(tmp_path_factory):
+    import transformers
+
+    folder = tmp_path_factory.mktemp("gpt2")
+    config = transformers.GPT2Config(vocab_size=100, n_embd=8, n_layer=1, n_head=1, n_positions=8)
+    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
+    return folder
+
+
+def arguments_for(name, request):
+    return ["--model", str(request.getfixturevalue("tiny_model"))] if name in TRAINERS else []
+
+
+def prove(file, folder, arguments):
+    protected.assert_exact(lambda out: protected.run_file(file, out, *arguments), folder)
+
+
+@pytest.mark.parametrize("name", on_devices([*LOOPS, *TRAINERS], "tutorial", "imagenet_style", "gan", "diffusion"))
+def test_a_stop_at_every_step_changes_nothing(tmp_path, name, request):
+    prove(add_our_lines(name, tmp_path), tmp_path, arguments_for(name, request))
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks"),
+    [
+        ("ddp", 3),
+        ("fully_sharded", 2),
+        exhaustive("ddp", 2),
+        exhaustive("fully_sharded", 3),
+        *(exhaustive(name, ranks) for name in ["with_accelerate", *TRAINERS] for ranks in (2, 3)),
+    ],
+)
+def test_the_same_on_several_ranks(tmp_path, name, ranks, request):
+    on_ranks(ranks, prove, add_our_lines(name, tmp_path), tmp_path, arguments_for(name, request), timeout=280)
+
+
+def finish(file, out, arguments):
+    return protected.launch(protected.run_file, file, out, *arguments)
+
+
+def assert_survives_signals(file, folder, ranks, arguments):
+    interrupt = functools.partial(attempt, ranks, protected.run_file_with_signal, file, folder / "killed")
+    assert interrupt(signal.SIGKILL, 3, *arguments) == [KILLED] * ranks
+    assert {type(result) for result in interrupt(signal.SIGTERM, 5, *arguments)} == {Preempted}
+    assert (rs.read(folder / "killed").cause, rs.read(folder / "killed").progress.step) == ("SIGTERM", 5)
+    resumed, unbroken = (on_ranks(ranks, finish, file, folder / name, arguments) for name in ("killed", "unbroken"))
+    assert protected.same(resumed, unbroken)
+    assert toy.outcome(folder / "killed") == toy.outcome(folder / "unbroken")
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks"),
+    [
+        ("imagenet_style", 1),
+        ("inference", 1),
+        ("ddp", 3),
+        *(exhaustive(name, 1) for name in [*LOOPS, *TRAINERS] if name not in ("imagenet_style", "inference")),
+        *(exhaustive(name, 2) for name in ["fully_sharded", "with_accelerate", *TRAINERS]),
+    ],
+)
+def test_real_signals_change_nothing(tmp_path, name, ranks, request):
+    assert_survives_signals(add_our_lines(name, tmp_path), tmp_path, ranks, arguments_for(name, request))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("name", TRAINERS)
+def test_lora_on_a_pretrained_model(tmp_path, name, monkeypatch):
+    """It downloads distilgpt2."""
+    import huggingface_hub
+
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    model = huggingface_hub.snapshot_download("distilbert/distilgpt2", allow_patterns=["config.json", "*.safetensors"])
+    file = add_our_lines(name, tmp_path)
+    prove(file, tmp_path / "stops", ["--model", model])
+    assert_survives_signals(file, tmp_path / "signals", 1, ["--model", model])
