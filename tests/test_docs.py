@@ -99,10 +99,10 @@ def test_the_readme_example_runs_from_an_installed_package(tmp_path, source):
     home.mkdir()
     (home / "train.py").write_text(examples(PAGES[0]) + "print(rs.__file__)", encoding="utf-8")
     there = {"cwd": home, "env": {**os.environ, "PYTHONPATH": str(site)}}
-    digest, module = run(sys.executable, "train.py", **there).splitlines()
+    accuracy, digest, module = run(sys.executable, "train.py", **there).split()
     assert Path(module).is_relative_to(site)
-    assert digest == rs.read(home / "runs/first").digest()
-    assert rs.read(home / "runs/first").history("valid/acc")[-1][1] > 0.95
+    assert digest == rs.bundle.digest(rs.read(home / "runs/first").weights())
+    assert float(accuracy) > 0.95
     for line in re.findall(r"(?m)^resumable ((?:status|export) .*)", PAGES[0].read_text(encoding="utf-8")):
         run(site / "bin" / "resumable", *line.split(), **there)
     assert (home / "model.safetensors").exists()
