@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 
 GROUPS = {
-    "steps": ["steps", "language", "finding", "launch"],
+    "steps": ["steps", "language", "protection", "finding", "launch"],
     "sampling": ["seek", "batches"],
     "saving": ["save", "stall", "load"],
     "corpora": ["tars", "parquet", "store", "waiting", "packing"],

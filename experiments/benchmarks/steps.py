@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset, TensorDataset
 
 from experiments.benchmarks.timing import apart, beyond, in_turns, show
-from experiments.benchmarks.trainers import RANKS, TRAINERS, Job, bare, resumable
+from experiments.benchmarks.trainers import RANKS, TRAINERS, Job, bare, protected, resumable
 
 
 class Clocked(nn.Module):
@@ -95,7 +95,7 @@ def step_seconds(scratch: str, kind: str, names: list[str], rounds: int) -> dict
         # A mean, which unlike a median counts what is done only now and then.
         return (job.model.marks[-1] - job.model.marks[warm]) / (job.steps - 1 - warm)
 
-    contenders = {"bare": bare} | {name: TRAINERS[name] for name in names}
+    contenders = {"bare": bare} | {name: (TRAINERS | {"rs.protect": protected})[name] for name in names}
     return in_turns({name: functools.partial(mean_step, each) for name, each in contenders.items()}, rounds)
 
 
@@ -116,6 +116,18 @@ def language(scratch: Path) -> None:
     floor = statistics.median(results["bare"])
     added = {name: 100 * seconds / floor for name, seconds in beyond(results, "bare").items()}
     show(f"Added to a bare step of {1e3 * floor:.1f} ms: the language model", added, "%")
+
+
+def protection(scratch: Path) -> None:
+    for kind, ranks, rounds in [
+        ("a TensorDataset", 1, 15),
+        ("a Dataset class", 1, 15),
+        ("a Dataset class", 2, 35),
+        ("language", 1, 45),
+    ]:
+        results = apart(step_seconds, scratch, kind, ["rs.protect", "Accelerate"], rounds, ranks=ranks)[0]
+        floor = 1e6 * statistics.median(results["bare"])
+        show(f"Added to a bare step of {floor:.0f} µs: {kind}, {ranks} rank(s)", beyond(results, "bare"), "µs")
 
 
 def finding_seconds(scratch: str) -> dict[str, list[float]]:

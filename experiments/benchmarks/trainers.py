@@ -37,11 +37,15 @@ def shuffled(job: Job) -> DataLoader[Any]:
     return DataLoader(job.data, job.batch_size, shuffle=True, collate_fn=job.collate)
 
 
+def wrapped_for_ranks(job: Job) -> tuple[nn.Module, DataLoader[Any]]:
+    if RANKS == 1:
+        return job.model, shuffled(job)
+    loader = DataLoader(job.data, job.batch_size, sampler=DistributedSampler(job.data), collate_fn=job.collate)
+    return nn.parallel.DistributedDataParallel(job.model), loader
+
+
 def bare(job: Job) -> None:
-    model, loader = job.model, shuffled(job)
-    if RANKS > 1:
-        model = nn.parallel.DistributedDataParallel(model)
-        loader = DataLoader(job.data, job.batch_size, sampler=DistributedSampler(job.data), collate_fn=job.collate)
+    model, loader = wrapped_for_ranks(job)
     optimizer = adamw(model)
     for _, batch in zip(range(job.steps), loader, strict=False):
         optimizer.zero_grad()
@@ -57,6 +61,22 @@ def resumable(job: Job, leave_out: str = "model.marks") -> None:
     with rs.Run(job.folder, resume=job.resumes, device="cpu", leave_out=leave_out, verbose=False) as run:
         train = rs.Loader(job.data, batch_size=job.batch_size, collate_fn=job.collate)
         run.fit(job.model, nn.Module.__call__, optimizer=adamw, train=train, max_steps=job.steps, clip_norm=1.0)
+
+
+def protected(job: Job) -> None:
+    """The bare loop, with the added lines."""
+    import resumable as rs
+
+    run = rs.protect(job.folder, leave_out="*.marks", verbose=False)
+    model, loader = wrapped_for_ranks(job)
+    optimizer = adamw(model)
+    for step, batch in enumerate(run.loop(loader), 1):
+        optimizer.zero_grad()
+        model(batch).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        if step == job.steps:
+            break
 
 
 def accelerate(job: Job) -> None:

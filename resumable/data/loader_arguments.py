@@ -13,7 +13,7 @@ from resumable.data.shards.sharded_data import ShardedData
 from resumable.data.users_sampler import UsersSampler
 from resumable.data.workers import AlreadyBatched
 from resumable.errors import ResumableError
-from resumable.objects.kinds import package_of
+from resumable.objects.ownership import package_of
 from resumable.samplers import BatchSampler, Mixture, ShardSampler, StatefulDistributedSampler, whole_number
 
 

@@ -17,7 +17,7 @@ import torch
 import xxhash
 
 from resumable.objects import generators
-from resumable.objects.kinds import is_users
+from resumable.objects.ownership import is_users
 from resumable.objects.slots import Variables
 from resumable.storage.bundle.state_tree import is_storable
 

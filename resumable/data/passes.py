@@ -21,7 +21,7 @@ from resumable.data.torch_loaders import as_loader
 from resumable.data.users_sampler import UsersSampler
 from resumable.data.workers import BatchRequest, Keying
 from resumable.distributed.seeding import device_for_loading, seed_all
-from resumable.objects.kinds import package_of
+from resumable.objects.ownership import package_of
 from resumable.samplers import derive_key
 
 Items = Generator[Any, None, None]

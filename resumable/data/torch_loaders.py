@@ -9,7 +9,7 @@ from resumable.data.loader_arguments import is_stream
 from resumable.data.streams.libraries import has_begun_reading
 from resumable.data.workers import unchanged
 from resumable.errors import ResumableError
-from resumable.objects.kinds import package_of
+from resumable.objects.ownership import package_of
 
 AnyLoader = Loader | DataLoader[Any]
 

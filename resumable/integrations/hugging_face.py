@@ -23,7 +23,7 @@ from resumable.integrations.next_item import require_same_item
 from resumable.integrations.options import ProtectOptions, patterns_in
 from resumable.integrations.session import Session
 from resumable.objects.changes import ChangeApplier, ChangePacker
-from resumable.objects.kinds import package_of
+from resumable.objects.ownership import package_of
 
 # The Trainer's methods that get a method of `_Protection` around them, which has the same name.
 _WRAPPED = (

@@ -23,7 +23,7 @@ from resumable.integrations.next_item import require_same_item
 from resumable.integrations.options import ProtectOptions, patterns_in
 from resumable.integrations.session import Session
 from resumable.objects.changes import ChangeApplier, ChangePacker
-from resumable.objects.kinds import package_of
+from resumable.objects.ownership import package_of
 
 # What these keep belongs to the process.
 _CALLBACKS_WITHOUT_STATE = {"ProgressBar", "ModelSummary", "Timer", "ThroughputMonitor", "_Protection"}

@@ -8,7 +8,7 @@ from resumable.integrations import process_end
 from resumable.integrations.loops.run import ProtectedRun
 from resumable.integrations.options import ProtectOptions, check_options
 from resumable.integrations.randomness import seed_for_building
-from resumable.objects.kinds import package_of
+from resumable.objects.ownership import package_of
 
 
 @overload

@@ -2,7 +2,7 @@
 
 Read the modules in this order:
 
-    kinds           what a value is, and whether to look inside it
+    kinds           what a value is, and whether to look inside it; with `ownership` for whose code it is
     slots           an object's attributes, or a function's variables, by name
     walk            everything that can be reached from an object, each with a path
     copies          one thing as it was, to see what has changed

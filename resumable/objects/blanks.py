@@ -14,8 +14,9 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from resumable.objects.kinds import NAMESPACES, TORCH_OBJECTS, package_of
+from resumable.objects.kinds import NAMESPACES, TORCH_OBJECTS
 from resumable.objects.known_code import KnownCode
+from resumable.objects.ownership import package_of
 
 LOADING = (DataLoader, Sampler, Dataset)
 _BASES = (OrderedDict, defaultdict, dict, deque, list, set, NAMESPACES[0], object)

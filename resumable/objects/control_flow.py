@@ -6,8 +6,6 @@ import types
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from resumable.objects.known_code import nested_code
-
 _VARIABLES = ("FAST", "NAME", "GLOBAL", "DEREF", "CLOSURE")
 _NO_WAY_ON = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD", "JUMP_BACKWARD")
 _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>")
@@ -31,6 +29,23 @@ class ForLoop(NamedTuple):
     assigned: frozenset[str]
     named: frozenset[str]
     may_be_left: bool
+
+
+def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
+    """Some `code`, and that of the functions and comprehensions inside it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from nested_code(constant)
+
+
+@functools.lru_cache(4096)
+def names_in(code: types.CodeType) -> tuple[list[str], list[str]]:
+    """The names of the globals in some `code`, and all its other names."""
+    instructions = [instruction for each in nested_code(code) for instruction in dis.get_instructions(each)]
+    global_names = {each.argval for each in instructions if each.opname.endswith("_GLOBAL")}
+    other_names = {name for each in nested_code(code) for name in each.co_names if not name.startswith("__")}
+    return sorted(global_names - {"__name__"}), sorted(other_names)
 
 
 @functools.lru_cache(1024)

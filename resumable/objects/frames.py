@@ -7,8 +7,8 @@ import types
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from resumable.objects.kinds import is_users
-from resumable.objects.slots import names_in
+from resumable.objects.control_flow import names_in
+from resumable.objects.ownership import is_users
 
 # From this version on, `f_locals` writes through to a function's variables (PEP 667).
 _WRITES_THROUGH = sys.version_info >= (3, 13)

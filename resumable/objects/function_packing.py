@@ -11,7 +11,8 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from resumable.objects.known_code import KnownCode, nested_code
+from resumable.objects.control_flow import nested_code
+from resumable.objects.known_code import KnownCode
 
 _OF_LIBRARIES = re.compile(
     r"torch\.utils\.data\._utils\.collate:default_(collate|convert)"

@@ -11,7 +11,7 @@ import threading
 import types
 from collections import UserDict, UserList, deque
 from collections.abc import Iterator
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.quasirandom import SobolEngine
 
 from resumable.objects.generators import is_generator_class
+from resumable.objects.ownership import is_ours, is_users, package_of
 
 _ATOMS = (types.NoneType, bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
 NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
@@ -33,7 +34,6 @@ _RESOURCES = (
     type(threading.Lock()),
     type(threading.RLock()),
 )
-_OUR_ROOT = Path(__file__).parents[2]
 # Their objects report on a run, or hold its data. What changes in them belongs to the process, and not to training.
 _SERVICE_PACKAGES = {
     *("aim", "clearml", "comet_ml", "mlflow", "neptune", "optuna", "tensorboard", "tensorboardX", "wandb"),
@@ -90,7 +90,7 @@ def _kind_of_class(cls: type) -> Kind:
     if issubclass(cls, TORCH_OBJECTS) or cls in (*NAMESPACES, UserDict, UserList):
         return Kind.OBJECT
     package = package_of(cls)
-    if _is_ours(cls) or (package in _SERVICE_PACKAGES and not is_users(cls)):
+    if is_ours(cls) or (package in _SERVICE_PACKAGES and not is_users(cls)):
         return Kind.OPAQUE
     if issubclass(cls, dict | list | deque | set):
         return Kind.CONTAINER
@@ -126,53 +126,6 @@ def is_metric(value: Any) -> bool:
     return all(callable(getattr(type(value), name, None)) for name in ("update", "compute", "reset"))
 
 
-def package_of(definition: Any) -> str:
-    """The top-level package of a `definition`, which is a class, a function or a module."""
-    return _module_name(definition).partition(".")[0]
-
-
-def is_users(definition: Any) -> bool:
-    """Whether a `definition`, which is a class, a function or a module, is the user's own and not a library's."""
-    return not _is_ours(definition) and _is_users_module(_module_name(definition))
-
-
-def is_users_frame(frame: types.FrameType) -> bool:
-    """Whether a `frame` runs the user's own code."""
-    return package_of_frame(frame) != "resumable" and _is_users_module(frame.f_globals.get("__name__") or "")
-
-
-def package_of_frame(frame: types.FrameType) -> str:
-    """The top-level package of the code that a `frame` runs."""
-    return str(frame.f_globals.get("__name__")).partition(".")[0]
-
-
-def _is_users_module(name: str) -> bool:
-    package = name.partition(".")[0]
-    if package in sys.stdlib_module_names:
-        return False
-    module = sys.modules.get(name)
-    file = getattr(module, "__file__", None)
-    if name == "__main__" or module is None:  # Also a notebook, and code that was run with exec.
-        return package != "torch"
-    return bool(file) and "site-packages" not in str(file) and "dist-packages" not in str(file)
-
-
 def is_library(cls: type) -> bool:
     """Whether `cls` is from a library whose objects a walk looks into."""
     return _kind_of_class(cls) is Kind.OBJECT and package_of(cls) != "torch"
-
-
-def _is_ours(definition: Any) -> bool:
-    package = package_of(definition)
-    if package != "samplers":
-        return package == "resumable"
-    file = getattr(sys.modules.get(package), "__file__", None)  # Users have packages of that name too.
-    return file is None or Path(file).parent == _OUR_ROOT / package
-
-
-def _module_name(definition: Any) -> str:
-    if isinstance(definition, types.ModuleType):
-        return definition.__name__
-    if isinstance(definition, types.FunctionType):  # A decorator's wrapper claims the module of what it wraps.
-        return definition.__globals__.get("__name__") or ""
-    return str(getattr(definition, "__module__", None) or "")

@@ -13,7 +13,8 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from resumable.objects.kinds import is_users, package_of
+from resumable.objects.control_flow import nested_code
+from resumable.objects.ownership import is_users, package_of
 
 _NAMED = ("_ATTR", "_METHOD", "_DEREF", "_GLOBAL", "_NAME")
 _BY_STRING = {"getattr", "hasattr", "vars", "__dict__"}
@@ -135,14 +136,6 @@ def _related(definition: Any) -> Iterator[Any]:
         members = [definition.__func__]
     code_kinds = (type, types.FunctionType, property, staticmethod, classmethod)
     return (member for member in members if issubclass(type(member), code_kinds))
-
-
-def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
-    """Some `code`, and that of the functions and comprehensions inside it."""
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from nested_code(constant)
 
 
 def uses_in(code: types.CodeType, name: str) -> set[Use]:

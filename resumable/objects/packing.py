@@ -28,7 +28,8 @@ from torch import nn
 from resumable.objects import function_packing, generators
 from resumable.objects.blanks import LOADING, Classes, make_blank, name_of
 from resumable.objects.copies import assign, flat_items, refill
-from resumable.objects.kinds import Kind, kind_of, package_of
+from resumable.objects.kinds import Kind, kind_of
+from resumable.objects.ownership import package_of
 from resumable.objects.slots import Attributes, ModuleAttributes
 from resumable.objects.tensor_packing import pack_tensors, plain_tensor, unpack_tensor
 from resumable.storage.bundle.state_tree import is_storable

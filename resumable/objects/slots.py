@@ -5,7 +5,6 @@ They are read and written directly, so that none of the owner's own code runs.
 
 import builtins
 import contextlib
-import dis
 import functools
 import types
 from collections.abc import Container, Iterator
@@ -13,8 +12,9 @@ from typing import Any
 
 from torch import nn
 
-from resumable.objects.kinds import is_users, package_of
-from resumable.objects.known_code import Use, nested_code, uses_in
+from resumable.objects.control_flow import names_in
+from resumable.objects.known_code import Use, uses_in
+from resumable.objects.ownership import is_users, package_of
 from resumable.objects.watch import Watch
 
 # What torch keeps in every module and optimizer for itself, such as hooks.
@@ -300,15 +300,6 @@ def _globals_used_by(function: types.FunctionType) -> dict[str, dict[str, Any]]:
         elif name in namespace or not hasattr(builtins, name):
             used[name] = namespace
     return used
-
-
-@functools.lru_cache(4096)
-def names_in(code: types.CodeType) -> tuple[list[str], list[str]]:
-    """The names of the globals in some `code`, and all its other names."""
-    instructions = [instruction for each in nested_code(code) for instruction in dis.get_instructions(each)]
-    global_names = {each.argval for each in instructions if each.opname.endswith("_GLOBAL")}
-    other_names = {name for each in nested_code(code) for name in each.co_names if not name.startswith("__")}
-    return sorted(global_names - {"__name__"}), sorted(other_names)
 
 
 @functools.lru_cache(1024)

@@ -12,7 +12,8 @@ from torch import nn
 from torch.utils.data import Dataset
 
 from resumable.objects.generators import is_global
-from resumable.objects.kinds import Kind, is_library, is_metric, is_users, kind_of, package_of
+from resumable.objects.kinds import Kind, is_library, is_metric, kind_of
+from resumable.objects.ownership import is_users, package_of
 from resumable.objects.slots import Attributes, ClassAttributes, ModuleAttributes, Variables
 
 # A container with more items, counting those inside them, is probably data, such as a vocabulary.

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import xxhash
 
-from resumable.objects.kinds import is_users, package_of
+from resumable.objects.ownership import is_users, package_of
 
 
 def function_key(function: Callable[..., Any]) -> str | None:

@@ -11,7 +11,7 @@ from resumable.data.fingerprint import fingerprint
 from resumable.data.passes import Pass, PassKeys, count_samples
 from resumable.objects.control_flow import ForLoop, for_loop_at
 from resumable.objects.frames import is_generator
-from resumable.objects.kinds import is_users_frame, package_of_frame
+from resumable.objects.ownership import is_users_frame, package_of_frame
 from resumable.storage.bundle.state_tree import is_storable
 
 NO_ITEM: Any = object()

@@ -14,7 +14,7 @@ from typing import Any
 from resumable.errors import ResumableError
 from resumable.integrations.loops.level import Site
 from resumable.objects.frames import read_variables, set_local
-from resumable.objects.kinds import is_users_frame, package_of, package_of_frame
+from resumable.objects.ownership import is_users_frame, package_of, package_of_frame
 
 _OF_ITERTOOLS = (each for each in vars(itertools).values() if isinstance(each, type) and issubclass(each, Iterator))
 _WRAPPERS = frozenset({enumerate, zip, map, filter, *_OF_ITERTOOLS})

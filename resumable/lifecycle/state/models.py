@@ -26,7 +26,7 @@ from resumable.lifecycle.state.optimizer_state import (
     wrapped_optimizers,
 )
 from resumable.lifecycle.state.shares import own_share
-from resumable.objects.kinds import package_of
+from resumable.objects.ownership import package_of
 from resumable.storage.bundle.content_hash import state_hash
 from resumable.storage.bundle.reader import Bundle
 from resumable.storage.bundle.state_tree import is_storable

@@ -16,7 +16,8 @@ from resumable.errors import ResumableError
 from resumable.lifecycle.state.models import RESERVED_NAMES
 from resumable.lifecycle.state.optimizer_state import parameters_of, wrapped_optimizers
 from resumable.lifecycle.state.schedule_state import takes_counts
-from resumable.objects.kinds import Kind, is_optimizer, kind_of, package_of
+from resumable.objects.kinds import Kind, is_optimizer, kind_of
+from resumable.objects.ownership import package_of
 from resumable.objects.walk import Node, Scope, walk
 
 # By class name, what keeps its state in a form that only its own library can read, and what to use in its place.
