@@ -58,6 +58,7 @@ def _in_empty_folder(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("_in_empty_folder")
+@pytest.mark.exhaustive
 def test_the_whole_report_runs_on_the_simulated_device(tmp_path):
     selection = f"{ROOT}/tests/support/test_simulated_device.py::test_it_is_torchs_accelerator"
     arguments = ["--device", "sim", "--small", "--out", "page.md", "--json", "all.json", "--tests", selection]

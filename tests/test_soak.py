@@ -3,7 +3,7 @@ import pytest
 from tests.soak import FAULTS, soak
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.timeout(900)  # It starts hundreds of processes, beside the other tests.
 def test_a_slice_of_the_soak(tmp_path):
     dealt, runs = soak(tmp_path, faults=45, seed=1)

@@ -3,6 +3,7 @@
 import dis
 import functools
 import types
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ class ForLoop(NamedTuple):
     Args:
         head: The offset of the instruction that takes the next item.
         body: That of the first instruction after it.
-        end: That of the first instruction after the loop.
+        inside: Those of all the instructions in its body.
         assigned: The variables that it assigns.
         named: All the variables and attributes that its body names.
         may_be_left: Whether it has a `break` or a `return`.
@@ -25,7 +26,7 @@ class ForLoop(NamedTuple):
 
     head: int
     body: int
-    end: int
+    inside: frozenset[int]
     assigned: frozenset[str]
     named: frozenset[str]
     may_be_left: bool
@@ -58,18 +59,24 @@ def for_loop_at(code: types.CodeType, offset: int) -> ForLoop | None:
     head = instructions.get(offset)
     if head is None or head.opname != "FOR_ITER" or code.co_name in _COMPREHENSIONS:
         return None
-    body = [each for each in instructions.values() if offset < each.offset < head.argval]
+    inside = {each for each in instructions if offset < each < head.argval} | _leading_back_to(offset, code)
+    body = [instructions[each] for each in sorted(inside)]
     before = [each.opname for each in instructions.values() if each.offset < offset]
     if "SWAP" in before[-2:]:  # Only a comprehension that was compiled into its function begins so.
         return None
     assigned = {name for each in body for action, name in _actions(each) if action == "STORE"}
     named = {name for each in body for _, name in _actions(each)}
     named |= {each.argval for each in body if each.opname in ("LOAD_ATTR", "LOAD_METHOD")}
-    exits = [each for each in body if each.opname.startswith("RETURN") or _jumps_out(each, offset, head.argval)]
-    ends_on_exit = not body[-1].opname.startswith(("JUMP_BACKWARD", "POP_JUMP_BACKWARD", "RERAISE"))
-    return ForLoop(
-        offset, body[0].offset, head.argval, frozenset(assigned), frozenset(named), bool(exits) or ends_on_exit
-    )
+    may_be_left = any(each.opname.startswith("RETURN") or _jumps_out(each, offset, inside) for each in body)
+    last = instructions[max(each for each in inside if each < head.argval)]
+    may_be_left |= last.opname == "POP_TOP"  # A `break` at the very end needs no jump.
+    return ForLoop(offset, body[0].offset, frozenset(inside), frozenset(assigned), frozenset(named), may_be_left)
+
+
+def instruction_of(frame: types.FrameType) -> int:
+    """The offset of the instruction that a `frame` is at. In a call, `f_lasti` may point behind its beginning."""
+    instructions = _instructions(frame.f_code)
+    return next(offset for offset in range(frame.f_lasti, -1, -2) if offset in instructions)
 
 
 def is_leaving_loop(frame: types.FrameType) -> bool:
@@ -123,8 +130,25 @@ def _successors(code: types.CodeType) -> dict[int, list[int]]:
     return successors
 
 
-def _jumps_out(instruction: dis.Instruction, head: int, end: int) -> bool:
-    return instruction.opname.startswith("JUMP") and not head - 2 <= instruction.argval < end  # It may have a prefix.
+def _leading_back_to(head: int, code: types.CodeType) -> set[int]:
+    """The instructions from which a loop goes on. Since Python 3.12, its `except` blocks are at the code's end."""
+    predecessors = defaultdict(list)
+    for offset, targets in _successors(code).items():
+        for target in targets:
+            predecessors[target].append(offset)
+    found: set[int] = set()
+    pending = [offset for offset in predecessors[head] + predecessors[head - 2] if offset > head]
+    while pending:
+        offset = pending.pop()
+        if offset > head and offset not in found:
+            found.add(offset)
+            pending += predecessors[offset]
+    return found
+
+
+def _jumps_out(instruction: dis.Instruction, head: int, inside: set[int]) -> bool:
+    heads = (head, head - 2)  # It may have a prefix.
+    return instruction.opname.startswith("JUMP") and instruction.argval not in (*inside, *heads)
 
 
 def _actions(instruction: dis.Instruction) -> Iterator[tuple[str, str]]:

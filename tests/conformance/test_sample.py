@@ -25,6 +25,7 @@ def test_the_sample_is_exact():
     assert code == 0 and len(lines) > 20
 
 
+@pytest.mark.exhaustive
 def test_the_suite_fails_if_found_state_is_withheld():
     code, lines = verdicts("optimizer: soap", "MeanMetric, tracked", "--leave-out", "*.*")
     assert code == 1 and len(lines) == 2 and all(": inexact" in line for line in lines)

@@ -47,9 +47,7 @@ def test_a_stop_after_every_step(tmp_path, files, name):
 ALWAYS = {
     ("buckets", 1),
     ("uneven", 3),
-    ("mixture", 2),
     ("forgetful", 1),
-    ("prefetcher", 1),
     ("buffered", 2),
     ("webdataset", 2),
 }

@@ -14,6 +14,7 @@ from resumable.history.ledger import Ledger
 from resumable.storage.bundle import tensor_file
 from tests.devices import jobs
 from tests.support import simulated_device, toy
+from tests.support.cases import exhaustive
 from tests.support.constants import set_constant
 from tests.support.devices import DEVICE
 from tests.support.launchers import ENVIRONMENT, ROOT
@@ -78,7 +79,7 @@ def outputs_of_failing_ranks(path, ranks, engine, failing_rank, where):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "engine", "failing_rank", "where"),
-    [(2, "ddp", 1, "backward"), (2, "fsdp", 0, "backward"), (3, "ddp", 1, "forward")],
+    [(2, "ddp", 1, "backward"), (2, "fsdp", 0, "backward"), exhaustive(3, "ddp", 1, "forward")],
 )
 def test_one_ranks_error_is_printed_and_ends_every_rank(tmp_path, ranks, engine, failing_rank, where):
     for errors in outputs_of_failing_ranks(tmp_path, ranks, engine, failing_rank, where):

@@ -10,6 +10,7 @@ import pytest
 import resumable as rs
 from resumable.distributed.slurm import adopt_ranks, first_host
 from tests.support import servers, toy
+from tests.support.cases import exhaustive
 from tests.support.errors import raises
 from tests.support.launchers import ENVIRONMENT, ROOT, SCRIPT, TORCHRUN, assert_ends_as_unbroken
 from tests.support.ranks import attempt, wait_until
@@ -59,8 +60,8 @@ def assert_requeued_and_exact(slurm, folder, cause):
     ("options", "launcher"),
     [
         ([], [sys.executable]),
-        (["--partition=graceless", "--export=ALL,WORLD_SIZE=2"], [sys.executable]),
-        ([], ["--kill-on-bad-exit", "env", "SLOW_SCONTROL=1", sys.executable]),
+        exhaustive(["--partition=graceless", "--export=ALL,WORLD_SIZE=2"], [sys.executable]),
+        exhaustive([], ["--kill-on-bad-exit", "env", "SLOW_SCONTROL=1", sys.executable]),
         (["--ntasks-per-node=1", "--cpus-per-task=2", "--array=3"], [*TORCHRUN, "--standalone", "--nproc-per-node=2"]),
     ],
     ids=["srun", "no grace time, and WORLD_SIZE exported", "srun -K", "torchrun in an array"],

@@ -11,6 +11,7 @@ import pytest
 
 import resumable as rs
 from experiments import language_model, speech, speech_ctc
+from tests.support.cases import exhaustive
 from tests.support.launchers import ROOT
 
 
@@ -45,6 +46,7 @@ def write_tone(path, pitch, rate=8000):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_speech_classifier_learns_and_survives_sigkill_under_torchrun(tmp_path):
     for digit in range(4):
         for take in range(15):
@@ -99,7 +101,7 @@ def tiny_base(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", [name if name == "lora" else exhaustive(name) for name in RECIPES])
 def test_the_recipes_run_and_survive_sigkill(tmp_path, recipe):
     for digit in range(4):
         for take in range(12):

@@ -67,7 +67,7 @@ def prove(script, folder, **options):
 @pytest.mark.parametrize(
     "options",
     [
-        {"sharded_optimizer": True, "gradient_as_bucket_view": True},
+        exhaustive({"sharded_optimizer": True, "gradient_as_bucket_view": True}),
         exhaustive({"static_graph": True}),
         exhaustive({"find_unused_parameters": True}),
         exhaustive({"hook": fp16_compress_hook}),

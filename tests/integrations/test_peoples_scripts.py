@@ -86,7 +86,7 @@ def test_a_stop_at_every_step_changes_nothing(tmp_path, name, request):
     ("name", "ranks"),
     [
         ("ddp", 3),
-        ("fully_sharded", 2),
+        exhaustive("fully_sharded", 2),
         exhaustive("ddp", 2),
         exhaustive("fully_sharded", 3),
         *(exhaustive(name, ranks) for name in ["with_accelerate", *TRAINERS] for ranks in (2, 3)),

@@ -25,6 +25,7 @@ from resumable.errors import Preempted
 from resumable.integrations import process_end
 from tests.integrations.test_loop_shapes import forever, learn, learner, protect, rows, shuffled
 from tests.support import protected
+from tests.support.cases import exhaustive
 from tests.support.command import invoke
 from tests.support.errors import in_order, raises
 from tests.support.protected import crash_at, launch, same, stop_at
@@ -391,7 +392,7 @@ ENDINGS = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("statement", ENDINGS)
+@pytest.mark.parametrize("statement", [exhaustive(each) if "exit" in each else each for each in ENDINGS])
 def test_the_end_of_the_process_is_recorded(tmp_path, statement):
     script = f"""
 import os, signal, sys, resumable as rs

@@ -293,6 +293,7 @@ def same_lengths():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_compiled_model(tmp_path):
     on_ranks(1, compiled, tmp_path / "unbroken", timeout=280)
     # The resumed process meets the two batch shapes in another order.

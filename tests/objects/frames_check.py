@@ -3,7 +3,7 @@
 import dis
 import sys
 
-from resumable.objects.control_flow import for_loop_at, is_leaving_loop, is_needed
+from resumable.objects.control_flow import for_loop_at, instruction_of, is_leaving_loop, is_needed
 from resumable.objects.frames import raise_in, read_variables, set_variable
 
 COUNT = 0
@@ -88,6 +88,12 @@ def check_loops():
         if item:
             break
     assert seen[-1].may_be_left
+    for _ in Probe(note):
+        try:
+            int("")
+        except ValueError:
+            is_inside = (lambda: instruction_of(sys._getframe(1)) in seen[-1].inside)()
+    assert is_inside and not seen[-1].may_be_left and "is_inside" in seen[-1].assigned
     assert [item for item in Probe(note)] == [0, 1] and seen[-1] is None
 
 

@@ -8,6 +8,7 @@ import pytest
 import resumable as rs
 from tests.stored import side_by_side
 from tests.support import released, toy
+from tests.support.cases import exhaustive
 from tests.support.corpora import write_corpus
 from tests.support.ranks import on_ranks
 
@@ -23,7 +24,7 @@ def on_released_code(ranks, release, function, *args):
     return on_ranks(ranks, released.call, release, side_by_side.__name__, function.__name__, *args)[0]
 
 
-@pytest.mark.parametrize(("ranks", "precision"), [(1, "bf16"), (2, "fp16"), (3, "fp32")])
+@pytest.mark.parametrize(("ranks", "precision"), [(1, "bf16"), (2, "fp16"), exhaustive(3, "fp32")])
 def test_every_engine_and_loop_gives_the_released_bits(tmp_path, release, ranks, precision):
     jobs = on_released_code(ranks, release, side_by_side.whole_and_begun, tmp_path, precision)
     assert {rs.read(tmp_path / "upgraded" / job).progress.step for job in jobs} == {side_by_side.STOP}

@@ -70,7 +70,7 @@ def test_a_sound_script_passes(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("engine", [exhaustive("ddp"), "fsdp", exhaustive("deepspeed")])
+@pytest.mark.parametrize("engine", [exhaustive(engine) for engine in ("ddp", "fsdp", "deepspeed")])
 def test_under_torchrun_from_a_users_test(engine):
     launcher = [*TORCHRUN, "--standalone", "--nproc-per-node=2"]
     testing.assert_resumes_exactly([*launcher, *SCRIPT, "{out}", "--resume", f"--engine={engine}"], steps=2)
@@ -108,7 +108,7 @@ def test_the_command_exits_with_1_on_a_flaw(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "expected"),
     [
-        ("resume=True", "resume=False", ["script_ended", "resume=True"]),
+        exhaustive("resume=True", "resume=False", ["script_ended", "resume=True"]),
         ("sys.argv[1]", "__file__ + '.real run'", ["script_ended", "{out}", "train.py.real run"]),
         ("step.update()", "step.update(); 1 / (2 - step.number)", ["script_ended", "ZeroDivisionError"]),
     ],

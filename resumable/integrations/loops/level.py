@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from resumable.data.cursor import Cursor
 from resumable.data.fingerprint import fingerprint
 from resumable.data.passes import Pass, PassKeys, count_samples
-from resumable.objects.control_flow import ForLoop, for_loop_at
+from resumable.objects.control_flow import ForLoop, for_loop_at, instruction_of
 from resumable.objects.frames import is_generator
 from resumable.objects.ownership import is_users_frame, package_of_frame
 from resumable.storage.bundle.state_tree import is_storable
@@ -148,7 +148,7 @@ class Level:
         """Whether the script, which has these frames on its `stack`, is inside this loop's body."""
         frame, loop, generators = self.site
         assert loop
-        is_inside = loop.head < frame.f_lasti < loop.end or any(each in stack for each in generators)
+        is_inside = instruction_of(frame) in loop.inside or any(each in stack for each in generators)
         return self.ending is None and frame in stack and is_inside
 
     def capture(self) -> dict[str, Any]:

@@ -55,7 +55,7 @@ class DDPM:
 
 def train(args):
     torch.manual_seed(args.seed)
-    device = torch.accelerator.current_accelerator() or torch.device("cpu")
+    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
     blobs = torch.randn(40, 2).sign() + 0.1 * torch.randn(40, 2)
     batches = forever(DataLoader(blobs, batch_size=8, shuffle=True, drop_last=True))

@@ -22,7 +22,7 @@ ap.add_argument("--out", default="working")
 args = ap.parse_args()
 os.makedirs(args.out, exist_ok=True)
 
-device = torch.accelerator.current_accelerator() or torch.device("cpu")
+device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 rng = np.random.default_rng(CFG.seed)
 torch.manual_seed(CFG.seed)
 

@@ -18,7 +18,7 @@ parser.add_argument("--sample_every", type=int, default=4)
 args = parser.parse_args()
 os.makedirs(args.out, exist_ok=True)
 
-device = torch.accelerator.current_accelerator() or torch.device("cpu")
+device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 # points on a wobbly ring
 theta = torch.linspace(0, 2 * math.pi, 40)

@@ -123,7 +123,7 @@ def main():
     random.seed(args.seed)
     np.random.seed(args.seed)
     torch.manual_seed(args.seed)
-    device = torch.accelerator.current_accelerator() or torch.device("cpu")
+    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
     train_loader = DataLoader(StripeImages(24, augment=True), batch_size=4, shuffle=True, num_workers=args.workers)
     val_loader = DataLoader(StripeImages(16, augment=False), batch_size=16)

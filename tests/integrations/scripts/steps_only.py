@@ -25,7 +25,7 @@ vocab_size = 17
 n_embd = 16
 max_lr = 1e-2
 min_lr = max_lr / 10
-device = torch.accelerator.current_accelerator() or torch.device("cpu")
+device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 # --------------
 
 os.makedirs(args.out, exist_ok=True)

@@ -42,7 +42,7 @@ class EarlyStopper:
 class Trainer:
     def __init__(self, model: nn.Module, dataset: TensorDataset, config: Config, log_path: Path) -> None:
         self.config = config
-        self.device = torch.accelerator.current_accelerator() or torch.device("cpu")
+        self.device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
         self.model = model.to(self.device)
         train_set, val_set = random_split(dataset, [24, 16])
         self.train_loader = DataLoader(train_set, batch_size=config.batch_size, shuffle=True)

@@ -17,7 +17,7 @@ args = parser.parse_args()
 os.makedirs(args.out, exist_ok=True)
 
 torch.manual_seed(42)
-device = torch.accelerator.current_accelerator() or torch.device("cpu")
+device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 print("Using device:", device)
 
 # Hyperparameters
