@@ -61,16 +61,32 @@ class Keys:
         seeds: The run's.
         world: The ranks.
         is_per_rank: Whether each rank gets other numbers.
+
+    Attributes:
+        draws: How many items the script has taken with `next` since the last `seed`.
     """
 
     def __init__(self, seeds: Seeds, world: World, is_per_rank: bool) -> None:
         self._seeds = seeds
         self._world = world
         self._rank = world.rank if is_per_rank else 0
+        self._place: tuple[Any, ...] = ()
+        self.draws = 0
 
     def seed(self, *place: Any) -> None:
         """Key the global generators for the script's code at a `place`."""
+        self._place = place
+        self.draws = 0
         seed_all(self._world.device, self._seeds.dropout, "script", self._rank, *place)
+
+    def seed_after_draw(self) -> None:
+        """Key them anew after the script has taken an item with `next`, as reading may leave them in any state."""
+        self.draws += 1
+        seed_all(self._world.device, self._seeds.dropout, "script", self._rank, *self._place, "draw", self.draws)
+
+    def of_side_pass(self) -> PassKeys:
+        """The keys for a pass that the script begins now, to read with `next`."""
+        return self.of_pass("side", *self._place, self.draws)
 
     def of_pass(self, *place: Any) -> PassKeys:
         """The keys for the pass over some data that begins at a `place`."""

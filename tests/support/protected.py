@@ -95,7 +95,8 @@ def assert_exact(script, folder):
 
 def run_file(file, out, *arguments):
     """Run a script as `python` would, and return the results that it has saved."""
-    with mock.patch.object(sys, "argv", [str(file), "--out", str(out), *arguments]), _keeping_process_group():
+    command = mock.patch.object(sys, "argv", [str(file), "--out", str(out), *arguments])
+    with command, mock.patch.dict(os.environ), _keeping_process_group():  # Lightning deletes WORLD_SIZE at its end.
         runpy.run_path(str(file), run_name="__main__")
     return torch.load(next(path for path in (out / "result.pt", out / f"result{rank()}.pt") if path.exists()))
 

@@ -45,6 +45,17 @@ class Site(NamedTuple):
         return self.frame.f_code.co_qualname
 
     @property
+    def key(self) -> tuple[types.CodeType, int]:
+        """What tells its `for` statement from all others in this process."""
+        assert self.loop
+        return self.frame.f_code, self.loop.head
+
+    @property
+    def is_asking(self) -> bool:
+        """Whether its `for` statement is asking for an item now."""
+        return self.loop is not None and self.frame.f_lasti == self.loop.head
+
+    @property
     def line(self) -> str:
         """Where it is, for a message."""
         return f"line {self.frame.f_lineno} of {self.frame.f_code.co_filename}"
@@ -116,6 +127,12 @@ class Level:
         self.first_step: int | None = None
         self.older: Any = None
         self._cursor: Cursor | None = None
+
+    @property
+    def limit(self) -> int | None:
+        """Where it ends, if it goes through a range. That is where a script has its number of epochs or steps."""
+        iterable = self.data.iterable
+        return iterable.stop if type(iterable) is range else None
 
     def open(self, keys: PassKeys, saved_start: Mapping[str, Any] | None = None) -> None:
         """Draw the item at `index`, under some `keys`. At a resume, the data first goes back to its `saved_start`."""

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from resumable.data.passes import StandIn
 from resumable.errors import ResumableError
-from resumable.integrations.loops.nest import Nest, Reader
+from resumable.integrations.loops.dispatcher import Dispatcher, Reader
 from resumable.integrations.options import ProtectOptions
 from resumable.lifecycle.stop_requests import BY_CALL, SAVE, Action, Request
 
@@ -36,8 +36,8 @@ class ProtectedRun:
     """
 
     def __init__(self, path: str | PathLike[str], options: ProtectOptions) -> None:
-        self._nest = Nest(path, options)
-        weakref.finalize(self, self._nest.close_if_possible).atexit = False
+        self._dispatcher = Dispatcher(path, options)
+        weakref.finalize(self, self._dispatcher.close_if_idle).atexit = False
 
     def loop(self, iterable: Iterable[T]) -> Iterable[T]:
         """Wrap what a `for` statement goes through, as with tqdm. At a resume, it goes on from where it was.
@@ -56,7 +56,7 @@ class ProtectedRun:
             )
         if type(iterable) is StandIn:  # It has been wrapped already.
             return iterable
-        return StandIn(iterable, lambda: _LoopIterator(iterable, self, self._nest))
+        return StandIn(iterable, lambda: _LoopIterator(iterable, self, self._dispatcher))
 
     def log(self, values: Mapping[str, Any] | None = None, /, **more: Any) -> None:
         """Record metrics in the run's history and in TensorBoard. Each is the mean over the ranks that log it.
@@ -67,28 +67,28 @@ class ProtectedRun:
             values: Numbers or tensors with one element, by name, such as {"valid/loss": 0.3}.
             **more: The same, as keywords.
         """
-        self._nest.log({**(values or {}), **more})
+        self._dispatcher.log({**(values or {}), **more})
 
     def save(self) -> None:
         """Save when this step ends. As with `preempt`, it is enough that one rank calls it."""
-        self._nest.request(SAVE)
+        self._dispatcher.request(SAVE)
 
     def preempt(self) -> None:
         """Save when this step ends, and raise SystemExit(75). A resume goes on with the next step."""
-        self._nest.request(Request(Action.PREEMPT, BY_CALL))
+        self._dispatcher.request(Request(Action.PREEMPT, BY_CALL))
 
     def close(self) -> None:
         """End the run and free its folder now. A script needs this only to read its own finished run."""
-        self._nest.close()
+        self._dispatcher.close()
 
 
 class _LoopIterator:
     """Python tells an iterator nothing of a `break`. But it drops the iterator then, which ends its life at once."""
 
-    def __init__(self, iterable: Any, run: ProtectedRun, nest: Nest) -> None:
+    def __init__(self, iterable: Any, run: ProtectedRun, dispatcher: Dispatcher) -> None:
         self._iterable = iterable
         self._run = run  # It stays open while a loop may still go on.
-        self._nest = nest
+        self._dispatcher = dispatcher
         self._reader: Reader | None = None
 
     def __iter__(self) -> "_LoopIterator":
@@ -96,7 +96,7 @@ class _LoopIterator:
 
     def __next__(self) -> Any:
         if self._reader is None:
-            self._reader = self._nest.choose_reader(self._iterable, self, sys._getframe(1))
+            self._reader = self._dispatcher.choose_reader(self._iterable, id(self), sys._getframe(1))
         return self._reader.take()
 
     def __del__(self) -> None:

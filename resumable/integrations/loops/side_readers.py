@@ -3,14 +3,19 @@
 import inspect
 import itertools
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from resumable.data.cursor import Cursor
-from resumable.data.passes import PassKeys
-from resumable.integrations.loops.level import Site
+from resumable.data.passes import PassKeys, choose_pass
+from resumable.errors import ResumableError
+from resumable.integrations.loops.level import Level, Site
 from resumable.integrations.loops.variables import attributes_of_self, is_small
+from resumable.integrations.session import Session
 from resumable.objects.frames import Variable, key_of_local, read_variables, set_local
+
+# A script may look at a few batches before its loops. One that takes more has a loop that is not wrapped.
+_MOST_ITEMS_OUTSIDE = 8
 
 
 class SideReader:
@@ -19,7 +24,7 @@ class SideReader:
     Args:
         cursor: At the beginning of a pass.
         site: Where its first item is asked for.
-        after_draw: Is called after each item, as reading may leave the global generators in any state.
+        after_draw: Is called after each item.
     """
 
     def __init__(self, cursor: Cursor, site: Site, after_draw: Callable[[], None]) -> None:
@@ -61,18 +66,28 @@ class SideReader:
 
 
 class SideReaders:
-    """A run's side readers. Each is saved under the variable that holds it, or holds the generator that reads it."""
+    """A run's side readers. Each is saved under the variable that holds it, or holds the generator that reads it.
 
-    def __init__(self) -> None:
+    Args:
+        session: The run.
+        levels: The loops that are running. The list is the caller's, and changes.
+    """
+
+    def __init__(self, session: Session, levels: Sequence[Level]) -> None:
+        self._session = session
+        self._levels = levels
         self._by_holder: weakref.WeakValueDictionary[int, SideReader] = weakref.WeakValueDictionary()
         self._waiting: dict[int, tuple[Any, Mapping[str, Any]]] = {}  # For holders that have not been read yet.
 
-    def add(self, reader: SideReader, iterator_id: int) -> None:
-        """Take in a new `reader`, which the iterator with this `iterator_id` uses."""
-        for holder in iterator_id, *map(id, reader.generators):
+    def begin(self, iterable: Any, iterator_id: int, site: Site) -> SideReader:
+        """Begin to read an `iterable`, for the iterator with this `iterator_id`, which is first asked at a `site`."""
+        reader = SideReader(Cursor(choose_pass(iterable), self._session.keys.of_side_pass()), site, self._after_draw)
+        self._session.state.note_use(iterable)
+        for holder in iterator_id, *map(id, site.generators):
             self._by_holder[holder] = reader
             if holder in self._waiting:
                 reader.move_to(self._waiting.pop(holder)[1])
+        return reader
 
     def holds_one(self, value: Any) -> bool:
         """Whether `value` holds a reader."""
@@ -97,6 +112,17 @@ class SideReaders:
                 reader.move_to(stored[key])
             else:
                 self._waiting[_holder(value)] = value, stored[key]
+
+    def _after_draw(self) -> None:
+        keys = self._session.keys
+        keys.seed_after_draw()
+        if not self._levels and keys.draws > _MOST_ITEMS_OUTSIDE:
+            raise ResumableError(
+                "The items of run.loop(...) are taken outside any wrapped `for` statement, so the run could never "
+                "save. Wrap the loop that takes the steps, as in `for step in run.loop(range(steps)):`. Write a "
+                "`while` loop or a comprehension as such a statement.",
+                kind="no_loop",
+            )
 
 
 def _iterators_in(variables: Mapping[str, Variable]) -> Iterator[tuple[str, Any]]:

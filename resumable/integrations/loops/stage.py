@@ -26,35 +26,33 @@ _RUNNING_ITERATOR = (
 
 
 class Stage:
-    """Keeps the run's state in step with the loops of a stage.
+    """Keeps the run's state in step with the loops of the present stage.
 
     Args:
         session: The run.
-        levels: The loops that are running, so far only the stage's own. The list is the caller's, and changes.
+        levels: The loops that are running. The list is the caller's, and changes.
         patterns: The names that the user has left out.
         side_readers: The run's.
-        earlier: The stage before, if there was one.
     """
 
+    milestones: Milestones  # While a stage is running.
+    _variables: Variables
+
     def __init__(
-        self,
-        session: Session,
-        levels: Sequence[Level],
-        patterns: Sequence[str],
-        side_readers: SideReaders,
-        earlier: "Stage | None",
+        self, session: Session, levels: Sequence[Level], patterns: Sequence[str], side_readers: SideReaders
     ) -> None:
         self._session = session
         self._state = session.state
         self._levels = levels
+        self._patterns = patterns
         self._side_readers = side_readers
-        self._earlier_group = earlier.passed_group if earlier else None
-        self.passed_group: Group | None = None
-        self._variables = Variables(levels, patterns)
-        self.milestones = Milestones(self._variables, self._state.groups)
+        self._earlier_group: Group | None = None
 
     def take_in(self, level: Level, outer: Level | None) -> None:
         """Take in what the script has built before a `level`, since the iteration of the `outer` one began."""
+        if not outer:
+            self._variables = Variables(self._levels, self._patterns)
+            self.milestones = Milestones(self._variables, self._state.groups)
         for frame in level.frames:
             self._state.code.add_frame(frame)
         older = self._variables.left_out() | (outer.older.ids() if outer else set())
@@ -99,13 +97,18 @@ class Stage:
         outer.older = Older(self._variables.read())
 
     def end(self, is_on_way_back: bool) -> None:
-        """Let go of all that the stage has had. If it `is_on_way_back`, the next stage may need its first settings."""
+        """Note that the stage has ended. If it `is_on_way_back`, the next stage may need its first settings."""
         self._forget_outputs(self._levels[0], of_iteration=False)
         if is_on_way_back and self._state.changes:
-            self.passed_group = self._state.groups[0]
+            self._earlier_group = self._state.groups[0]
+        self.release()
+
+    def release(self) -> None:
+        """Let go of the script's objects, whose memory it may need."""
         self._state.groups.clear()
         self._state.release()
-        del self._variables, self.milestones
+        vars(self).pop("_variables", None)
+        vars(self).pop("milestones", None)
 
     def check_first_step(self) -> None:
         """Refuse state that no checkpoint could hold, and say what is protected. Every rank calls it."""

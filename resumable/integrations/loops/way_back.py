@@ -43,8 +43,8 @@ class WayBack:
             self._session.state.compare_group(checkpoint)
             self._session.state.restore_groups(checkpoint)
             self._session.outputs.write_again(checkpoint, cuts=False)
-        if stage["length"] not in (None, length := length_of(level)):
-            change = f"the loop in {level.site.line} has ended after {stage['length']} items, and now has {length}"
+        if stage["length"] not in (None, level.limit):
+            change = f"the loop in {level.site.line} has ended after {stage['length']} items, and now has {level.limit}"
             self._session.require_permission(f"stage{number + 1}.length", change)
         return stage
 
@@ -161,9 +161,3 @@ class WayBack:
     def _require_same_loop(self, level: Level, saved: dict[str, Any]) -> None:
         if level.site.name != saved["name"]:
             raise self.lost(f"the script has come to a loop in {level.site.name} where one in {saved['name']} was due")
-
-
-def length_of(level: Level) -> int | None:
-    """How many items a `level` has, if it goes through a range. That is where a script's own limits are."""
-    iterable = level.data.iterable
-    return iterable.stop if type(iterable) is range else None

@@ -20,6 +20,7 @@ from resumable.objects.kinds import Kind, is_optimizer, kind_of
 from resumable.objects.ownership import package_of
 from resumable.objects.walk import Node, Scope, walk
 
+_PREPARED = ("_models", "_optimizers", "_schedulers", "_dataloaders")  # The lists that an Accelerator has.
 # By class name, what keeps its state in a form that only its own library can read, and what to use in its place.
 _REFUSED = {
     "DeepSpeedEngine": 'rs.Run(engine="deepspeed")',
@@ -142,7 +143,7 @@ def _all_nodes(roots: Iterable[tuple[str, Any]], scope: Scope, found: Discovered
 
 
 def _held_by_accelerator(path: str, accelerator: Any) -> Mapping[str, Any]:
-    prepared = [*accelerator._models, *accelerator._optimizers, *accelerator._schedulers, *accelerator._dataloaders]
+    prepared = [each for kind in _PREPARED for each in getattr(accelerator, kind)]
     return {f"{path}.scaler": accelerator.scaler} | {f"{path}.{n}": each for n, each in enumerate(prepared)}
 
 
