@@ -97,6 +97,7 @@ class _Protection:
         roots = {
             "model": trainer.strategy.model,
             "scaler": getattr(trainer.precision_plugin, "scaler", None),
+            "schedules": trainer.lr_scheduler_configs,  # A callback may put another scheduler there.
             "datamodule": trainer.datamodule,
             **_numbered("optimizer", trainer.optimizers),
             **_numbered("scheduler", [config.scheduler for config in trainer.lr_scheduler_configs]),
@@ -150,6 +151,8 @@ class _Protection:
     def _advance(self, original: Callable[[Any], None], fetcher: Any) -> None:
         """Stands around the work on one batch."""
         session = self._session
+        if not session.state.groups:  # The Tuner is trying some steps, with its own callbacks.
+            return original(fetcher)
         if session.has_begun:
             self._fetch(fetcher)
             if self._fetched is not None and session.is_in_step:

@@ -104,6 +104,10 @@ class Baseline:
         """Save the changes in `value` even if no known code reads it."""
         self._aliased.add(id(value))
 
+    def leave_as_built(self, is_wanted: Callable[[Node], bool]) -> None:
+        """Pack the things for which `is_wanted` holds only if they have changed, even where all else is packed."""
+        self._owned -= {id(node.value) for node in self.nodes if is_wanted(node)}
+
     def put_back(self) -> None:
         """Undo the changes to attributes and containers, as a checkpoint says nothing of what was still as built.
 

@@ -7,6 +7,7 @@ Each change is a dict under the path of its thing:
     {"unchanged": [key], "dropped": [key]}        beside a dict's items, so that the script's other entries stay
     {"order": array}                              a long list that was only shuffled: where each item was at first
     {"values": tensor}                            a tensor or an array that was written in place
+    {"table": parts}                              a table of pandas
     {"state": state}                              a generator
 """
 
@@ -17,10 +18,10 @@ from typing import Any
 
 import torch
 
-from resumable.objects import generators
+from resumable.objects import generators, tables
 from resumable.objects.blanks import Classes
 from resumable.objects.copies import ABSENT, ItemsCopy, SlotsCopy, Trace, assign, flat_items, has_new_hooks, refill
-from resumable.objects.kinds import Kind, kind_of
+from resumable.objects.kinds import TORCH_OBJECTS, Kind, kind_of
 from resumable.objects.known_code import KnownCode, Use
 from resumable.objects.packing import Gone, Packer, Unpackable, Unpacker
 from resumable.objects.tensor_packing import plain_tensor
@@ -89,6 +90,11 @@ class ChangePacker:
                     self._check_size(node.name)
             if isinstance(copy, ItemsCopy) and isinstance(node.value, dict) and not is_whole:
                 change["unchanged"], change["dropped"] = copy.unchanged_and_deleted()
+        elif isinstance(copy, tables.TableHash):
+            with self._attempt(node.path, node.name, is_needed=True):
+                if not (parts := tables.take_apart(node.value)):
+                    raise Unpackable(node.value)
+                change = {"table": parts}
         elif node.kind is Kind.GENERATOR:
             with self._attempt(node.path, node.name):
                 change = {"state": generators.state_of(node.value)}
@@ -133,7 +139,8 @@ class ChangePacker:
             elif value is True and self._marks_setup(copy.node, name, tools):
                 flags.add(name)
             else:
-                with self._attempt(f"{copy.node.path}.{name}", name, replaces_code=callable(before)):
+                is_needed = callable(before) or (self._code.may_pack_tools and isinstance(value, TORCH_OBJECTS))
+                with self._attempt(f"{copy.node.path}.{name}", name, is_needed):
                     candidate = self._packer.pack(value)
                     self._check_size(name)
                     packed[name] = candidate
@@ -165,7 +172,8 @@ class ChangePacker:
                 )
 
     @contextlib.contextmanager
-    def _attempt(self, path: str, name: str, replaces_code: bool = False) -> Iterator[None]:
+    def _attempt(self, path: str, name: str, is_needed: bool = False) -> Iterator[None]:
+        """A value that holds a tool is taken to be made again, unless it `is_needed`."""
         self._has_failed = True
         self._bytes_before = self._packer.tensor_bytes
         try:
@@ -174,7 +182,7 @@ class ChangePacker:
         except _Unread:
             pass
         except (Unpackable, RecursionError) as error:
-            is_made_again = isinstance(error, Unpackable) and is_tool(error.value) and not replaces_code
+            is_made_again = isinstance(error, Unpackable) and is_tool(error.value) and not is_needed
             if not (is_made_again or self._code.is_only_written(name)):
                 self.findings.unstorable[path] = _obstacle(error)
         else:
@@ -240,6 +248,8 @@ class ChangeApplier:
         if "items" in change:
             items = [self._unpacker.unpack(item) for item in change["items"]]
             refill(node.value, _with_scripts_entries(node.value, items, change) if "unchanged" in change else items)
+        if "table" in change:
+            tables.fill(node.value, change["table"])
         if "state" in change:
             generators.set_state(node.value, change["state"])
         if "values" in change:
@@ -274,6 +284,8 @@ def _fits(node: Node, change: Mapping[str, Any]) -> bool:
         if isinstance(change["values"], torch.Tensor):
             return node.kind is Kind.TENSOR
         return node.kind is Kind.ARRAY and node.value.shape == change["values"].shape
+    if "table" in change:
+        return tables.is_table(node.value)
     if "state" in change:
         return node.kind is Kind.GENERATOR
     if "unchanged" in change:

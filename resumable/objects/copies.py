@@ -329,12 +329,15 @@ def next_hook() -> int:
 
 def has_new_hooks(owner: Any, first_hook: int) -> bool:
     """Whether `owner` is a module in which the script has registered a hook whose number is `first_hook` or more."""
-    if not isinstance(owner, nn.Module):
-        return False
+    return isinstance(owner, nn.Module) and any(number >= first_hook for number in scripts_hooks(owner))
+
+
+def scripts_hooks(owner: nn.Module) -> list[int]:
+    """The numbers of the hooks that the script has registered in a module, the `owner`."""
     tables: list[Any] = [parameter._backward_hooks or {} for parameter in owner.parameters()]
     for module in owner.modules():
         tables += [module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks]
-    return any(is_scripts_hook(hook) for table in tables for number, hook in table.items() if number >= first_hook)
+    return [number for table in tables for number, hook in table.items() if is_scripts_hook(hook)]
 
 
 def _base_of(container: Any) -> Any:

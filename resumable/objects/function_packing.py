@@ -16,6 +16,7 @@ from resumable.objects.known_code import KnownCode
 
 _OF_LIBRARIES = re.compile(
     r"torch\.utils\.data\._utils\.collate:default_(collate|convert)"
+    r"|torch\.optim\.swa_utils:SWALR\._\w+_anneal"
     r"|transformers\.optimization:_get_\w+_lambda"
     r"|resumable\.distributed\.signals:shield_worker"
 )
@@ -43,8 +44,10 @@ def put_together(name: str, values: list[Any], known: KnownCode) -> Any:
         function, arguments, keywords = values
         return functools.partial(function, *arguments, **keywords)
     if _OF_LIBRARIES.fullmatch(name):
-        module, _, attribute = name.partition(":")
-        return getattr(sys.modules.get(module), attribute, None)
+        module, _, path = name.partition(":")
+        return functools.reduce(
+            lambda owner, part: getattr(owner, part, None), path.split("."), sys.modules.get(module)
+        )
     defaults, keyword_defaults, *cells = values
     for its_name, code, _, namespace in _inner_functions(known):
         if its_name == name and len(code.co_freevars) == len(cells):

@@ -38,7 +38,7 @@ class KnownCode:
     """The code of some classes and functions. It is gathered only when a question is asked, which is rare.
 
     Args:
-        may_pack_tools: Whether a checkpoint may hold new functions and loaders. Otherwise code makes them again.
+        may_pack_tools: Whether a checkpoint may hold new functions, loaders and tables.
     """
 
     def __init__(self, may_pack_tools: bool = False) -> None:

@@ -25,7 +25,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from resumable.objects import function_packing, generators
+from resumable.objects import function_packing, generators, tables
 from resumable.objects.blanks import LOADING, Classes, make_blank, name_of
 from resumable.objects.copies import assign, flat_items, refill
 from resumable.objects.kinds import Kind, kind_of
@@ -145,6 +145,8 @@ class Packer:
         may_pack_tools = self._classes.code.may_pack_tools
         if may_pack_tools and (parts := function_packing.take_apart(value, self._classes.code)):
             return {"function": parts[0], "values": [self.pack(each) for each in parts[1]]}
+        if may_pack_tools and tables.is_table(value) and (table := tables.take_apart(value)):
+            return {"table": table}
         is_loading = may_pack_tools and isinstance(value, LOADING) and package_of(type(value)) == "torch"
         if kind not in (Kind.OBJECT, Kind.CONTAINER) and not is_loading:
             raise Unpackable(value)
@@ -276,6 +278,8 @@ class Unpacker:
     def _make_empty(self, description: Mapping[str, Any]) -> Any:
         if "array" in description:
             return description["array"].copy(order="F" if description["is_transposed"] else "C")
+        if "table" in description:
+            return tables.put_together(description["table"])
         if "function" in description:
             values = [self.unpack(each) for each in description["values"]]
             if function := function_packing.put_together(description["function"], values, self._classes.code):
@@ -315,6 +319,8 @@ def _refreshed(old: Any, new: Any) -> Any:
         assign(old, new)
     elif kind is Kind.GENERATOR:
         generators.set_state(old, generators.state_of(new))
+    elif tables.is_table(old):
+        old._update_inplace(new)
     return old
 
 

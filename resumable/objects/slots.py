@@ -200,6 +200,11 @@ class Variables(Attributes):
         self._cells = dict(zip(code.co_freevars, owner.__closure__ or (), strict=True))
         self._globals = _globals_used_by(owner) if is_users(owner) else {}
         self._globals |= {f"function.{name}": vars(owner) for name in vars(owner) if not name.startswith("__")}
+        if owner.__name__ in self._globals:  # It may give itself an attribute at its first call.
+            assigned = (
+                name for name in code.co_names if Use.ASSIGN in uses_in(code, name) and name not in self._globals
+            )
+            self._globals |= {f"function.{name}": vars(owner) for name in assigned}
         # A name that stands for code stays what it is, unless this function assigns it.
         present = self._read([*self._cells, *self._globals])
         self._names = [

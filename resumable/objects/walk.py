@@ -20,6 +20,7 @@ from resumable.objects.slots import Attributes, ClassAttributes, ModuleAttribute
 LONGEST_CONTAINER = 20_000
 # One with no more than this many of its own is probably a record, whose fields are judged one by one.
 _LONGEST_RECORD = 32
+_ADDRESSES = range(1 << 44, 1 << 48)  # Such a number is an `id()`.
 _WRAPPING_PACKAGES = ("torch", "datasets", "resumable", "samplers")
 # What torch.compile and activation checkpointing put around a module. Paths are the same without them.
 WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
@@ -173,9 +174,13 @@ def _items(node: Node, scope: Scope) -> Iterable[tuple[Any, Any]]:
         return ()
     if isinstance(value, dict):
         # Other keys have no text that is the same in every process.
-        keys = (key if isinstance(key, str | int) else f"item{number}" for number, key in enumerate(value))
+        keys = (key if _is_stable(key) else f"item{number}" for number, key in enumerate(value))
         return list(zip(keys, items, strict=True))
     return list(enumerate(items))
+
+
+def _is_stable(key: Any) -> bool:
+    return isinstance(key, str) or (isinstance(key, int) and not _ADDRESSES.start <= key < _ADDRESSES.stop)
 
 
 def _is_data_set(value: Any) -> bool:

@@ -8,6 +8,7 @@ import pytest
 import pytorch_lightning
 import torch
 import torchmetrics
+from lightning.pytorch import callbacks
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -91,9 +92,30 @@ def test_a_stop_at_every_step_changes_nothing(tmp_path, name):
     protected.assert_exact(lambda path: fit(path, **CASES[name]), tmp_path)
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: callbacks.StochasticWeightAveraging(0.01, swa_epoch_start=2, annealing_epochs=2),
+        lambda: callbacks.ModelPruning("l1_unstructured", amount=0.2),
+    ],
+    ids=["averaging", "pruning"],
+)
+def test_callbacks_that_change_the_model_or_its_schedule(tmp_path, make):
+    protected.assert_exact(lambda path: fit(path, data=lambda: shuffled(4), max_epochs=4, callbacks=[make()]), tmp_path)
+
+
+def test_the_tuner_may_run_first(tmp_path):
+    trainer = lightning.Trainer(default_root_dir=tmp_path, max_epochs=1, accelerator="cpu", enable_progress_bar=False)
+    model = module_of(lightning)
+    rs.protect(trainer, verbose=False)
+    lightning.pytorch.tuner.Tuner(trainer).lr_find(model, shuffled(), num_training=4, update_attr=False)
+    trainer.fit(model, shuffled())
+    assert rs.read(tmp_path).progress.step == 3
+
+
 def test_early_stopping_comes_at_the_same_epoch(tmp_path):
     def script(path):
-        stopping = lightning.pytorch.callbacks.EarlyStopping("val_loss", min_delta=9, patience=2)
+        stopping = callbacks.EarlyStopping("val_loss", min_delta=9, patience=2)
         return fit(path, data=lambda: shuffled(4), max_epochs=9, callbacks=[stopping])
 
     assert protected.assert_exact(script, tmp_path)[1:3] == (6, 3)

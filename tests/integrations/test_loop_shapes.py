@@ -7,6 +7,7 @@ import time
 from types import SimpleNamespace
 
 import numpy as np
+import pandas
 import pytest
 import torch
 from hypothesis import given, settings
@@ -395,6 +396,78 @@ def pruned_in_the_loop(path):
         for batch in run.loop(shuffled(4)):
             learn(model, optimizer, batch)
     return model.state_dict()
+
+
+@shape
+def variables_that_name_the_data(path):
+    run = protect(path)
+    tensors = list(rows(3))
+    records = [{"number": number} for number in range(3)]
+    generators = [random.Random(number) for number in range(3)]
+    drawn = []
+    for _ in run.loop(range(3)):
+        for tensor, record, generator in run.loop(list(zip(tensors, records, generators, strict=True))):
+            drawn.append(tensor + record["number"] + generator.random())
+    return tensors, records, drawn
+
+
+@shape
+def tables(path):
+    run = protect(path)
+    kinds = pandas.Categorical(["b", "a", None, "b"], categories=["b", "a"])
+    data = pandas.DataFrame({"x": [0.5, 1, 2, np.nan], "name": list("abcd"), "kind": kinds})
+    history = pandas.DataFrame(columns=["epoch", "first"])
+    counts = pandas.Series({"all": 0}, name="counts")
+    for epoch in run.loop(range(3)):
+        data = data.sample(frac=1)
+        for row in run.loop(range(2)):
+            counts["all"] += ord(data.iloc[row]["name"])
+        history.loc[len(history)] = [epoch, data.index[0]]
+    return [(each.to_csv(), str(each.dtypes)) for each in (data, history, counts)]
+
+
+@shape
+def layers_put_in_on_the_way(path):
+    run = protect(path)
+    model, optimizer = learner()
+    for epoch in run.loop(range(5)):
+        if epoch == 1:
+            model[1] = nn.Dropout(0.6)
+        if epoch == 2:
+            model.append(nn.Linear(1, 1))
+            optimizer.add_param_group({"params": model[-1].parameters()})
+        if epoch == 3:
+            model[0] = nn.Linear(2, 4)
+            optimizer = torch.optim.Adam(model.parameters(), 0.01)
+        for batch in run.loop(shuffled(4)):
+            learn(model, optimizer, batch)
+    return model.state_dict(), repr(model)
+
+
+@shape
+def data_made_from_the_last_epochs(path):
+    run = protect(path)
+    data = rows(2000)
+    seen = []
+    for _ in run.loop(range(3)):
+        data = data[torch.randperm(len(data))]
+        for index in run.loop(range(2)):
+            seen.append(data[index].clone())
+    return seen
+
+
+def count():
+    count.calls = getattr(count, "calls", 0) + 1
+    return count.calls
+
+
+@shape
+def an_attribute_of_a_function(path):
+    vars(count).clear()
+    run = protect(path)
+    for _ in run.loop(range(4)):
+        calls = count()
+    return calls
 
 
 @pytest.mark.parametrize("name", sample(list(SHAPES), quick=["indices_and_lengths", "breaks", "folds_on_self"]))

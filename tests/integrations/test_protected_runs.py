@@ -270,6 +270,61 @@ def test_an_iterator_that_is_not_wrapped_is_refused_at_the_first_step(tmp_path, 
     assert rs.read(tmp_path).progress.step == 1
 
 
+def test_data_that_each_epoch_makes_from_the_last_is_refused_if_it_cannot_be_stored(tmp_path):
+    import datasets
+
+    run = protect(tmp_path)
+    data = datasets.Dataset.from_dict({"x": [1, 2, 3]})
+    with raises(rs.UnstorableState, "data", "Dataset"):
+        for epoch in run.loop(range(2)):
+            data = data.shuffle(epoch)
+            for _ in run.loop(range(2)):
+                pass
+    assert rs.read(tmp_path).progress.step == 1
+
+
+def test_a_study_that_the_loop_advances_is_refused(tmp_path):
+    import optuna
+
+    run = protect(tmp_path)
+    study = optuna.create_study()
+    with raises(rs.UnstorableState, "study", "Optuna"):
+        for _ in run.loop(range(2)):
+            study.tell(study.ask(), 1.0)
+
+
+def with_a_late_hook(run):
+    model, optimizer = learner()
+    for epoch in run.loop(range(3)):
+        if epoch == 1:
+            model[0].weight.register_hook(lambda gradient: gradient / 2)
+        for batch in run.loop(shuffled()):
+            learn(model, optimizer, batch)
+
+
+def with_a_late_iterator(run):
+    for epoch in run.loop(range(3)):
+        if epoch == 1:
+            batches = forever(shuffled())
+        for _ in run.loop(range(2)):
+            if epoch:
+                next(batches)
+
+
+def with_a_return(run):
+    for number in run.loop(range(3)):
+        if number == 1:
+            return number
+    return None
+
+
+@pytest.mark.parametrize("script", [with_a_late_hook, with_a_late_iterator, with_a_return])
+def test_what_shows_too_late_for_a_refusal_is_called_inexact(tmp_path, capsys, script):
+    for _ in range(2):
+        launch(lambda path: script(protect(path)), tmp_path)
+    assert "NOT EXACT" in capsys.readouterr().err
+
+
 def test_items_taken_outside_any_for_statement_are_refused(tmp_path):
     run = protect(tmp_path)
     with raises("no_loop"):

@@ -17,7 +17,7 @@ class EndedStages:
         session: The run.
 
     Attributes:
-        records: For each, its "name", the start and step of its "checkpoint", and the "length" that it has run to.
+        records: For each, its "name", the start and step of its "checkpoint", and its "length" or its "return".
     """
 
     def __init__(self, session: Session) -> None:
@@ -49,5 +49,6 @@ class EndedStages:
         return {
             "name": level.site.name,
             "checkpoint": [checkpoint.start, checkpoint.step] if checkpoint and has_steps else None,
+            "return": level.site.own_return() if level.ending == "left" else None,
             "length": level.limit if level.ending == "exhausted" else None,
         }

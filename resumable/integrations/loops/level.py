@@ -1,6 +1,7 @@
 """One running loop, and its position."""
 
 import itertools
+import linecache
 import time
 import types
 from collections.abc import Iterator, Mapping
@@ -60,6 +61,13 @@ class Site(NamedTuple):
         """Where it is, for a message."""
         return f"line {self.frame.f_lineno} of {self.frame.f_code.co_filename}"
 
+    def own_return(self) -> str | None:
+        """If the function is at a `return` statement that differs from its last one, that statement."""
+        code = self.frame.f_code
+        last_line = max(line for *_, line in code.co_lines() if line)
+        here, last = (linecache.getline(code.co_filename, line).strip() for line in (self.frame.f_lineno, last_line))
+        return here if here.startswith("return ") and here != last else None
+
     def frames_up_to(self, outer: "Site | None") -> list[types.FrameType]:
         """The frames with the script's variables, from this site up to an `outer` one or just its own."""
         frames = [*self.generators, self.frame]
@@ -100,6 +108,7 @@ class Level:
         is_saved: Whether it has ended, and the checkpoint that this start goes on from says so already.
         first_items: Until its second item, the check of what stands around it.
         first_step: How many steps were over when the present iteration began. None between iterations.
+        first_hook: The number that torch would have given to a hook then.
         older: What existed when the present iteration began, or its last inner loop ended.
     """
 
@@ -125,6 +134,7 @@ class Level:
         self.is_saved = False
         self.first_items: Any = None
         self.first_step: int | None = None
+        self.first_hook = 0
         self.older: Any = None
         self._cursor: Cursor | None = None
 
@@ -180,6 +190,7 @@ class Level:
             "at_entry": self.at_entry,
             "at_iteration": self.at_iteration,
             "data_at_start": self._cursor.capture_start() if self._cursor else {},
+            "return": self.site.own_return() if self.ending == "left" else None,
             "first": iterable.start if type(iterable) is range else None,
         }
         if self.item is not NO_ITEM:

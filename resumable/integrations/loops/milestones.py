@@ -33,44 +33,58 @@ class Milestones:
     def __init__(self, variables: Variables, groups: Sequence[Group]) -> None:
         self._variables = variables
         self._groups = groups
-        values = _values(variables.read())
+        self._first_objects = dict(_values(variables.read()))
+        values = self._first_objects.items()
         self._first = {key: flat_items(value) if _is_plain_container(value) else value for key, value in values}
 
-    def take(self, with_schedules: bool = True) -> dict[str, Any]:
-        """Copy the small values that have changed since the stage began, by default `with_schedules` of optimizers."""
+    def take(self, with_optimizers: bool = True) -> dict[str, Any]:
+        """Copy the small values that have changed since the stage began.
+
+        Args:
+            with_optimizers: Whether to note the learning rates too, and which groups and layers there are.
+        """
         variables = self._variables.read()
         values = {}
         states = {}
+        in_place = []
         for key, value in _values(variables):
             if kind_of(value) is Kind.GENERATOR and not generators.is_counter(value):
-                states[key] = generators.state_of(value)
+                states[key] = [generators.recipe_of(value), generators.state_of(value)]
             elif self._has_changed(key, value, variables.get(key)):
                 values[key] = value.detach().clone() if isinstance(value, torch.Tensor) else copy.copy(value)
-        groups = self._groups if with_schedules else ()
-        schedules = {name: state for group in groups for name, state in group.schedule_states().items()}
-        return {"values": values, "generators": states, "schedules": schedules}
+            else:
+                continue
+            if value is self._first_objects.get(key) and kind_of(value) is not Kind.ATOM:
+                in_place.append(key)
+        groups = [group.outline() for group in self._groups] if with_optimizers else []
+        return {"values": values, "generators": states, "in_place": in_place, "groups": groups}
 
-    def go_back(self, milestone: Mapping[str, Any]) -> None:
-        """Give the script the values of a `milestone`, which is left as it is."""
-        variables = self._variables.read()
-        present = dict(_values(variables))
-        for key, saved in milestone.get("values", {}).items():
+    def go_back(self, milestone: Mapping[str, Any], device: torch.device) -> None:
+        """Give the script the values of a `milestone`, which is left as it is, on its `device`."""
+        if not milestone:
+            return
+        # Only an object that the name has always had is written to. Any other may be one of the script's samples.
+        first = {key: self._first_objects.get(key) for key in milestone["in_place"]}
+        for key, saved in milestone["values"].items():
             value = copy.deepcopy(saved)
-            now = present.get(key, ABSENT)
-            owner, is_attribute, attribute = key.partition(":self.")
-            if _is_plain_container(value) and type(now) is type(value):  # Something else may refer to it too.
-                refill(now, flat_items(value))
-            elif type(now) is torch.Tensor is type(value) and now.shape == value.shape and not now.grad_fn:
-                assign(now, value)
-            elif not is_attribute:
-                self._variables.set(key, value)
-            elif f"{owner}:self" in variables:
-                vars(variables[f"{owner}:self"].value)[attribute] = value
-        for key, state in milestone.get("generators", {}).items():
-            if kind_of(present.get(key)) is Kind.GENERATOR:
-                generators.set_state(present[key], state)
-        for group in self._groups:
-            group.set_schedule_states(milestone.get("schedules", {}))
+            if type(first.get(key)) is type(value) and key in first:
+                _fill(first[key], value)
+                value = first[key]
+            self._set(key, value)
+        for key, (recipe, state) in milestone["generators"].items():
+            if kind_of(first.get(key)) is Kind.GENERATOR:
+                generators.set_state(first[key], state)
+            elif recipe:
+                self._set(key, generators.make(recipe, state, device))
+        for group, outline in zip(self._groups, milestone["groups"], strict=False):
+            group.go_back(outline)
+
+    def _set(self, key: str, value: Any) -> None:
+        owner, is_attribute, attribute = key.partition(":self.")
+        if not is_attribute:
+            self._variables.set(key, value)
+        elif variable := self._variables.read().get(f"{owner}:self"):
+            vars(variable.value)[attribute] = value
 
     def _has_changed(self, key: str, value: Any, variable: Variable | None) -> bool:
         first = self._first.get(key, ABSENT)
@@ -88,6 +102,13 @@ class Milestones:
 def _values(variables: Mapping[str, Variable]) -> Iterator[tuple[str, Any]]:
     yield from ((key, variable.value) for key, variable in variables.items())
     yield from ((f"{key}.{name}", value) for key, name, value in attributes_of_self(variables))
+
+
+def _fill(target: Any, value: Any) -> None:
+    if isinstance(target, torch.Tensor):
+        assign(target, value)
+    else:
+        refill(target, flat_items(value))
 
 
 def _is_plain_container(value: Any) -> bool:

@@ -81,7 +81,7 @@ class Nest:
             self._checked_sites.add(site.key)
             level.first_items = FirstItems(iterator_id, site, is_stage=outer is None)
         if not level.data.can_seek:
-            level.at_entry = self._stage.milestones.take(with_schedules=False)
+            level.at_entry = self._stage.milestones.take(with_optimizers=False)
         level.is_after_step = session.lifecycle.owes_validation
         level.open(session.keys.of_pass(place))
         if not session.has_begun:

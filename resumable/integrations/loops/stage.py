@@ -14,7 +14,9 @@ from resumable.integrations.session import Session
 from resumable.lifecycle.state.output_file import is_output_file
 from resumable.lifecycle.state.script.group import Group, Roots
 from resumable.objects.changes import ChangeApplier, ChangePacker
-from resumable.objects.kinds import Kind
+from resumable.objects.copies import next_hook, scripts_hooks
+from resumable.objects.kinds import Kind, kind_of
+from resumable.objects.ownership import package_of
 from resumable.objects.walk import Scope, walk
 
 _DATA = "the loop's data"
@@ -23,6 +25,9 @@ _RUNNING_ITERATOR = (
     "running iterator, whose position cannot be read. Wrap the loader that it reads, as in iter(run.loop(loader)) or "
     "forever(run.loop(loader)); or let the `for` statement take its items: run.loop(zip(range(steps), batches))."
 )
+_DERIVED = "{} that each epoch makes from the last, which cannot be stored. Make it from the original in each epoch."
+_HOOK = "hook from an earlier iteration, which a resume would not register again. Register it before the loops."
+_STUDY = "study of Optuna, whose sampler cannot be stored. Protect each trial in a folder of its own."
 
 
 class Stage:
@@ -65,7 +70,9 @@ class Stage:
             group.take_over_schedules(self._earlier_group)
             self._earlier_group = None
 
-        for file in _files_in(roots, self._variables.names_in_loops()):
+        # What was there before has been searched, but this loop may be the first to name a file itself.
+        searched = [root for root in roots if id(root[1]) not in older or is_output_file(root[1])]
+        for file in _files_in(searched, self._variables.names_in_loops()):
             if file.name not in self._session.outputs:
                 is_in_checkpoint = self._session.checkpoint is not None and not self._session.has_begun
                 self._session.outputs.add(file, level.place, is_in_checkpoint)
@@ -74,6 +81,7 @@ class Stage:
     def begin_iteration(self, level: Level, is_on_way_back: bool) -> None:
         """Note what a resume into an inner loop would need of a `level`. If it `is_on_way_back`, that is known."""
         level.older = None
+        level.first_hook = next_hook()
         if level.has_inner or not level.index:
             if not is_on_way_back:
                 level.at_iteration = self.milestones.take()
@@ -112,7 +120,7 @@ class Stage:
 
     def check_first_step(self) -> None:
         """Refuse state that no checkpoint could hold, and say what is protected. Every rank calls it."""
-        saved = self._session.check_state(self._running_iterators)
+        saved = self._session.check_state(self._unreadable_state)
         files = [name for level in self._levels for name, _ in level.outputs]
         plain = [path for path in saved if not path.startswith(_DATA)]
         self._session.tell_what_is_protected([*plain, *files])
@@ -120,7 +128,9 @@ class Stage:
     def capture(self, packer: ChangePacker) -> dict[str, Any]:
         """The variables and the side readers. A `packer` makes plain data of any value."""
         side_readers = self._side_readers.capture(self._variables.read())
-        return {"variables": self._variables.capture(packer, apart_from=side_readers), "side_readers": side_readers}
+        variables = self._variables.capture(packer, apart_from=side_readers)
+        packer.findings.unstorable |= self._lost_at_a_resume()
+        return {"variables": variables, "side_readers": side_readers}
 
     def restore(self, stored: Mapping[str, Any], applier: ChangeApplier) -> None:
         """Put back what `capture` has `stored`, through an `applier`."""
@@ -134,11 +144,29 @@ class Stage:
                 self._session.outputs.remove(name)
                 level.outputs.remove(output)
 
-    def _running_iterators(self) -> dict[str, str]:
-        """Those that were made before the stage, and that its loops take items from."""
+    def _lost_at_a_resume(self) -> dict[str, str]:
+        """What an earlier iteration has made, and a resume would not make again."""
+        lost = {}
+        for variable in self._variables.carried_without_copy():
+            if not self._side_readers.holds_one(variable.value):
+                is_iterator = kind_of(variable.value) is Kind.ITERATOR
+                lost[variable.name] = (
+                    _RUNNING_ITERATOR if is_iterator else _DERIVED.format(type(variable.value).__name__)
+                )
+        made_again_from = self._levels[-2].first_hook if len(self._levels) > 1 else next_hook()
+        for group in self._state.groups:
+            for name, model in group.found.models.items():
+                if any(group.baseline.first_hook <= number < made_again_from for number in scripts_hooks(model)):
+                    lost[f"{name}.hooks"] = _HOOK
+        return {path: why for path, why in lost.items() if not Scope(patterns=self._patterns).leaves_out(path)}
+
+    def _unreadable_state(self) -> dict[str, str]:
+        """What was made before the stage, and has a position or a state that its loops advance."""
         named = self._variables.names_in_loops()
         running = {}
         for node in self._state.groups[0].baseline.nodes:
+            if node.name in named and type(node.value).__name__ == "Study" and package_of(type(node.value)) == "optuna":
+                running[node.path] = _STUDY
             if node.kind is not Kind.ITERATOR or self._side_readers.holds_one(node.value):
                 continue
             is_used_up = inspect.isgenerator(node.value) and node.value.gi_frame is None

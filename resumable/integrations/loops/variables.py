@@ -17,10 +17,13 @@ from resumable.objects.control_flow import is_needed
 from resumable.objects.copies import ABSENT
 from resumable.objects.frames import Variable, is_function, name_in, read_variables, set_variable
 from resumable.objects.kinds import Kind, is_optimizer, kind_of
+from resumable.objects.ownership import package_of
+from resumable.objects.tables import is_table
 
 _SMALL_TENSOR = 1024
 _MOST_LOOKED_AT = 100
 _DEEPEST = 3
+_DATA_PACKAGES = ("datasets", "pandas", "polars", "pyarrow", "numpy")
 
 
 class Variables:
@@ -92,6 +95,17 @@ class Variables:
         for key, packed in stored.items():
             if (value := applier.unpack_value(name_in(key), packed)) is not ABSENT:
                 self.set(key, value)
+
+    def carried_without_copy(self) -> Iterator[Variable]:
+        """Those that an epoch leaves for the next, and whose values are of a kind that no checkpoint can hold."""
+        for key, variable in self.read().items():
+            value = variable.value
+            is_opaque_data = package_of(type(value)) in _DATA_PACKAGES and kind_of(value) is Kind.OPAQUE
+            if (kind_of(value) is Kind.ITERATOR or is_opaque_data) and not is_table(value):
+                loop = self._levels[0].loops.get(variable.frame)
+                is_carried = loop and is_needed(variable.frame.f_code, loop.body, variable.name)
+                if is_carried and self._first.get(key) is not value:
+                    yield variable
 
     def names_in_loops(self) -> frozenset[str]:
         """All that the bodies of the running loops name."""
@@ -177,7 +191,8 @@ def _unwrapped(value: Any) -> Any:
 
 def _affects_training(value: Any) -> bool:
     """Of what cannot be stored, a progress bar, a file or a figure does not."""
-    return not is_tool(value) or isinstance(value, DataLoader | Dataset | Sampler) or kind_of(value) is Kind.FUNCTION
+    is_data = isinstance(value, DataLoader | Dataset | Sampler) or package_of(type(value)) in _DATA_PACKAGES
+    return is_data or not is_tool(value) or kind_of(value) is Kind.FUNCTION
 
 
 def _parts_of(value: Any, kind: Kind) -> Iterator[Any]:

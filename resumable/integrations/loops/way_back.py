@@ -63,7 +63,7 @@ class WayBack:
         record = ended[len(outer.inner)]
         self._require_same_loop(level, record)
         self._restore_newest_group()
-        milestones.go_back(record["at_end"])
+        milestones.go_back(record["at_end"], self._session.world.device)
         return record
 
     def enter(self, level: Level, depth: int, milestones: Milestones, iterator_id: int) -> bool:
@@ -99,12 +99,12 @@ class WayBack:
             session.begin(take_next=lambda: self._draw(level, saved))
         else:
             self._restore_newest_group()
-            milestones.go_back(level.at_entry)
+            milestones.go_back(level.at_entry, self._session.world.device)
             self._draw(level, saved)
             if is_last:
                 session.begin()
             else:
-                milestones.go_back(level.at_iteration)
+                milestones.go_back(level.at_iteration, self._session.world.device)
         if level.item is NO_ITEM and not is_last:
             raise self.lost(f"the loop in {level.site.line} no longer has the item {level.index + 1:,}")
         if level.item is not NO_ITEM and level.index:
@@ -161,3 +161,9 @@ class WayBack:
     def _require_same_loop(self, level: Level, saved: dict[str, Any]) -> None:
         if level.site.name != saved["name"]:
             raise self.lost(f"the script has come to a loop in {level.site.name} where one in {saved['name']} was due")
+        if statement := saved.get("return"):
+            note = (
+                f"NOT EXACT: the loop in {level.site.line} had ended with `{statement}`, and the function now goes on "
+                "below the loop. Leave the loop with `break`, and return the value after it."
+            )
+            self._session.plan.notes = [*self._session.plan.notes, note]

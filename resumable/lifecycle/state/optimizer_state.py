@@ -152,6 +152,13 @@ def add_later_groups(optimizer: Optimizer, members: list[list[str]], names: dict
             optimizer.add_param_group({"params": known})
 
 
+def remove_later_groups(optimizer: Optimizer, kept: int) -> None:
+    """Take all but so many `kept` groups out of an `optimizer`, with their state."""
+    while len(optimizer.param_groups) > kept:
+        for parameter in optimizer.param_groups.pop()["params"]:
+            getattr(optimizer, "state", {}).pop(parameter, None)
+
+
 def load_optimizer(
     optimizer: Optimizer, saved: dict[str, Any], names: dict[torch.Tensor, str], regrouped: bool
 ) -> None:

@@ -10,16 +10,26 @@ from resumable.data.pass_start import attributes_of, parts_of
 from resumable.distributed import signals
 from resumable.objects.copies import Trace, ValuesHash, shallow_copies
 from resumable.objects.kinds import Kind
+from resumable.objects.tables import TableHash, is_table
 from resumable.objects.walk import LONGEST_CONTAINER, Node, Scope
 from resumable.storage.plain_values import Settings
 
 _LARGEST_HASHED = 1 << 22
 
 
+def is_large(node: Node) -> bool:
+    """Whether a `node` is so large that it is probably data."""
+    if node.kind in (Kind.TENSOR, Kind.ARRAY):
+        return math.prod(node.value.shape) > _LARGEST_HASHED
+    return (node.kind is Kind.CONTAINER or is_table(node.value)) and len(node.value) > LONGEST_CONTAINER
+
+
 def trace_of_variable(node: Node, scope: Scope) -> list[Trace]:
     """What to note of a `node` within a `scope`. A large tensor is probably data, and torch counts the writes to it."""
+    if is_table(node.value):
+        return [TableHash(node)]
     if node.kind in (Kind.TENSOR, Kind.ARRAY):
-        return [ValuesHash(node, is_sampled=node.kind is Kind.TENSOR and node.value.numel() > _LARGEST_HASHED)]
+        return [ValuesHash(node, is_sampled=node.kind is Kind.TENSOR and is_large(node))]
     return list(shallow_copies(node, scope))
 
 
@@ -28,14 +38,11 @@ def trace_of_data(node: Node, scope: Scope, is_whole: bool) -> list[Trace]:
 
     A cache is left out. So are the samples themselves if all that is noted will be saved, as it `is_whole`.
     """
-    if "cache" in node.name.lower():
+    if "cache" in node.name.lower() or (is_whole and is_large(node) and node.name != "indices"):
         return []
     if node.kind in (Kind.TENSOR, Kind.ARRAY):
-        is_large = math.prod(node.value.shape) > _LARGEST_HASHED
-        return [] if is_large and is_whole else [ValuesHash(node, is_sampled=is_large)]
-    if is_whole and node.kind is Kind.CONTAINER and len(node.value) > LONGEST_CONTAINER and node.name != "indices":
-        return []
-    return list(shallow_copies(node, scope))
+        return [ValuesHash(node, is_sampled=is_large(node))]
+    return trace_of_variable(node, scope)
 
 
 def parts_of_loader(path: str, loader: Any) -> list[tuple[str, Any]]:

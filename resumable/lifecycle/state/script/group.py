@@ -17,11 +17,12 @@ from resumable.lifecycle.state.found.inventory import Inventory, without
 from resumable.lifecycle.state.found.optimizers import OptimizerState, SchedulerState
 from resumable.lifecycle.state.found.part import Part, lost_warnings
 from resumable.lifecycle.state.model_state import plain_name
-from resumable.lifecycle.state.optimizer_state import wrapped_optimizers
+from resumable.lifecycle.state.optimizer_state import remove_later_groups, wrapped_optimizers
 from resumable.lifecycle.state.schedule import Schedule
 from resumable.lifecycle.state.schedules import Schedules
 from resumable.lifecycle.state.script import data_objects
 from resumable.lifecycle.state.script.discovery import Discovered, discover
+from resumable.lifecycle.state.script.grafts import Grafts
 from resumable.lifecycle.state.script.models import ScriptModels
 from resumable.lifecycle.state.structure import Structures
 from resumable.objects.baseline import Baseline
@@ -65,8 +66,9 @@ class Group:
         around: The run.
 
     Attributes:
-        is_whole: Whether a checkpoint also holds what has not changed. That is needed for objects that were built
-            beside a model in training, as a resume builds them beside a later state of that model.
+        is_whole: Whether a checkpoint also holds what has not changed. That is needed for what was built inside a
+            loop, as a resume builds it from a later state of the objects outside.
+        is_beside_training: Whether those include an optimizer, so that even its settings may come out otherwise.
         settings: Those of the models and the optimizers, as they were built.
         loader_settings: By path, those of each loader.
         providers: What saves their declared state, in the order in which it is restored.
@@ -76,7 +78,8 @@ class Group:
         self._world = around.world
         # Code comes last, so that an object has the name of its own variable, and not that of a function which uses it.
         roots = sorted(roots, key=lambda root: (kind_of(root[1]) in _CODE, root[0]))
-        self.is_whole = any(group.found.optimizers for group in around.outer)
+        self.is_whole = bool(around.outer)
+        self.is_beside_training: bool = any(group.found.optimizers for group in around.outer)
         outside = _Union([around.older, *(group.ids for group in around.outer)])
         taken = {name for group in around.outer for name in (*group.models.states, *group.found.optimizers)}
         self.found: Discovered = discover(roots, Scope(elsewhere=outside, patterns=around.patterns), taken)
@@ -89,14 +92,15 @@ class Group:
             schedule.pace = "user"
             self.schedules.add(schedule)
         self.settings = self._first_settings()
-        loaders = {} if self.is_whole else self.found.loaders
+        loaders = {} if self.is_beside_training else self.found.loaders
         self.loader_settings = {path: data_objects.loader_settings(path, loader) for path, loader in loaders.items()}
-        self._first_schedules = self.schedule_states()
+        self._first_schedules = self._schedule_states()
+        self._grafts = Grafts(self.found.models, around.code)
 
-        self.structures = Structures(self.models, around.code)
+        self._structures = Structures(self.models, around.code)
         for name in self.models.states:
-            self.structures.add(name)
-        self.providers: list[StateProvider] = [self.structures, self.models, self.schedules]
+            self._structures.add(name)
+        self.providers: list[StateProvider] = [self._structures, self.models, self.schedules]
         self._inventory = Inventory(self.models, self.schedules, around.patterns)
         self._inventory.tracked = self._kept_by_hand()
         self._parts: dict[str, Part] = {name: OptimizerState(name, self._inventory) for name in self.models.optimizers}
@@ -107,6 +111,8 @@ class Group:
         self._made: dict[int, Any] = {}  # A group is only ever restored from one checkpoint.
         self.baseline = Baseline(around.code)
         self._add_to_baseline(roots, outside)
+        if not self.is_beside_training:  # Such as the data of one fold.
+            self.baseline.leave_as_built(data_objects.is_large)
         self.ids: set[int] = set(map(id, self.known().values()))
         for wrapper in self.found.ddp_wrappers.values():
             settle_buckets(wrapper)
@@ -120,7 +126,10 @@ class Group:
 
     def packer(self, others: Mapping[str, Any]) -> ChangePacker:
         """Pack the changes in its ordinary objects. They may refer to those of `others`, which are by name."""
-        return self.baseline.packer(self._elsewhere(others), is_whole=self.is_whole)
+        packer = self.baseline.packer(self._elsewhere(others), is_whole=self.is_whole)
+        if self.is_whole:  # What cannot be stored is a loss only if it has changed.
+            packer.findings = self.baseline.packer(self._elsewhere(others)).findings
+        return packer
 
     def capture_found(self, packer: ChangePacker, others: Mapping[str, Any]) -> dict[str, Any]:
         """All that its `providers` lack: what is in its `packer` and more. It may refer to the objects of `others`."""
@@ -135,6 +144,7 @@ class Group:
             "objects": packer.packed(),
             "constants": self.baseline.constants(packer.changes),
             "parts": parts,
+            "grafts": self._grafts.capture(packer.findings.unstorable),
             "scalers": {path: scaler.state_dict() for path, scaler in self.found.scalers.items()},
             "syncs_buffers": {path: ddp.require_forward_param_sync for path, ddp in self.found.ddp_wrappers.items()},
             "accumulation": {path: [each.step, each.sync_gradients] for path, each in self.found.accelerators.items()},
@@ -154,8 +164,9 @@ class Group:
         Returns:
             What can unpack further values of the same packer, and warnings for the user.
         """
-        self.set_schedule_states(self._first_schedules)
+        self._set_schedule_states(self._first_schedules)
         self.baseline.put_back()
+        self.restructure(checkpoint, stored)
         for provider in self.providers:
             provider.restore(checkpoint, changed)
         warnings = []
@@ -177,16 +188,19 @@ class Group:
             schedule.optimizer._opt_called = True  # type: ignore[attr-defined]
         return applier, warnings + lost_warnings(applier.lost)
 
-    def schedule_states(self) -> dict[str, Any]:
-        """A copy of each optimizer's hyperparameters and scheduler."""
-        return {schedule.name: copy.deepcopy(schedule.state_dict()) for schedule in self.schedules}
+    def restructure(self, checkpoint: Bundle, stored: Mapping[str, Any]) -> None:
+        """Give the models the layers and the pruning that a `checkpoint` has `stored`."""
+        self._grafts.restore(stored["grafts"], self._world.device)
+        self._structures.restore(checkpoint, set())
 
-    def set_schedule_states(self, states: Mapping[str, Any]) -> None:
-        """Go back to `states` from `schedule_states`. Parameter groups that were added later are taken out."""
-        for schedule in self.schedules:
-            if state := states.get(schedule.name):
-                del schedule.optimizer.param_groups[len(state["groups"]) :]
-                schedule.load_state_dict(copy.deepcopy(state), set(), {"update": 0, "epoch": 0, "user": 0})
+    def outline(self) -> dict[str, Any]:
+        """A copy of each optimizer's hyperparameters and scheduler, and which layers the models have."""
+        return {"schedules": self._schedule_states(), "layers": self._grafts.outline()}
+
+    def go_back(self, outline: Mapping[str, Any]) -> None:
+        """Go back to an `outline`. Parameter groups and layers that were added later are taken out."""
+        self._set_schedule_states(outline["schedules"])
+        self._grafts.go_back(outline["layers"])
 
     def take_over_schedules(self, earlier: "Group") -> None:
         """Where an `earlier` group had the same optimizer and scheduler, count them as built when that was."""
@@ -194,8 +208,17 @@ class Group:
             if schedule.optimizer is before.optimizer and schedule.scheduler is before.scheduler:
                 self._first_schedules[schedule.name] = earlier._first_schedules[before.name]
 
+    def _schedule_states(self) -> dict[str, Any]:
+        return {schedule.name: copy.deepcopy(schedule.state_dict()) for schedule in self.schedules}
+
+    def _set_schedule_states(self, states: Mapping[str, Any]) -> None:
+        for schedule in self.schedules:
+            if state := states.get(schedule.name):
+                remove_later_groups(schedule.optimizer, kept=len(state["groups"]))
+                schedule.load_state_dict(copy.deepcopy(state), set(), {"update": 0, "epoch": 0, "user": 0})
+
     def _first_settings(self) -> Settings:
-        settings = self.models.settings()
+        settings = self.models.settings() if self.found.models or self.found.optimizers else {}
         for schedule in self.schedules:
             own = schedule.settings()
             has_state = any(getattr(each, "state", None) for each in wrapped_optimizers(schedule.optimizer))
@@ -203,7 +226,7 @@ class Group:
             if has_state or getattr(schedule.scheduler, "last_epoch", 0) > 0:
                 own = {key: value for key, value in own.items() if key.endswith(".class")}
             settings |= own
-        return {} if self.is_whole else settings
+        return {} if self.is_beside_training else settings
 
     def _kept_by_hand(self) -> dict[str, Any]:
         kept = {f"wrapper {path}": each for path, each in self.found.wrappers.items()}

@@ -19,6 +19,7 @@ from resumable.storage.provider import RankCopy, State, find_copy
 
 _GRADIENTS = "gradients"
 _OWN_TENSORS = "own tensors"
+_SHARED_MEMORY = "found.shared memory"
 _OPTIMIZER_SHARES = "optimizer shares"
 
 
@@ -73,6 +74,8 @@ class ScriptModels(Models):
         state.copies[_GRADIENTS] = RankCopy(gradients)
         if self._own_tensors:
             state.copies[_OWN_TENSORS] = RankCopy(self._own_tensors, per_rank=True)
+        if sharing := rank_state.sharing_memory(self.states):
+            state.copies[_SHARED_MEMORY] = RankCopy({next(iter(self.states)): sharing})
         if shares:
             state.copies[_OPTIMIZER_SHARES] = RankCopy(shares, per_rank=True)
         self._own_tensors = {}
@@ -88,6 +91,7 @@ class ScriptModels(Models):
         for name, state in self.states.items():
             rank_state.set_own_tensors(state, self._load_own(checkpoint, _OWN_TENSORS, name) or {})
             rank_state.set_gradients(state, self._load_own(checkpoint, _GRADIENTS, name) or {})
+            rank_state.share_memory(self.states, self._load_own(checkpoint, _SHARED_MEMORY, name) or [])
         for name, optimizer in self.shared_out.items():
             if shares := self._load_own(checkpoint, _OPTIMIZER_SHARES, name):
                 rank_state.set_share(optimizer, shares)
@@ -115,6 +119,8 @@ class ScriptModels(Models):
 
     def _parameter_names(self, as_prepared: bool = False) -> dict[torch.Tensor, str]:
         names = super()._parameter_names(as_prepared)
+        for owner, state in self.states.items():  # An optimizer may still have those of a layer that was taken out.
+            names |= {each: f"{owner}/old {name}" for each, name in state.first_names.items() if each not in names}
         for models in self._outer:
             for owner, state in models.states.items():
                 names |= {each: f"{owner}/{name}" for name, each in state.parameters().items() if each not in names}

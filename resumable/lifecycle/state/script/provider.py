@@ -102,13 +102,17 @@ class ScriptState(StateProvider):
                     saved.pop(key, None)
                     present.pop(key, None)
             for provider in group.providers:
-                provider.compare(saved, present, None if group.is_whole else checkpoint)
+                provider.compare(saved, present, None if group.is_beside_training else checkpoint)
             changes = self._run_settings.changes(saved, present)
             self._run_settings.permission.require(changes)
             return changes
 
-        # A pruned model has other tensors, so it is pruned again before they are compared.
-        self._world.together(lambda: self.groups[-1].structures.restore(checkpoint, set()))
+        def restructure() -> None:
+            stored = checkpoint.load(*self._place_in(checkpoint), accelerator=self._world.device)["groups"]
+            if len(self.groups) <= len(stored):
+                self.groups[-1].restructure(checkpoint, stored[len(self.groups) - 1])
+
+        self._world.together(restructure)  # Only then do the models have the tensors that were saved.
         self.changes |= self._world.on_first(compare)
 
     def restore_groups(self, checkpoint: Bundle, first: int = 0) -> list[str]:
@@ -158,10 +162,9 @@ class ScriptState(StateProvider):
             pairs = zip(self.groups, packers, strict=True)
             groups = [group.capture_found(packer, self._others(group)) for group, packer in pairs]
         self.findings = Findings()
-        for group, packer in zip(self.groups, packers, strict=True):
-            if not group.is_whole:  # What cannot be stored of such a group is built again.
-                self.findings.saved += packer.findings.saved
-                self.findings.unstorable |= packer.findings.unstorable
+        for packer in packers:
+            self.findings.saved += packer.findings.saved
+            self.findings.unstorable |= packer.findings.unstorable
         state.copies[_KEY] = RankCopy({"groups": groups, "client": client, "loaders_used": sorted(self._loaders_used)})
         if self._world.rank == 0:
             is_used = self._loaders_used.__contains__

@@ -1,9 +1,11 @@
-"""What each rank has of its own in a script's models and optimizers."""
+"""What no state dict has of a script's models and optimizers: gradients, shared memory, and each rank's own part."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.nn.parameter import is_lazy
 
@@ -59,6 +61,23 @@ def set_own_tensors(state: ModelState, stored: Mapping[str, torch.Tensor]) -> No
             assign(tensor, stored[plain_name(name)])
 
 
+def sharing_memory(states: Mapping[str, ModelState]) -> list[list[str]]:
+    """The names of those parameters in some models' `states` that have the same memory, as after `a.data = b.data`."""
+    users = defaultdict(list)
+    for name, parameter in _plain_parameters(states).items():
+        users[parameter.device, parameter.data_ptr(), parameter.shape, parameter.stride()].append(name)
+    return [names for names in users.values() if len(names) > 1]
+
+
+def share_memory(states: Mapping[str, ModelState], groups: list[list[str]]) -> None:
+    """Give the same memory to the parameters in some models' `states` that are in one of the `groups`."""
+    parameters = _plain_parameters(states)
+    for names in groups:
+        present = [parameters[name] for name in names if name in parameters]
+        for parameter in present[1:]:
+            parameter.data = present[0].data
+
+
 def own_part(optimizer: Any) -> Any:
     """If an `optimizer` has only this rank's share of its state, the optimizer that holds that. Otherwise None."""
     if type(optimizer).__name__ == "ZeroRedundancyOptimizer":
@@ -83,6 +102,11 @@ def set_share(optimizer: Any, shares: list[dict[str, Any]]) -> None:
         if entries := share["entries"]:
             sharded = {key: sharding.sharded_like(parameter, entries[key]) for key in share["sharded"]}
             optimizer.state[parameter] = entries | sharded
+
+
+def _plain_parameters(states: Mapping[str, ModelState]) -> dict[str, torch.Tensor]:
+    named = ((f"{owner}/{name}", each) for owner, state in states.items() for name, each in state.parameters().items())
+    return {name: each for name, each in named if type(each) is nn.Parameter and not each.is_sparse and each.data_ptr()}
 
 
 def _is_apart(tensor: torch.Tensor) -> bool:
