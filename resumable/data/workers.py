@@ -271,6 +271,8 @@ class Fetcher(torch.utils.data.Dataset[Any]):
         return self._collated(self._read(request), request) if own.must_repeat() else loaded
 
     def _read(self, request: BatchRequest) -> Any:
+        if not self._may_be_random:
+            return self._read_each(request)
         is_keyed_together = request.keying is Keying.BATCH or (self._has_getitems and not self._is_in_shards)
         return self._read_together(request) if is_keyed_together else self._read_each(request)
 

@@ -320,9 +320,9 @@ def with_a_return(run):
 
 @pytest.mark.parametrize("script", [with_a_late_hook, with_a_late_iterator, with_a_return])
 def test_what_shows_too_late_for_a_refusal_is_called_inexact(tmp_path, capsys, script):
-    for _ in range(2):
+    for is_told in script is not with_a_return, True:
         launch(lambda path: script(protect(path)), tmp_path)
-    assert "NOT EXACT" in capsys.readouterr().err
+        assert ("NOT EXACT" in capsys.readouterr().err) == is_told
 
 
 def test_items_taken_outside_any_for_statement_are_refused(tmp_path):

@@ -2,6 +2,7 @@
 
 import itertools
 import linecache
+import re
 import time
 import types
 from collections.abc import Iterator, Mapping
@@ -16,6 +17,7 @@ from resumable.objects.ownership import is_users_frame, package_of_frame
 from resumable.storage.bundle.state_tree import is_storable
 
 NO_ITEM: Any = object()
+_RETURN = re.compile(r"\breturn [^#\n]*[^#\s]")
 
 
 class Site(NamedTuple):
@@ -65,8 +67,9 @@ class Site(NamedTuple):
         """If the function is at a `return` statement that differs from its last one, that statement."""
         code = self.frame.f_code
         last_line = max(line for *_, line in code.co_lines() if line)
-        here, last = (linecache.getline(code.co_filename, line).strip() for line in (self.frame.f_lineno, last_line))
-        return here if here.startswith("return ") and here != last else None
+        here = _RETURN.search(linecache.getline(code.co_filename, self.frame.f_lineno))
+        last = _RETURN.search(linecache.getline(code.co_filename, last_line))
+        return here[0] if here and not (last and last[0] == here[0]) else None
 
     def frames_up_to(self, outer: "Site | None") -> list[types.FrameType]:
         """The frames with the script's variables, from this site up to an `outer` one or just its own."""

@@ -8,6 +8,7 @@ import torch
 
 from resumable.distributed.process_group import World
 from resumable.lifecycle.run_settings import RunSettings
+from resumable.lifecycle.state.found.part import summary
 from resumable.lifecycle.state.script.group import Group, Roots, Surroundings
 from resumable.objects.changes import ChangeApplier, ChangePacker, Findings
 from resumable.objects.known_code import KnownCode
@@ -165,7 +166,8 @@ class ScriptState(StateProvider):
         for packer in packers:
             self.findings.saved += packer.findings.saved
             self.findings.unstorable |= packer.findings.unstorable
-        state.copies[_KEY] = RankCopy({"groups": groups, "client": client, "loaders_used": sorted(self._loaders_used)})
+        own = {"groups": groups, "client": client, "loaders_used": sorted(self._loaders_used)}
+        state.copies[_KEY] = RankCopy(own | {"not_stored": list(self.findings.unstorable)})
         if self._world.rank == 0:
             is_used = self._loaders_used.__contains__
             state.entries[_SETTINGS] = [group.settings | self._loader_settings(group, is_used) for group in self.groups]
@@ -183,6 +185,8 @@ class ScriptState(StateProvider):
         stored = checkpoint.load(*self._place_in(checkpoint), accelerator=self._world.device)
         self._loaders_used = set(stored["loaders_used"])
         warnings = []
+        if lacking := stored["not_stored"]:
+            warnings.append(f"NOT EXACT: the checkpoint lacks {summary(lacking)}, which could not be stored.")
         for number, (group, own) in enumerate(zip(self.groups, stored["groups"], strict=False)):
             if number < first:
                 continue
