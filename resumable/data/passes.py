@@ -21,12 +21,13 @@ from resumable.data.torch_loaders import as_loader
 from resumable.data.users_sampler import UsersSampler
 from resumable.data.workers import BatchRequest, Keying
 from resumable.distributed.seeding import device_for_loading, seed_all
+from resumable.objects import generators
 from resumable.objects.ownership import package_of
 from resumable.samplers import derive_key
 
 Items = Generator[Any, None, None]
 
-_SEQUENCES = (range, list, tuple, str, np.ndarray, torch.Tensor)
+_SEQUENCES = (list, tuple, str, np.ndarray, torch.Tensor)
 # By class name, the wrappers that give one item for each of their loader's, and the attribute that holds it.
 _ITEM_FOR_ITEM = {"tqdm": "iterable", "DataLoaderShard": "base_dataloader"}
 # For each of the script's loaders, ours, and its data set as the workers have got it.
@@ -57,6 +58,7 @@ class Pass:
     """
 
     can_seek = False
+    first: Any = None  # Where it begins, if that may differ at a resume.
 
     def __init__(self, iterable: Any) -> None:
         self.iterable = iterable
@@ -64,6 +66,10 @@ class Pass:
     def items(self, keys: PassKeys, start: int) -> Items:
         """Yield the items from number `start` on, under some `keys`. The global generators are left in any state."""
         yield from itertools.islice(self._all_items(keys), start, None)
+
+    def begin_at(self, first: Any) -> None:
+        """Begin where the pass that was saved began, which had this `first`."""
+        self.first = first
 
     def note_start(self) -> PassStart:
         """Note the state that the items will depend on. Call it before `items`."""
@@ -84,9 +90,6 @@ class _SequencePass(Pass):
     can_seek = True
 
     def items(self, keys: PassKeys, start: int) -> Items:
-        if type(self.iterable) is range:
-            yield from self.iterable[start:]
-            return
         for number in itertools.count(start):
             if number >= len(self.iterable):  # The loop may add to its own list.
                 return
@@ -94,6 +97,38 @@ class _SequencePass(Pass):
 
     def objects(self) -> dict[str, Any]:
         return {}
+
+
+class _RangePass(_SequencePass):
+    """A script that also loads checkpoints of its own begins its range at the last of those, so the start is saved."""
+
+    first: int
+
+    def __init__(self, iterable: range) -> None:
+        super().__init__(iterable)
+        self.first = iterable.start
+
+    def items(self, keys: PassKeys, start: int) -> Items:
+        yield from range(self.first, self.iterable.stop, self.iterable.step)[start:]
+
+
+class _CounterPass(_SequencePass):
+    """`itertools.count`, or an iterator over a sequence. As state, it may have been moved past an item already."""
+
+    first: int
+
+    def __init__(self, iterable: Iterator[Any]) -> None:
+        super().__init__(iterable)
+        self._values, self.first = generators.sequence_behind(iterable)
+
+    def items(self, keys: PassKeys, start: int) -> Items:
+        for place in itertools.count(self.first + start):
+            try:
+                item = self._values(place)
+            except IndexError:
+                return
+            generators.move_past(self.iterable, place)
+            yield item
 
 
 class _LoaderPass(Pass):
@@ -138,7 +173,7 @@ class _LoaderPass(Pass):
 
 class _StreamPass(Pass):
     def objects(self) -> dict[str, Any]:
-        return {"stream": self.iterable.dataset}
+        return {"stream": self.iterable.dataset} if is_plain_loader(self.iterable) else {}
 
     def _all_items(self, keys: PassKeys) -> Items:
         yield from as_loader("Training", self.iterable).stream_batches((keys.order, keys.augment))
@@ -197,7 +232,13 @@ class _CombinedPass(Pass):
     def __init__(self, iterable: Any, parts: list[Pass]) -> None:
         super().__init__(iterable)
         self._parts = parts
+        self.first = [part.first for part in parts]
         self.can_seek = all(part.can_seek for part in parts)
+
+    def begin_at(self, first: Any) -> None:
+        for part, its_first in zip(self._parts, first, strict=False):
+            part.begin_at(its_first)
+        self.first = first
 
     def items(self, keys: PassKeys, start: int) -> Items:
         yield from zip(*(part.items(keys.part(n), start) for n, part in enumerate(self._parts)), strict=False)
@@ -209,6 +250,10 @@ class _CombinedPass(Pass):
 def choose_pass(iterable: Any, loaders: Sequence[Any] = ()) -> Pass:
     """Choose how to go through an `iterable`. It may have begun to read one of the script's `loaders`."""
     cls = type(iterable)
+    if cls is range:
+        return _RangePass(iterable)
+    if generators.is_counter(iterable):
+        return _CounterPass(iterable)
     if cls in _SEQUENCES:
         return _SequencePass(iterable)
     if is_plain_loader(iterable):
@@ -221,12 +266,14 @@ def choose_pass(iterable: Any, loaders: Sequence[Any] = ()) -> Pass:
         return _CombinedPass(iterable, [choose_pass(each, loaders) for each in iterable.__reduce__()[1]])
     if cls is enumerate:
         inner, first = iterable.__reduce__()[1]
-        return _CombinedPass(iterable, [_SequencePass(range(first, 2**62)), choose_pass(inner, loaders)])
+        return _CombinedPass(iterable, [_RangePass(range(first, 2**62)), choose_pass(inner, loaders)])
 
     attributes = getattr(iterable, "__dict__", {})
     for name in (_ITEM_FOR_ITEM[base.__name__] for base in cls.__mro__ if base.__name__ in _ITEM_FOR_ITEM):
         if attributes.get(name) is not None and not attributes.get("skip_batches"):
             return _WrapperPass(iterable, name, choose_pass(attributes[name], loaders), is_item_for_item=True)
+    if package_of(cls) == "webdataset" and any(map(is_plain_loader, attributes.get("pipeline", ()))):
+        return _StreamPass(iterable)
     held = [name for name, value in attributes.items() if is_plain_loader(value)]
     if len(held) == 1 and not isinstance(iterable, Iterator):
         return _WrapperPass(iterable, held[0], choose_pass(attributes[held[0]]), is_item_for_item=False)

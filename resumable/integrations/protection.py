@@ -86,6 +86,7 @@ def protect(
     elif packages & {"lightning", "pytorch_lightning"}:
         from resumable.integrations.lightning import protect_lightning
 
+        seed_for_building(options)  # The Trainer of transformers does so itself.
         protect_lightning(target, path, options)
     else:
         raise ResumableError(

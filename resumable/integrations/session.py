@@ -48,6 +48,7 @@ class Session:
 
     Attributes:
         logged: What the script has logged since the ranks last met.
+        should_wait: The client may set it to a function that says whether a save that is due must wait for a step.
         has_begun: Whether the script has got to where it was. Until then nothing is recorded.
     """
 
@@ -61,6 +62,7 @@ class Session:
             self.lifecycle.__enter__()
         self.logged = LoggedValues()
         self.has_begun = False
+        self.should_wait: Callable[[], bool] = lambda: False
         self.is_closed = False
         self.plan = plan_in(options)
         self.tracked = {name: each for name, each in options.get("track", {}).items() if not isinstance(each, PathLike)}
@@ -156,7 +158,7 @@ class Session:
     def stop_if_preempted(self) -> None:
         """Before the code that follows a loop, which may take long, save and end if that has been asked for."""
         if self.lifecycle.is_preempted:
-            self._save_or_stop(must_save=True)
+            self._save_or_stop(must_save=False)
 
     def pause(self) -> CheckpointId | None:
         """Count the run as completed unless further steps follow, and return its latest checkpoint."""
@@ -217,6 +219,8 @@ class Session:
         return self._batches
 
     def _save_or_stop(self, must_save: bool) -> None:
+        if self.lifecycle.has_save_that_can_wait and not must_save and any(self.world.gather(self.should_wait())):
+            return
         self.state.findings.unstorable.clear()
         outcome = self.lifecycle.checkpoint_or_stop(must_save)
         unstorable = self.state.findings.unstorable

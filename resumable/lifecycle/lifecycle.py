@@ -332,6 +332,12 @@ class Lifecycle:
         """Whether the ranks have agreed that this process should end."""
         return preemption_in(self._requests) is not None
 
+    @property
+    def has_save_that_can_wait(self) -> bool:
+        """Whether `checkpoint_or_stop` would save now, and would still do so if it were called only a step later."""
+        is_wanted = self._policy.is_due or SAVE in self._requests or self.is_preempted
+        return is_wanted and not self._checkpointer.would_keep(self._scoreboard.standing)
+
     def checkpoint_or_stop(self, must_save: bool = False) -> Outcome | None:
         """Between two steps, save if that is due or if the client `must_save`, and decide whether to go on.
 

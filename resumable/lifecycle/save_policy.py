@@ -43,6 +43,11 @@ class SavePolicy:
         """Whether the time between two saves has passed. Only rank 0's clock counts, and it tells the others."""
         return self._every_seconds > 0 and time.monotonic() - self._last_save >= self._every_seconds
 
+    @property
+    def is_due(self) -> bool:
+        """Whether a save has been asked for, or its steps have passed."""
+        return self._is_due
+
     def note_step(self, step: int) -> None:
         """Count the finished `step`."""
         if self._every_steps and step % self._every_steps == 0:

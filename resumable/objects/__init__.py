@@ -11,6 +11,7 @@ Read the modules in this order:
     known_code      whether any code reads a name, which tells state from a record of the last batch
     changes         what has changed, as plain data, and the way back
     baseline        objects as the script has built them, against which a checkpoint is made
-    packing         new values as plain data; with `blanks`, `tensor_packing`, `function_packing` and `tables`
+    packing         new values as plain data; with `blanks`, `tensor_packing` and `function_packing` for their parts
+    tables          the same for pandas; and `odd_arrays` for NumPy's arrays of objects and records
     frames          the variables of running code; with `control_flow` for its loops, and what it still needs
 """

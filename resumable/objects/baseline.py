@@ -25,6 +25,7 @@ from resumable.objects.copies import (
 )
 from resumable.objects.kinds import Kind, kind_of
 from resumable.objects.known_code import KnownCode, Use
+from resumable.objects.odd_arrays import OddArrayTrace, is_odd_array
 from resumable.objects.packing import Unpackable
 from resumable.objects.walk import Node, Scope, walk
 
@@ -93,7 +94,9 @@ class Baseline:
                 self._traces += trace(node, scope)
                 continue
             is_data = may_hold_data and self._is_data(node)
-            if node.kind in (Kind.TENSOR, Kind.ARRAY):
+            if node.kind is Kind.ARRAY and is_odd_array(node.value):
+                self._traces.append(OddArrayTrace(node, may_be_data=True))
+            elif node.kind in (Kind.TENSOR, Kind.ARRAY):
                 self._traces.append(hashed := ValuesHash(node, is_sampled=is_data))
                 if keeps_constants:
                     self._constants.append(hashed)

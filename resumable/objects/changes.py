@@ -8,6 +8,7 @@ Each change is a dict under the path of its thing:
     {"order": array}                              a long list that was only shuffled: where each item was at first
     {"values": tensor}                            a tensor or an array that was written in place
     {"table": parts}                              a table of pandas
+    {"contents": contents}                        an array of objects or records, or one that is mapped from a file
     {"state": state}                              a generator
 """
 
@@ -18,7 +19,7 @@ from typing import Any
 
 import torch
 
-from resumable.objects import generators, tables
+from resumable.objects import generators, odd_arrays, tables
 from resumable.objects.blanks import Classes
 from resumable.objects.copies import ABSENT, ItemsCopy, SlotsCopy, Trace, assign, flat_items, has_new_hooks, refill
 from resumable.objects.kinds import TORCH_OBJECTS, Kind, kind_of
@@ -95,6 +96,9 @@ class ChangePacker:
                 if not (parts := tables.take_apart(node.value)):
                     raise Unpackable(node.value)
                 change = {"table": parts}
+        elif isinstance(copy, odd_arrays.OddArrayTrace):
+            with self._attempt(node.path, node.name, is_needed=True):
+                change = {"contents": odd_arrays.contents_of(node.value, self._packer.pack)}
         elif node.kind is Kind.GENERATOR:
             with self._attempt(node.path, node.name):
                 change = {"state": generators.state_of(node.value)}
@@ -248,6 +252,8 @@ class ChangeApplier:
         if "items" in change:
             items = [self._unpacker.unpack(item) for item in change["items"]]
             refill(node.value, _with_scripts_entries(node.value, items, change) if "unchanged" in change else items)
+        if "contents" in change:
+            odd_arrays.fill(node.value, change["contents"], self._unpacker.unpack)
         if "table" in change:
             tables.fill(node.value, change["table"])
         if "state" in change:
@@ -284,6 +290,8 @@ def _fits(node: Node, change: Mapping[str, Any]) -> bool:
         if isinstance(change["values"], torch.Tensor):
             return node.kind is Kind.TENSOR
         return node.kind is Kind.ARRAY and node.value.shape == change["values"].shape
+    if "contents" in change:
+        return odd_arrays.is_odd_array(node.value) and node.value.size == change["contents"]["size"]
     if "table" in change:
         return tables.is_table(node.value)
     if "state" in change:

@@ -3,10 +3,13 @@
 So are counters: `itertools.count`, and the iterators over a range, a list or a tuple. They can only go forward.
 """
 
+import ast
 import itertools
+import math
 import operator
 import random
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -65,6 +68,30 @@ def set_state(generator: Any, state: Any) -> None:
         deque(itertools.islice(generator, steps), maxlen=0)
     else:
         generator.set_state(state)
+
+
+def sequence_behind(counter: Any) -> tuple[Callable[[int], Any], int]:
+    """For a `counter`, a function that gives its item at any place, and the place of its next item.
+
+    Places are counted as in `state_of`. The function raises IndexError beyond the end.
+    """
+    place = math.floor(_position(counter))
+    if isinstance(counter, itertools.count):
+        start, stride = (*ast.literal_eval(repr(counter).removeprefix("count").replace(")", ",)")), 1)[:2]
+        return lambda other: start + (other - place) * stride, place
+    _, (items,), *_ = counter.__reduce__()
+
+    def item_at(other: int) -> Any:
+        if other >= 0:
+            raise IndexError(other)
+        return items[-1] + (other + 1) * items.step if type(items) is range else items[other]
+
+    return item_at, place
+
+
+def move_past(counter: Any, place: int) -> None:
+    """Make a `counter` give the item after `place` next, unless it is further already."""
+    deque(itertools.islice(counter, max(0, place + 1 - math.floor(_position(counter)))), maxlen=0)
 
 
 def recipe_of(generator: Any) -> str | None:

@@ -456,6 +456,45 @@ def data_made_from_the_last_epochs(path):
     return seen
 
 
+@shape
+def counters(path):
+    run = protect(path)
+    shared = itertools.count(5, 2)
+    names = iter(list("abcdefghi"))
+    seen = []
+    for epoch in run.loop(itertools.count()):
+        for index in run.loop(itertools.count(1)):
+            seen.append((epoch, index))
+            if index == 2:
+                break
+        for index, (number, name) in enumerate(run.loop(zip(shared, names, strict=False))):
+            seen.append((number, name))
+            if index:
+                break
+        for number in run.loop(iter(range(4, 0, -2))):
+            seen.append(number)
+        if epoch == 2:
+            break
+    assert seen[-6:] == [(2, 1), (2, 2), (13, "e"), (15, "f"), 4, 2]
+    return seen, next(shared), next(names)
+
+
+@shape
+def unusual_arrays(path):
+    path.mkdir(exist_ok=True)
+    run = protect(path)
+    objects = np.zeros(5, dtype=object)
+    lists = np.array([[], [0], [0, 0]], dtype=object)
+    records = np.zeros(5, dtype=[("state", "f4", 2), ("reward", "i8")])
+    mapped = np.lib.format.open_memmap(path / "embeddings.npy", "w+", np.float32, (5, 2))
+    for step in run.loop(range(5)):
+        objects[step] = (step, random.random())
+        lists[step % 3].append(step)
+        records[step] = ([step, 1], step)
+        mapped[step] = random.random()
+    return objects.tolist(), lists.tolist(), records.tobytes(), np.array(mapped)
+
+
 def count():
     count.calls = getattr(count, "calls", 0) + 1
     return count.calls
@@ -473,6 +512,49 @@ def an_attribute_of_a_function(path):
 @pytest.mark.parametrize("name", sample(list(SHAPES), quick=["indices_and_lengths", "breaks", "folds_on_self"]))
 def test_a_stop_at_every_step_changes_nothing(tmp_path, name):
     protected.assert_exact(SHAPES[name], tmp_path)
+
+
+def reinforce(path):
+    run = protect(path)
+    model, optimizer = learner()
+    for _ in run.loop(range(3)):
+        terms = []
+        for batch in run.loop(shuffled()):
+            terms.append(model(batch).square().sum())
+        optimizer.zero_grad()
+        sum(terms).backward()
+        optimizer.step()
+    return model.state_dict()
+
+
+def without_no_grad(path):
+    run = protect(path)
+    model, optimizer = learner()
+    scores = []
+    for batch in run.loop(shuffled(12)):
+        learn(model, optimizer, batch)
+        scores.append(model(batch).sum())
+    return model.state_dict(), torch.stack(scores).detach()
+
+
+@pytest.mark.parametrize(("script", "launches"), [(reinforce, 4), (without_no_grad, 4)])
+def test_a_save_waits_for_a_backward_pass_that_may_still_come(tmp_path, capsys, script, launches):
+    stopped, count = protected.with_stops(script, tmp_path / "stopped")
+    assert protected.same(stopped, protected.launch(script, tmp_path / "unbroken"))
+    assert count == launches
+    assert "NOT EXACT" not in capsys.readouterr().err
+
+
+def test_a_graph_that_is_open_at_every_step_is_called_inexact(tmp_path, capsys):
+    run = protect(tmp_path, save_every=2)
+    model, optimizer = learner()
+    loss = model(rows()).square().sum()
+    for _ in run.loop(range(5)):
+        loss.backward()
+        optimizer.step()
+        loss = model(rows()).square().sum()
+    run.close()
+    assert "NOT EXACT" in capsys.readouterr().err
 
 
 def test_the_index_is_that_of_the_plain_loop(tmp_path):

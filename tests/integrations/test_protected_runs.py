@@ -379,6 +379,17 @@ def test_a_large_value_that_is_never_read_again_is_not_saved(tmp_path):
     assert sum(file.stat().st_size for file in tmp_path.rglob("*") if file.is_file()) < 1 << 18
 
 
+def test_a_credential_in_a_variable_is_not_saved(tmp_path):
+    run = protect(tmp_path, save_every=1)
+    for epoch in run.loop(range(2)):
+        password = f"swordfish{epoch}"
+        for _ in run.loop(range(2)):
+            greeting = f"hello {len(password)}"
+    run.close()
+    stored = b"".join(file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
+    assert greeting.encode() in stored and b"swordfish" not in stored
+
+
 def test_a_model_that_the_loop_drops_is_freed(tmp_path):
     run = protect(tmp_path, save_every=1)
     for _ in run.loop(range(3)):

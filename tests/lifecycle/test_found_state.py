@@ -673,3 +673,24 @@ def test_tracked_objects_need_no_state_dict_or_no_complete_one(tmp_path, ranks):
     if ranks > 1 and DEVICE == "cpu":
         with raises(rs.SettingsChanged, "ranks"):
             tracking(tmp_path / "stopped", stops=False)
+
+
+def with_a_new_layer_and_odd_arrays(path, stops):
+    with rs.Run(path, resume=True, verbose=False) as run:
+        network = nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.1), nn.Linear(4, 1))
+        network.objects = np.zeros(6, dtype=object)
+        network.records = np.zeros(6, dtype=[("reward", "f4")])
+        model, _ = run.prepare(network, lambda model: torch.optim.SGD(model.parameters(), 0.01))
+        for step in run.steps(rs.Loader(rows(), batch_size=2)):
+            if step.number == 2:
+                model[1] = nn.Tanh()
+            model.objects[step.number - 1] = model.records["reward"][step.number - 1] = step.number
+            for batch in step:
+                step.backward(model(batch).square().mean() * float(model.objects.sum() + model.records["reward"].sum()))
+            step.update(clip_norm=100)
+            if stops:
+                run.preempt()
+
+
+def test_a_layer_that_the_loop_puts_in_and_arrays_of_objects_or_records(tmp_path):
+    assert_exact(with_a_new_layer_and_odd_arrays, tmp_path)

@@ -21,7 +21,7 @@ from resumable.lifecycle import stop_requests
 from resumable.storage import append_only_file, folder_lock, request_files, retry
 from resumable.storage.bundle import writer
 from resumable.storage.files import locate
-from tests.support import servers, toy
+from tests.support import protected, servers, toy
 from tests.support.cases import exhaustive
 from tests.support.constants import set_constant
 from tests.support.errors import all_fail, raises
@@ -300,3 +300,21 @@ def test_a_silent_store_holds_up_no_signal(tmp_path, url, options):
     on_ranks(2, toy.train, tmp_path)
     assert rs.read(url, options).starts[-1]["progress"]["step"] in (3, 6)
     assert toy.outcome(locate(url, options)) == toy.outcome(tmp_path)
+
+
+def test_a_protected_script_passes_its_stages_and_cuts_its_file(tmp_path, url, options):
+    def script(path, rows):
+        run = rs.protect(path, storage_options=options, keep_last=1, verbose=False)
+        total = 0
+        for number in run.loop(range(3)):
+            total += number
+        after_first = total
+        with open(rows, "a") as file:
+            for number in run.loop(range(3)):
+                total += number
+                print(total, file=file)
+        return after_first, rows.read_text().split()
+
+    protected.launch(script, url, tmp_path / "rows", act=protected.crash_at(5))
+    protected.launch(script, url, tmp_path / "rows", act=protected.stop_at(5))
+    assert protected.launch(script, url, tmp_path / "rows") == (3, ["3", "4", "6"])

@@ -8,7 +8,8 @@ import pytest
 
 import resumable as rs
 from resumable.storage.checked_json import FORMAT
-from tests.stored import job
+from tests.stored import job, protected_job
+from tests.support import protected
 from tests.support.command import invoke
 
 
@@ -26,3 +27,11 @@ def test_a_stored_run_reads_and_goes_on(tmp_path, version):
         job.train(path)
         assert rs.read(path).status == "completed"
         assert job.draws(path) == expected["draws"]
+
+
+def test_a_stored_protected_run_goes_on_and_its_random_keys_stay(tmp_path):
+    shutil.copytree(Path(__file__).with_name("format-1-protected"), tmp_path, dirs_exist_ok=True)
+    expected = json.loads((tmp_path / "expected.json").read_text())
+    assert rs.read(tmp_path / "run").progress.step == 6
+    assert protected.launch(protected_job.train, tmp_path / "run") == expected
+    assert protected.launch(protected_job.train, tmp_path / "new") == expected

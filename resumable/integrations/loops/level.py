@@ -183,7 +183,6 @@ class Level:
 
     def capture(self) -> dict[str, Any]:
         """Its position, for a checkpoint."""
-        iterable = self.data.iterable
         stored = {
             "name": self.site.name,
             "index": self.index,
@@ -194,7 +193,7 @@ class Level:
             "at_iteration": self.at_iteration,
             "data_at_start": self._cursor.capture_start() if self._cursor else {},
             "return": self.site.own_return() if self.ending == "left" else None,
-            "first": iterable.start if type(iterable) is range else None,
+            "first": self.data.first,
         }
         if self.item is not NO_ITEM:
             stored["next"] = fingerprint(self.item)

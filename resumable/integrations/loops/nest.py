@@ -188,7 +188,7 @@ class Nest:
 
     def _record_step(self, level: Level, samples: int) -> None:
         session = self.session
-        ends_epoch = len(self.levels) > 1 or level.limit is None  # A lone range counts steps.
+        ends_epoch = len(self.levels) > 1 or level.data.first is None  # A lone range or counter counts steps.
         any_goes_on = session.end_step(samples, level.ending is None, ends_epoch, level.seconds_waited)
         if session.lifecycle.progress.step == 1:
             self._stage.check_first_step()

@@ -8,6 +8,7 @@ from typing import Any
 
 from resumable.integrations.loops.level import Level
 from resumable.integrations.loops.milestones import Milestones
+from resumable.integrations.loops.open_graphs import OpenGraphs
 from resumable.integrations.loops.side_readers import SideReaders
 from resumable.integrations.loops.variables import Older, Variables, roots_in
 from resumable.integrations.session import Session
@@ -26,6 +27,7 @@ _RUNNING_ITERATOR = (
     "forever(run.loop(loader)); or let the `for` statement take its items: run.loop(zip(range(steps), batches))."
 )
 _DERIVED = "{} that each epoch makes from the last, which cannot be stored. Make it from the original in each epoch."
+_GRAPH = "graph that is sent backward only after the next update. Compute it in the step that uses it."
 _HOOK = "hook from an earlier iteration, which a resume would not register again. Register it before the loops."
 _STUDY = "study of Optuna, whose sampler cannot be stored. Protect each trial in a folder of its own."
 
@@ -52,12 +54,16 @@ class Stage:
         self._patterns = patterns
         self._side_readers = side_readers
         self._earlier_group: Group | None = None
+        self._graphs: OpenGraphs | None = None
+        self._loses_graph = False
+        session.should_wait = self._has_open_graph
 
     def take_in(self, level: Level, outer: Level | None) -> None:
         """Take in what the script has built before a `level`, since the iteration of the `outer` one began."""
         if not outer:
-            self._variables = Variables(self._levels, self._patterns)
+            self._variables = Variables(self._levels, self._patterns, self._session.lifecycle.launch.settings.redactor)
             self.milestones = Milestones(self._variables, self._state.groups)
+            self._graphs = OpenGraphs()
         for frame in level.frames:
             self._state.code.add_frame(frame)
         older = self._variables.left_out() | (outer.older.ids() if outer else set())
@@ -113,6 +119,8 @@ class Stage:
 
     def release(self) -> None:
         """Let go of the script's objects, whose memory it may need."""
+        if self._graphs:
+            self._graphs.close()
         self._state.groups.clear()
         self._state.release()
         vars(self).pop("_variables", None)
@@ -144,9 +152,19 @@ class Stage:
                 self._session.outputs.remove(name)
                 level.outputs.remove(output)
 
+    def _has_open_graph(self) -> bool:
+        assert self._graphs
+        if not (any(group.found.optimizers for group in self._state.groups) and self._state.code.uses("backward")):
+            return False
+        nodes = walk(roots_in(self._variables.still_needed()), Scope(patterns=self._patterns, follows_code=False))
+        should_wait, self._loses_graph = self._graphs.should_wait(
+            node.value for node in nodes if node.kind is Kind.TENSOR
+        )
+        return should_wait
+
     def _lost_at_a_resume(self) -> dict[str, str]:
         """What an earlier iteration has made, and a resume would not make again."""
-        lost = {}
+        lost = {"a loss": _GRAPH} if self._loses_graph else {}
         for variable in self._variables.carried_without_copy():
             if not self._side_readers.holds_one(variable.value):
                 is_iterator = kind_of(variable.value) is Kind.ITERATOR

@@ -19,6 +19,7 @@ from resumable.objects.frames import Variable, is_function, name_in, read_variab
 from resumable.objects.kinds import Kind, is_optimizer, kind_of
 from resumable.objects.ownership import package_of
 from resumable.objects.tables import is_table
+from resumable.storage.secrets import Redactor
 
 _SMALL_TENSOR = 1024
 _MOST_LOOKED_AT = 100
@@ -32,9 +33,11 @@ class Variables:
     Args:
         levels: The loops that are running. The list is the caller's, and changes.
         patterns: The names that the user has left out.
+        redactor: Knows a credential, which is never saved.
     """
 
-    def __init__(self, levels: Sequence[Level], patterns: Sequence[str]) -> None:
+    def __init__(self, levels: Sequence[Level], patterns: Sequence[str], redactor: Redactor) -> None:
+        self._redactor = redactor
         self._levels = levels
         self._patterns = patterns
         self._stage_frames = set(levels[0].frames)
@@ -50,6 +53,10 @@ class Variables:
         """All of them as they are now, by key."""
         variables = read_variables(self.frames).items()
         return {key: variable for key, variable in variables if not self._is_left_out(variable.name)}
+
+    def still_needed(self) -> dict[str, Variable]:
+        """Those that the script may read before it assigns them, by key."""
+        return {key: variable for key, variable in self.read().items() if self._may_be_read(variable)}
 
     def left_out(self) -> set[int]:
         """The ids of the values of those that the user has left out."""
@@ -72,7 +79,9 @@ class Variables:
         loops = (level.loops.get(variable.frame) for level in self._levels)
         if is_changed or any(loop and variable.name in loop.assigned for loop in loops):
             self._changed.add(key)
-        return key in self._changed
+        if key not in self._changed:
+            return False
+        return type(variable.value) is not str or self._redactor.value(variable.value, variable.name) == variable.value
 
     def capture(self, packer: ChangePacker, apart_from: Mapping[str, Any]) -> dict[str, Any]:
         """Pack those that are state with a `packer`, `apart_from` some that are saved in another way, by key."""

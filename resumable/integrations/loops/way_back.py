@@ -3,7 +3,6 @@
 from typing import Any
 
 from resumable.data.fingerprint import fingerprint, same
-from resumable.data.passes import choose_pass
 from resumable.distributed.process_group import agreed
 from resumable.errors import DamagedBundle, ResumableError
 from resumable.history.checkpoints import Checkpoints
@@ -85,10 +84,8 @@ class WayBack:
         level.has_inner = saved["has_inner"]
         level.at_entry = saved["at_entry"]
         level.at_iteration = saved["at_iteration"]
-        iterable = level.data.iterable
-        if type(iterable) is range and saved["first"] is not None:
-            # A script that also loads checkpoints of its own begins its range at the last of those.
-            level.data = choose_pass(range(saved["first"], iterable.stop, iterable.step))
+        if saved["first"] is not None:
+            level.data.begin_at(saved["first"])
 
         is_last = depth == len(self._levels) - 1
         # A stage that has run out may have got more items since.
@@ -135,7 +132,7 @@ class WayBack:
         expected = saved.get("next") if level.item is not NO_ITEM else None
         if expected and "item" in saved:
             if not same(expected, fingerprint(level.item)):
-                note = f"Drawn again, {what} is another. That is right only if it depends on the training."
+                note = f"NOT EXACT, unless its items depend on the training: drawn again, {what} is another."
                 session.plan.notes = [*session.plan.notes, note]
             level.item = saved["item"]
         require_same_item(session, expected, level.item, what)

@@ -33,6 +33,7 @@ class ForwardState:
         self._inventory = inventory
         self._world = world
         self._roots: Roots = []
+        self._first_layers: dict[int, nn.Module] = {}
 
     def add_model(self, name: str, model: nn.Module) -> None:
         """Take in a prepared `model` under its `name`."""
@@ -55,6 +56,7 @@ class ForwardState:
             callbacks: By name, the functions that are called with a validation's results.
             loop: Where the script goes through the steps itself.
         """
+        self._first_layers = {id(layer): layer for layer in self._inventory.modules().values()}
         if loss is not None:
             self._roots.append(("loss", loss))
         if loop:
@@ -98,7 +100,10 @@ class ForwardState:
     def find(self, kept: Mapping[str, Any]) -> Found:
         """What has changed, apart from what is `kept` in another way, and the models' constants."""
         own_modules = [node.value for node in self.baseline.nodes if isinstance(node.value, nn.Module)]
-        packer = self.baseline.packer(without(kept, own_modules))
+        # A layer that the loop has put in would, by its name, stand for the one that it has replaced.
+        layers = self._inventory.modules().values()
+        new_layers = [each for each in layers if id(each) not in self._first_layers and not each.state_dict()]
+        packer = self.baseline.packer(without(kept, own_modules + new_layers))
         for node in self.baseline.nodes:
             is_used_up = inspect.isgenerator(node.value) and node.value.gi_frame is None
             if node.kind is Kind.ITERATOR and not is_used_up and self.baseline.code.draws_from(node.name):

@@ -10,6 +10,7 @@ from resumable.data.pass_start import attributes_of, parts_of
 from resumable.distributed import signals
 from resumable.objects.copies import Trace, ValuesHash, shallow_copies
 from resumable.objects.kinds import Kind
+from resumable.objects.odd_arrays import OddArrayTrace, is_odd_array
 from resumable.objects.tables import TableHash, is_table
 from resumable.objects.walk import LONGEST_CONTAINER, Node, Scope
 from resumable.storage.plain_values import Settings
@@ -19,7 +20,7 @@ _LARGEST_HASHED = 1 << 22
 
 def is_large(node: Node) -> bool:
     """Whether a `node` is so large that it is probably data."""
-    if node.kind in (Kind.TENSOR, Kind.ARRAY):
+    if node.kind in (Kind.TENSOR, Kind.ARRAY) or is_odd_array(node.value):
         return math.prod(node.value.shape) > _LARGEST_HASHED
     return (node.kind is Kind.CONTAINER or is_table(node.value)) and len(node.value) > LONGEST_CONTAINER
 
@@ -28,6 +29,8 @@ def trace_of_variable(node: Node, scope: Scope) -> list[Trace]:
     """What to note of a `node` within a `scope`. A large tensor is probably data, and torch counts the writes to it."""
     if is_table(node.value):
         return [TableHash(node)]
+    if is_odd_array(node.value):
+        return [OddArrayTrace(node)]
     if node.kind in (Kind.TENSOR, Kind.ARRAY):
         return [ValuesHash(node, is_sampled=node.kind is Kind.TENSOR and is_large(node))]
     return list(shallow_copies(node, scope))
@@ -40,7 +43,7 @@ def trace_of_data(node: Node, scope: Scope, is_whole: bool) -> list[Trace]:
     """
     if "cache" in node.name.lower() or (is_whole and is_large(node) and node.name != "indices"):
         return []
-    if node.kind in (Kind.TENSOR, Kind.ARRAY):
+    if node.kind in (Kind.TENSOR, Kind.ARRAY) and not is_odd_array(node.value):
         return [ValuesHash(node, is_sampled=is_large(node))]
     return trace_of_variable(node, scope)
 
