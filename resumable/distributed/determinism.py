@@ -27,7 +27,9 @@ _settings: Any = torch.utils.deterministic  # They are properties, which type ch
 
 
 @contextlib.contextmanager
-def pinned(deterministic: bool | None, threads: int, device: torch.device, inexact: InexactKernels) -> Iterator[None]:
+def pinned(
+    deterministic: bool | None, threads: int, device: torch.device, inexact: InexactKernels, fills_on_cpu: bool = True
+) -> Iterator[None]:
     """Fix the settings of torch that affect a result's bits, and put the process's own settings back afterwards.
 
     Args:
@@ -36,6 +38,7 @@ def pinned(deterministic: bool | None, threads: int, device: torch.device, inexa
         threads: How many threads torch computes on.
         device: Where the run computes.
         inexact: Gets the kernels that run although they have no deterministic form.
+        fills_on_cpu: Whether the CPU fills each new tensor with NaN even where torch is not strict.
     """
     with contextlib.ExitStack() as undo:
         undo.callback(torch.set_num_threads, torch.get_num_threads())
@@ -47,7 +50,7 @@ def pinned(deterministic: bool | None, threads: int, device: torch.device, inexa
             is_strict = deterministic or (was_on and not was_lenient)
             torch.use_deterministic_algorithms(True, warn_only=not is_strict)
             _choose_kernels_by_inputs(undo)
-            if device.type != "cpu" and not is_strict:
+            if not (is_strict or (fills_on_cpu and device.type == "cpu")):
                 # Filling each new tensor with NaN takes a tenth of a GPU's step, and only helps code that has a bug.
                 undo.callback(setattr, _settings, "fill_uninitialized_memory", _settings.fill_uninitialized_memory)
                 _settings.fill_uninitialized_memory = False

@@ -62,7 +62,7 @@ def check_options(options: ProtectOptions) -> None:
 
 def launch_in(options: ProtectOptions) -> LaunchOptions:
     """Read from `options` how to open the run. Unlike `Run`, a protected one resumes by default."""
-    return LaunchOptions(**{"resume": True, **_only(options, *_OF_LAUNCH)}, shows_steps=False)
+    return LaunchOptions(**{"resume": True, **_only(options, *_OF_LAUNCH)}, fills_on_cpu=False, shows_steps=False)
 
 
 def plan_in(options: ProtectOptions) -> RunPlan:

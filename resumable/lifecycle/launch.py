@@ -68,8 +68,10 @@ class Launch:
         self.settings.follow(self.origin.settings)
         world.on_first(lambda: self.settings.check_early(self.origin.settings))
 
+        options = self.options
+        kernels = self.inexact_kernels
         cleanup.enter_context(
-            determinism.pinned(self.options.deterministic, self._threads(), world.device, self.inexact_kernels)
+            determinism.pinned(options.deterministic, self._threads(), world.device, kernels, options.fills_on_cpu)
         )
         seed_all(world.device, self.settings.seeds.init, "init")
 

@@ -27,6 +27,7 @@ class LaunchOptions:
     storage_options: Mapping[str, Any] | None = None
     trackers: Sequence[Tracker] = ()
     verbose: bool = True
+    fills_on_cpu: bool = True  # Whether `torch.empty` gives NaN there. A protected script gets torch's usual memory.
     shows_steps: bool = True  # A protected script has a display of its own.
 
 
