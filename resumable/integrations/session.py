@@ -164,18 +164,15 @@ class Session:
         """Count the run as completed unless further steps follow, and return its latest checkpoint."""
         return self.lifecycle.pause("the script's loops have ended")
 
-    def check_state(self, obstacles: Callable[[], dict[str, str]] = dict) -> list[str]:
+    def check_state(self) -> list[str]:
         """After the first step, refuse state that no checkpoint could hold. Every rank calls it.
-
-        Args:
-            obstacles: Gives further such state by path, each with what stands in the way.
 
         Returns:
             The paths of what a checkpoint would hold now, beside models and optimizers.
         """
         self.state.before_capture()
         self.world.together(self.state.capture)
-        everyones = self.world.gather(self.state.findings.unstorable | obstacles())
+        everyones = self.world.gather(self.state.findings.unstorable)
         if unstorable := {path: why for theirs in everyones for path, why in theirs.items()}:
             raise agreed(UnstorableState(_cannot_store(unstorable)))
         return self.state.findings.saved

@@ -356,6 +356,20 @@ def batches_taken_with_next(path):
     return seen
 
 
+@shape
+def a_second_loader_read_with_next(path):
+    run = protect(path)
+    seen = []
+    for _ in run.loop(range(2)):
+        targets = iter(run.loop(shuffled()))
+        extras = forever(run.loop(shuffled(2)))
+        for index, source in enumerate(run.loop(shuffled())):
+            seen.append((source, next(targets), next(extras) if index else None))
+        sample = iter(shuffled())
+        seen.append(next(sample))
+    return seen
+
+
 class Folds:
     def __init__(self, run):
         self.run = run

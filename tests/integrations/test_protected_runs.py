@@ -270,6 +270,16 @@ def test_an_iterator_that_is_not_wrapped_is_refused_at_the_first_step(tmp_path, 
     assert rs.read(tmp_path).progress.step == 1
 
 
+def test_so_is_one_that_each_epoch_makes(tmp_path):
+    run = protect(tmp_path)
+    with raises(rs.UnstorableState, "targets", "run.loop(loader)"):
+        for _ in run.loop(range(2)):
+            targets = iter(shuffled())
+            for _ in run.loop(shuffled()):
+                next(targets)
+    assert rs.read(tmp_path).progress.step == 1
+
+
 def test_data_that_each_epoch_makes_from_the_last_is_refused_if_it_cannot_be_stored(tmp_path):
     import datasets
 
@@ -311,6 +321,15 @@ def with_a_late_iterator(run):
                 next(batches)
 
 
+def with_an_iterator_in_a_later_stage(run):
+    for _ in run.loop(range(2)):
+        pass
+    batches = forever(shuffled())
+    for _ in run.loop(range(3)):
+        next(batches)
+        run.save()
+
+
 def with_a_return(run):
     for number in run.loop(range(3)):
         if number == 1:
@@ -323,6 +342,11 @@ def test_what_shows_too_late_for_a_refusal_is_called_inexact(tmp_path, capsys, s
     for is_told in script is not with_a_return, True:
         launch(lambda path: script(protect(path)), tmp_path)
         assert ("NOT EXACT" in capsys.readouterr().err) == is_told
+
+
+def test_so_is_an_iterator_in_a_later_stage(tmp_path, capsys):
+    launch(lambda path: with_an_iterator_in_a_later_stage(protect(path)), tmp_path)
+    assert "NOT EXACT" in capsys.readouterr().err
 
 
 def test_items_taken_outside_any_for_statement_are_refused(tmp_path):

@@ -11,6 +11,7 @@ A stage is a loop that is inside no other. A step is an iteration with no loop i
     way_back        how a resumed script gets to where it was
     variables       which variables are state
     milestones      the small values that code between the loops needs on that way
+    lost_state      finds what no checkpoint can hold
     open_graphs     puts off a save until a loss of several steps has been sent backward
     wrappers        enumerate, progress bars and whatever else stands between a loop and its `for`
     side_readers    wrapped loaders that are read with next()

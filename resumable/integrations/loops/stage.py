@@ -2,11 +2,11 @@
 
 import csv
 import gc
-import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from resumable.integrations.loops.level import Level
+from resumable.integrations.loops.lost_state import OPEN_GRAPH, find_lost_state
 from resumable.integrations.loops.milestones import Milestones
 from resumable.integrations.loops.open_graphs import OpenGraphs
 from resumable.integrations.loops.side_readers import SideReaders
@@ -15,21 +15,12 @@ from resumable.integrations.session import Session
 from resumable.lifecycle.state.output_file import is_output_file
 from resumable.lifecycle.state.script.group import Group, Roots
 from resumable.objects.changes import ChangeApplier, ChangePacker
-from resumable.objects.copies import next_hook, scripts_hooks
-from resumable.objects.kinds import Kind, kind_of
-from resumable.objects.ownership import package_of
+from resumable.objects.copies import next_hook
+from resumable.objects.kinds import Kind
 from resumable.objects.walk import Scope, walk
 
 _DATA = "the loop's data"
 _CSV_WRITERS = (csv.DictWriter, type(csv.writer(type("Nowhere", (), {"write": len})())))
-_RUNNING_ITERATOR = (
-    "running iterator, whose position cannot be read. Wrap the loader that it reads, as in iter(run.loop(loader)) or "
-    "forever(run.loop(loader)); or let the `for` statement take its items: run.loop(zip(range(steps), batches))."
-)
-_DERIVED = "{} that each epoch makes from the last, which cannot be stored. Make it from the original in each epoch."
-_GRAPH = "graph that is sent backward only after the next update. Compute it in the step that uses it."
-_HOOK = "hook from an earlier iteration, which a resume would not register again. Register it before the loops."
-_STUDY = "study of Optuna, whose sampler cannot be stored. Protect each trial in a folder of its own."
 
 
 class Stage:
@@ -128,7 +119,7 @@ class Stage:
 
     def check_first_step(self) -> None:
         """Refuse state that no checkpoint could hold, and say what is protected. Every rank calls it."""
-        saved = self._session.check_state(self._unreadable_state)
+        saved = self._session.check_state()
         files = [name for level in self._levels for name, _ in level.outputs]
         plain = [path for path in saved if not path.startswith(_DATA)]
         self._session.tell_what_is_protected([*plain, *files])
@@ -137,7 +128,11 @@ class Stage:
         """The variables and the side readers. A `packer` makes plain data of any value."""
         side_readers = self._side_readers.capture(self._variables.read())
         variables = self._variables.capture(packer, apart_from=side_readers)
-        packer.findings.unstorable |= self._lost_at_a_resume()
+        lost = find_lost_state(self._levels, self._state, self._variables, self._side_readers)
+        if self._loses_graph:
+            lost["a loss"] = OPEN_GRAPH
+        scope = Scope(patterns=self._patterns)
+        packer.findings.unstorable |= {path: why for path, why in lost.items() if not scope.leaves_out(path)}
         return {"variables": variables, "side_readers": side_readers}
 
     def restore(self, stored: Mapping[str, Any], applier: ChangeApplier) -> None:
@@ -161,37 +156,6 @@ class Stage:
             node.value for node in nodes if node.kind is Kind.TENSOR
         )
         return should_wait
-
-    def _lost_at_a_resume(self) -> dict[str, str]:
-        """What an earlier iteration has made, and a resume would not make again."""
-        lost = {"a loss": _GRAPH} if self._loses_graph else {}
-        for variable in self._variables.carried_without_copy():
-            if not self._side_readers.holds_one(variable.value):
-                is_iterator = kind_of(variable.value) is Kind.ITERATOR
-                lost[variable.name] = (
-                    _RUNNING_ITERATOR if is_iterator else _DERIVED.format(type(variable.value).__name__)
-                )
-        made_again_from = self._levels[-2].first_hook if len(self._levels) > 1 else next_hook()
-        for group in self._state.groups:
-            for name, model in group.found.models.items():
-                if any(group.baseline.first_hook <= number < made_again_from for number in scripts_hooks(model)):
-                    lost[f"{name}.hooks"] = _HOOK
-        return {path: why for path, why in lost.items() if not Scope(patterns=self._patterns).leaves_out(path)}
-
-    def _unreadable_state(self) -> dict[str, str]:
-        """What was made before the stage, and has a position or a state that its loops advance."""
-        named = self._variables.names_in_loops()
-        running = {}
-        for node in self._state.groups[0].baseline.nodes:
-            if node.name in named and type(node.value).__name__ == "Study" and package_of(type(node.value)) == "optuna":
-                running[node.path] = _STUDY
-            if node.kind is not Kind.ITERATOR or self._side_readers.holds_one(node.value):
-                continue
-            is_used_up = inspect.isgenerator(node.value) and node.value.gi_frame is None
-            is_looped_over = node.value is self._levels[0].data.iterable
-            if not (is_used_up or is_looped_over) and (node.name in named or self._state.code.draws_from(node.name)):
-                running[node.path] = _RUNNING_ITERATOR
-        return running
 
 
 def _files_in(roots: Roots, named: frozenset[str]) -> Iterator[Any]:
