@@ -22,6 +22,7 @@ quick: lint
 
 soak: .venv/has-tools
 	$(PYTEST) --numprocesses $(WORKERS) --exhaustive -m exhaustive
+	$(PYTEST) --numprocesses $(WORKERS) --exhaustive -m exhaustive --device sim
 	FUZZ_EXAMPLES=$${FUZZ_EXAMPLES:-500} $(PYTEST) --numprocesses $(WORKERS) --timeout 0 tests/storage/test_fuzzed_files.py
 	$(BIN)/python -m tests.soak
 

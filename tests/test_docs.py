@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from collections import OrderedDict
 from pathlib import Path
 
 import pytest
@@ -101,7 +102,7 @@ def test_the_readme_example_runs_from_an_installed_package(tmp_path, source):
     there = {"cwd": home, "env": {**os.environ, "PYTHONPATH": str(site)}}
     accuracy, digest, module = run(sys.executable, "train.py", **there).split()
     assert Path(module).is_relative_to(site)
-    assert digest == rs.bundle.digest(rs.read(home / "runs/first").weights())
+    assert digest == rs.bundle.digest(OrderedDict(rs.read(home / "runs/first").weights()))
     assert float(accuracy) > 0.95
     for line in re.findall(r"(?m)^resumable ((?:status|export) .*)", PAGES[0].read_text(encoding="utf-8")):
         run(site / "bin" / "resumable", *line.split(), **there)

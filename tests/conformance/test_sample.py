@@ -19,13 +19,13 @@ def verdicts(*arguments):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.exhaustive
 def test_the_sample_is_exact():
     code, lines = verdicts("--sample")
     assert [line for line in lines if not line.strip().endswith(": exact")] == []
     assert code == 0 and len(lines) > 20
 
 
-@pytest.mark.exhaustive
 def test_the_suite_fails_if_found_state_is_withheld():
     code, lines = verdicts("optimizer: soap", "MeanMetric, tracked", "--leave-out", "*.*")
     assert code == 1 and len(lines) == 2 and all(": inexact" in line for line in lines)

@@ -46,10 +46,9 @@ def test_a_stop_after_every_step(tmp_path, files, name):
 
 ALWAYS = {
     ("buckets", 1),
-    ("uneven", 3),
+    ("uneven", 2),
     ("forgetful", 1),
     ("buffered", 2),
-    ("webdataset", 2),
 }
 
 

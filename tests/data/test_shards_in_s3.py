@@ -124,6 +124,7 @@ def packed(path, url, options, kill_after=None):
     sources.train(path, loader, {"engine": "elastic"}, micro_batches=3, save_every=1, validate_every=1, **valid)
 
 
+@pytest.mark.exhaustive
 def test_a_run_on_packed_parquet_is_killed_twice_and_changes_its_ranks(server, options, tmp_path):
     url = upload(server, "parquet")
     for ranks, kill_after in (2, 3), (3, 6):

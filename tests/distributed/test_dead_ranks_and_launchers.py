@@ -66,6 +66,7 @@ def test_a_preempted_torchrun_saves_and_does_not_train_on(tmp_path, how):
     assert view.state()["run"]["progress"]["step"] == view.progress.step
 
 
+@pytest.mark.exhaustive
 def test_two_nodes_of_which_one_dies(tmp_path):
     (slow := tmp_path / "slow").touch()
     path, endpoint = tmp_path / "run", f"--rdzv-endpoint=127.0.0.1:{free_port()}"
@@ -91,6 +92,7 @@ def test_two_nodes_of_which_one_dies(tmp_path):
     assert_ends_as_unbroken(path, 2)
 
 
+@pytest.mark.exhaustive
 def test_the_deepspeed_launcher(tmp_path):
     options = ["--num_gpus=2", "--master_addr=127.0.0.1", f"--master_port={free_port()}", "--hostfile=/dev/null/none"]
     launcher = [TORCHRUN[0], "-m", "deepspeed.launcher.runner", *options, "--module", SCRIPT[1]]

@@ -62,7 +62,9 @@ def assert_requeued_and_exact(slurm, folder, cause):
         ([], [sys.executable]),
         exhaustive(["--partition=graceless", "--export=ALL,WORLD_SIZE=2"], [sys.executable]),
         exhaustive([], ["--kill-on-bad-exit", "env", "SLOW_SCONTROL=1", sys.executable]),
-        (["--ntasks-per-node=1", "--cpus-per-task=2", "--array=3"], [*TORCHRUN, "--standalone", "--nproc-per-node=2"]),
+        exhaustive(
+            ["--ntasks-per-node=1", "--cpus-per-task=2", "--array=3"], [*TORCHRUN, "--standalone", "--nproc-per-node=2"]
+        ),
     ],
     ids=["srun", "no grace time, and WORLD_SIZE exported", "srun -K", "torchrun in an array"],
 )
@@ -73,6 +75,7 @@ def test_a_preempted_job_is_requeued_and_loses_no_step(slurm, tmp_path, options,
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_time_limit_requeues(slurm, tmp_path):
     submit(slurm, tmp_path, "--time=1", pace=2)
     assert_requeued_and_exact(slurm, tmp_path, "the time limit is near")

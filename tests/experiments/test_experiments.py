@@ -101,7 +101,7 @@ def tiny_base(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", [name if name == "lora" else exhaustive(name) for name in RECIPES])
+@pytest.mark.parametrize("recipe", [exhaustive(name) for name in RECIPES])
 def test_the_recipes_run_and_survive_sigkill(tmp_path, recipe):
     for digit in range(4):
         for take in range(12):

@@ -40,6 +40,7 @@ LOOPS = {
     "with_accelerate": ["in <range(args.num_train_epochs)>", "in <train_dataloader>"],
 }
 TRAINERS = {"hugging_face": "train_result = trainer.train()", "with_lightning": "trainer.fit("}
+STOPPED = [exhaustive(name) if name in ("folds", "fully_sharded") else name for name in [*LOOPS, *TRAINERS]]
 
 
 def add_our_lines(name, folder):
@@ -77,7 +78,7 @@ def prove(file, folder, arguments):
     protected.assert_exact(lambda out: protected.run_file(file, out, *arguments), folder)
 
 
-@pytest.mark.parametrize("name", on_devices([*LOOPS, *TRAINERS], "tutorial", "imagenet_style", "gan", "diffusion"))
+@pytest.mark.parametrize("name", on_devices(STOPPED, "tutorial", "imagenet_style", "gan", "diffusion"))
 def test_a_stop_at_every_step_changes_nothing(tmp_path, name, request):
     prove(add_our_lines(name, tmp_path), tmp_path, arguments_for(name, request))
 

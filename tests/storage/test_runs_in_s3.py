@@ -59,7 +59,7 @@ def on_an_empty_machine(home, url, options, stop_at):
     train(url, options, stop_at=stop_at, save_every=2)
 
 
-@pytest.mark.parametrize("ranks", [exhaustive(1), 2])
+@pytest.mark.parametrize("ranks", [1, exhaustive(2)])
 def test_a_new_machine_resumes_from_the_bucket_with_history_and_curves(tmp_path, url, options, ranks):
     for stop_at in 5, 13:
         assert [e.code for e in attempt(ranks, on_an_empty_machine, tmp_path, url, options, stop_at)] == [75] * ranks
@@ -89,6 +89,7 @@ def die_at_request(url, options, number, kinds=("PutObject", "DeleteObject"), **
     train(url, options, **more)
 
 
+@pytest.mark.exhaustive
 def test_a_kill_at_every_write(tmp_path, url, options):
     short = {"max_steps": 4, "save_every": 2, "keep_last": 1, "valid": None}
     toy.train(tmp_path, **short)

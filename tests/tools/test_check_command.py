@@ -85,7 +85,7 @@ def test_under_torchrun_from_a_users_test(engine):
         exhaustive(
             "random.random())", "float(next(reads)))", 2, "batch", True, "The data set or its collation keeps state"
         ),
-        ('run.track("counter", Counter())', "Counter()", 4, "train/loss", True, "the loss depends on state"),
+        exhaustive('run.track("counter", Counter())', "Counter()", 4, "train/loss", True, "the loss depends on state"),
         exhaustive(
             'self.count = state["count"]', "pass", 1, "tracked.counter", True, "load_state_dict undoes state_dict"
         ),
