@@ -85,7 +85,7 @@ def test_error_rates():
 
 # A script takes the GPU by itself where there is one. The simulated device is too slow for these.
 RECIPES = ["speech_ctc", "language_model", "lora"]
-RECIPES += [pytest.param(name, marks=pytest.mark.gpu, id=f"{name} on a GPU") for name in RECIPES]
+RECIPES_ON_A_GPU = [pytest.param(name, marks=pytest.mark.gpu, id=f"{name} on a GPU") for name in RECIPES]
 
 
 def tiny_base(folder):
@@ -101,7 +101,7 @@ def tiny_base(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", [exhaustive(name) for name in RECIPES])
+@pytest.mark.parametrize("recipe", [*map(exhaustive, RECIPES), *RECIPES_ON_A_GPU])
 def test_the_recipes_run_and_survive_sigkill(tmp_path, recipe):
     for digit in range(4):
         for take in range(12):
