@@ -5,7 +5,7 @@ from typing import Any, TypedDict
 
 from resumable.errors import ResumableError
 from resumable.history.trackers.base import Tracker
-from resumable.lifecycle.options import LaunchOptions, Limits, RunPlan, SaveOptions, ScoreOptions
+from resumable.lifecycle.options import LaunchOptions, Limits, RunPlan, ScoreOptions, given_in, saving_in
 
 # Options of `Run` and its loop, for which a protected script has code of its own.
 _SCRIPTS_OWN = {
@@ -62,7 +62,7 @@ def check_options(options: ProtectOptions) -> None:
 
 def launch_in(options: ProtectOptions) -> LaunchOptions:
     """Read from `options` how to open the run. Unlike `Run`, a protected one resumes by default."""
-    return LaunchOptions(**{"resume": True, **_only(options, *_OF_LAUNCH)}, fills_on_cpu=False, shows_steps=False)
+    return LaunchOptions(**{"resume": True, **given_in(options, *_OF_LAUNCH)}, fills_on_cpu=False, shows_steps=False)
 
 
 def plan_in(options: ProtectOptions) -> RunPlan:
@@ -71,7 +71,7 @@ def plan_in(options: ProtectOptions) -> RunPlan:
     scoring = ScoreOptions(monitor=monitor or "valid/loss", mode=options.get("mode", "min"), is_optional=not monitor)
     return RunPlan(
         limits=Limits(),
-        saving=SaveOptions(**_only(options, "save_every", "keep_last", "keep_best", "log_every")),
+        saving=saving_in(options),
         scoring=scoring,
         settings=dict(options.get("settings") or {}),
         engine="the script's own",
@@ -83,7 +83,3 @@ def patterns_in(options: ProtectOptions) -> list[str]:
     """Read from `options` the paths that are no state."""
     patterns = options.get("leave_out", ())
     return [patterns] if isinstance(patterns, str) else list(patterns)
-
-
-def _only(options: Mapping[str, Any], *names: str) -> dict[str, Any]:
-    return {name: options[name] for name in names if name in options}

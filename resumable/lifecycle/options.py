@@ -141,3 +141,13 @@ class RunPlan:
 def optional_count(name: str, value: Any, least: int = 1) -> int | None:
     """Check that the option `name` has a `value` of None, or a whole number of at least `least`."""
     return None if value is None else whole_number(name, value, least)
+
+
+def saving_in(options: Mapping[str, Any]) -> SaveOptions:
+    """Read from a user's `options` when to save and log, and what to keep."""
+    return SaveOptions(**given_in(options, "save_every", "keep_last", "keep_best", "log_every"))
+
+
+def given_in(options: Mapping[str, Any], *names: str) -> dict[str, Any]:
+    """Those of a user's `options` that have one of these `names`, so that the others keep their defaults."""
+    return {name: options[name] for name in names if name in options}

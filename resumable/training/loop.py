@@ -20,11 +20,11 @@ from resumable.engines import Batching
 from resumable.errors import ResumableError
 from resumable.history.progress import Progress
 from resumable.lifecycle.ending import is_failure
-from resumable.lifecycle.options import RunPlan, ScoreOptions
+from resumable.lifecycle.options import RunPlan, ScoreOptions, saving_in
 from resumable.lifecycle.state.validation_data import ValidationData
 from resumable.lifecycle.stop_requests import BY_CLOCK, preemption_in
 from resumable.training.interrupt_check import InterruptCheck, Preemption
-from resumable.training.options import Options, limits_in, saving_in
+from resumable.training.options import Options, limits_in
 from resumable.training.step import Step
 from resumable.training.step_attributes import RankIndependentAttributes, StepAttributes
 from resumable.training.step_runner import StepRunner

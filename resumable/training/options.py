@@ -5,7 +5,7 @@ from typing import Any, TypedDict
 
 from resumable.errors import ResumableError
 from resumable.lifecycle.best_score import EarlyStop
-from resumable.lifecycle.options import Limits, SaveOptions
+from resumable.lifecycle.options import Limits, given_in
 
 
 class Options(TypedDict, total=False):
@@ -37,16 +37,7 @@ def check_names(options: Options) -> None:
 
 def limits_in(options: Options) -> Limits:
     """Read the limits from `options`. With none, and no early stopping, a run takes one epoch."""
-    limits = Limits(**_only(options, "epochs", "max_steps", "max_skips"))
+    limits = Limits(**given_in(options, "epochs", "max_steps", "max_skips"))
     if not (limits.epochs or limits.max_steps or options.get("early_stop")):
         limits.epochs = 1
     return limits
-
-
-def saving_in(options: Options) -> SaveOptions:
-    """Read from `options` when to save and log, and what to keep."""
-    return SaveOptions(**_only(options, "save_every", "keep_last", "keep_best", "log_every"))
-
-
-def _only(options: Mapping[str, Any], *names: str) -> dict[str, Any]:
-    return {name: options[name] for name in names if name in options}
