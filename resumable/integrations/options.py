@@ -14,7 +14,7 @@ _SCRIPTS_OWN = {
 }
 _OF_LAUNCH = (
     *("seed", "seeds", "config", "resume", "may_change", "deterministic"),
-    *("time_limit", "storage_options", "trackers", "verbose"),
+    *("time_limit", "max_bad_samples", "storage_options", "trackers", "verbose"),
 )
 
 
@@ -32,6 +32,7 @@ class ProtectOptions(TypedDict, total=False):
     device: Any
     time_limit: str | None
     timeout: str
+    max_bad_samples: int
     storage_options: Mapping[str, Any] | None
     trackers: Sequence[Tracker]
     verbose: bool

@@ -43,7 +43,8 @@ def protect(
         deterministic: As for `Run`.
         device: Where the script computes. By default, where its models are.
         time_limit: Such as "4h". The run saves and exits with 75 in time before it has passed.
-        timeout: How long to wait for another rank.
+        timeout: As for `Run`.
+        max_bad_samples: As for `Run`.
         storage_options: For the object store's client, such as its credentials.
         trackers: `rs.Tracker`s such as `rs.WandB`, beside TensorBoard.
         verbose: Whether to say what is protected, and where the run starts and ends.

@@ -24,6 +24,7 @@ class LaunchOptions:
     deterministic: bool | None = None
     threads: int | None = None  # By default, as many as the run had before.
     time_limit: str | None = None
+    max_bad_samples: int = 0
     storage_options: Mapping[str, Any] | None = None
     trackers: Sequence[Tracker] = ()
     verbose: bool = True

@@ -66,7 +66,8 @@ class Run:
         backend: For the process group, by default torch's choice, or gloo if ranks share a GPU. A group that you have
             made is used as it is.
         time_limit: Such as "4h". The run saves and exits with 75 in time before it has passed.
-        timeout: How long to wait for another rank.
+        timeout: The longest wait for another rank, or for a step that stands still.
+        max_bad_samples: How many samples that cannot be read may be left out of the whole run. Each is named.
         storage_options: For the object store's client, such as its credentials.
         trackers: `rs.Tracker`s such as `rs.WandB`, beside TensorBoard.
         verbose: Whether to show progress on standard error.
@@ -112,6 +113,7 @@ class Run:
         backend: str | None = None,
         time_limit: str | None = None,
         timeout: str = "30min",
+        max_bad_samples: int = 0,
         storage_options: Mapping[str, Any] | None = None,
         trackers: Sequence[Tracker] = (),
         verbose: bool = True,
@@ -127,6 +129,7 @@ class Run:
             deterministic=deterministic,
             threads=self._engine.threads,
             time_limit=time_limit,
+            max_bad_samples=max_bad_samples,
             storage_options=storage_options,
             trackers=trackers,
             verbose=verbose,

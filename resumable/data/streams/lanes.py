@@ -72,6 +72,12 @@ class Lanes:
             self.next_lane = (read.lane + 1) % len(self.places)
         return reads
 
+    def give_back(self, reads: Sequence[Read], places: Sequence[Place], next_lane: int) -> None:
+        """Undo the `take` that has returned these `reads`. Before it, the lanes had these `places` and `next_lane`."""
+        self._ahead.extendleft(reversed(reads))
+        self.places = list(places)
+        self.next_lane = next_lane
+
     def proofs(self) -> list[dict[str, Any] | None]:
         """For each lane with a state of its own, what must come next after that state has been loaded."""
         count = min(math.ceil(_SAMPLES_PROVING / self._stream.batch_size), _MOST_BATCHES_PROVING)
