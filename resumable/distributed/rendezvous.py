@@ -13,10 +13,10 @@ import torch
 import torch.distributed as dist
 
 from resumable.devices.traits import unique_id
+from resumable.distributed.launcher_link import MUST_RESUME
 from resumable.errors import ResumableError
 
 _REQUIRED_VARIABLES = ("RANK", "MASTER_ADDR", "MASTER_PORT")
-_RESTART_COUNTERS = {"torchrun": "TORCHELASTIC_RESTART_COUNT", "slurm": "SLURM_RESTART_COUNT"}
 _POLL_SECONDS = 0.005
 
 
@@ -52,11 +52,14 @@ def join(backend: str | None, device: torch.device, timeout: timedelta) -> None:
 
 
 def restarted_by() -> str | None:
-    """Return "torchrun" or "slurm" if that has started this process in place of one that ended, and otherwise None."""
-    for name, variable in _RESTART_COUNTERS.items():
-        if os.environ.get(variable, "0") != "0":
-            return name
-    return None
+    """Return "resumable run", "torchrun" or "slurm" if that has started this process in place of one that ended."""
+    if MUST_RESUME in os.environ:
+        # It also counts a start that ended before it opened the run, which may then be another's and must be refused.
+        if os.environ[MUST_RESUME] == "1":
+            return "resumable run"
+    elif os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0":
+        return "torchrun"
+    return "slurm" if os.environ.get("SLURM_RESTART_COUNT", "0") != "0" else None
 
 
 def launcher() -> str:

@@ -24,9 +24,13 @@ def adopt_ranks() -> None:
         return
     env.update(RANK=env["SLURM_PROCID"], LOCAL_RANK=env["SLURM_LOCALID"], WORLD_SIZE=tasks)
     env.setdefault("MASTER_ADDR", first_host(env["SLURM_STEP_NODELIST"]))
-    # All tasks of this job step work out the same port, and other jobs on the node most likely another.
-    job_step = [env.get(name, "") for name in ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT")]
-    env.setdefault("MASTER_PORT", str(_FIRST_PORT + derive_key(*job_step) % _PORT_COUNT))
+    env.setdefault("MASTER_PORT", str(meeting_port()))
+
+
+def meeting_port() -> int:
+    """Return a port that all tasks of this job step work out alike, and other jobs on the node most likely not."""
+    job_step = [os.environ.get(name, "") for name in ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT")]
+    return _FIRST_PORT + derive_key(*job_step) % _PORT_COUNT
 
 
 def first_host(hosts: str) -> str:

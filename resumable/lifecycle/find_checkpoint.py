@@ -38,8 +38,8 @@ class Origin:
         request: The checkpoint that `resume=` names, if it names one.
         goes_back: Whether this start gives up the steps after that checkpoint.
         ending: The last start's stop record, if it finished the run.
-        stays_stopped: Why the run had stopped, if torchrun has restarted it although it was meant to stop. torchrun
-            takes the exit code 75 for a failure.
+        stays_stopped: Why the run had stopped, if a launcher has restarted it although it was meant to stop.
+            torchrun takes the exit code 75 for a failure.
         notes: For the user.
     """
 
@@ -117,8 +117,8 @@ def survey(
 
     latest_start = next(filter(None, map(ledger.opening, reversed(ledger.starts))), {})
     if ending := ledger.ending(ledger.last_start):
-        is_torchruns_restart = restarted_by() == "torchrun" and latest_start.get("launcher") == launcher()
-        if is_torchruns_restart and ending["cause"] in (BY_COMMAND, BY_CLOCK):
+        is_launchers_restart = restarted_by() not in (None, "slurm") and latest_start.get("launcher") == launcher()
+        if is_launchers_restart and ending["cause"] in (BY_COMMAND, BY_CLOCK):
             origin.stays_stopped = ending["cause"]
         if ending["status"] in ("completed", "early_stopped"):
             origin.ending = ending

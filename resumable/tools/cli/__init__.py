@@ -20,17 +20,20 @@ from resumable.tools.cli.diff import diff
 from resumable.tools.cli.export import export
 from resumable.tools.cli.fork import fork
 from resumable.tools.cli.report import report
+from resumable.tools.cli.run import run
 from resumable.tools.cli.status import status
 from resumable.tools.cli.verify import verify
 
 app = typer.Typer(
-    help="Look at, control and check training runs.",
+    help="Launch, look at, control and check training runs.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
 for command in (status, verify, export, save, stop, check, fork, diff, ablate, report):
     app.command()(command)
+# From the first word of its command on, all options are the script's, also without `--`.
+app.command(context_settings={"allow_interspersed_args": False})(run)
 
 
 def main() -> None:
