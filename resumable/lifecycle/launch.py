@@ -5,7 +5,7 @@ from os import PathLike
 
 import torch
 
-from resumable.distributed import determinism
+from resumable.distributed import determinism, launcher_link
 from resumable.distributed.inexact_kernels import InexactKernels
 from resumable.distributed.process_group import World
 from resumable.distributed.rendezvous import restarted_by
@@ -51,6 +51,7 @@ class Launch:
     def open(self, cleanup: contextlib.ExitStack) -> None:
         """Take the folder and seed the generators. `cleanup` gets all that undoes it. Every rank calls it."""
         world = self._world
+        cleanup.push(lambda kind, error, trace: launcher_link.report_error(error))
         cleanup.enter_context(owning_generators())
         cleanup.enter_context(world.watching_for_failure())
         cleanup.callback(self.listener.close)
@@ -63,6 +64,7 @@ class Launch:
         cleanup.callback(self.folder.close)
         self.folder.take(self._vet, self.listener, self.settings.redactor)
         self.origin = find_origin(self.folder.claim, self._resume, world)
+        launcher_link.report_opening(self.origin.past["step"] if self.origin.checkpoint else 0)
         if self.origin.stays_stopped:
             raise Preempted(self.origin.stays_stopped)
         self.settings.follow(self.origin.settings)

@@ -25,6 +25,7 @@ from types import TracebackType
 from typing import Any, Self
 
 from resumable.data.source import BatchSource, StepBatches
+from resumable.distributed import launcher_link
 from resumable.distributed.metric_reduction import MetricReducer
 from resumable.distributed.process_group import World, agreed
 from resumable.errors import Fenced, Preempted, ResumableError, SampleError
@@ -274,6 +275,7 @@ class Lifecycle:
         self._was_stopped = STOP in self._requests  # Already now, in case a failing validation leads to a save.
         self._last_skip = result.skip
         self._policy.note_step(self.progress.step)
+        launcher_link.report_step(self.progress.step)
 
         score = self._scoreboard.weigh(result.values, self.progress)
         timing = StepTiming(seconds - self._seconds_validating, self._batches.seconds_waited, result.figures)

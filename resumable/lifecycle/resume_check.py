@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from resumable.data.source import BatchSource
-from resumable.distributed import environment, source_code
+from resumable.distributed import environment, launcher_link, source_code
 from resumable.distributed.process_group import World
 from resumable.history.progress import Progress
 from resumable.history.writer import StartFacts
@@ -50,6 +50,7 @@ def compare_start(launch: Launch, plan: RunPlan, state: RunState, world: World) 
     Returns:
         This start's settings, and a description of each intended change, by key.
     """
+    launcher_link.require_same_bits_on_any_ranks(plan.is_rank_independent or launch.settings.permission.covers("ranks"))
     saving = plan.saving
     launch.settings.learn_options(
         {**plan.option_values, "save_every": [saving.save_every], "log_every": [saving.log_every]}
