@@ -11,6 +11,7 @@ import resumable as rs
 from resumable.distributed.slurm import adopt_ranks, first_host
 from tests.support import servers, toy
 from tests.support.cases import exhaustive
+from tests.support.command import RESUMABLE
 from tests.support.errors import raises
 from tests.support.launchers import ENVIRONMENT, ROOT, SCRIPT, TORCHRUN, assert_ends_as_unbroken
 from tests.support.ranks import attempt, wait_until
@@ -65,8 +66,19 @@ def assert_requeued_and_exact(slurm, folder, cause):
         exhaustive(
             ["--ntasks-per-node=1", "--cpus-per-task=2", "--array=3"], [*TORCHRUN, "--standalone", "--nproc-per-node=2"]
         ),
+        exhaustive([], [*RESUMABLE, "run", "--", sys.executable]),
+        exhaustive(
+            ["--ntasks-per-node=1", "--cpus-per-task=2"], [*RESUMABLE, "run", "--nproc-per-node=2", sys.executable]
+        ),
     ],
-    ids=["srun", "no grace time, and WORLD_SIZE exported", "srun -K", "torchrun in an array"],
+    ids=[
+        "srun",
+        "no grace time, and WORLD_SIZE exported",
+        "srun -K",
+        "torchrun in an array",
+        "launchers",
+        "a launcher",
+    ],
 )
 def test_a_preempted_job_is_requeued_and_loses_no_step(slurm, tmp_path, options, launcher):
     submit(slurm, tmp_path, *options, launcher=launcher)

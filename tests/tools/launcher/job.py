@@ -1,0 +1,44 @@
+"""The toy job with faults, each of which strikes once. Steps are slow while the file `--slow-while` exists."""
+
+import argparse
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+from tests.support import toy
+from tests.support.ranks import die
+
+FAULTS = {
+    "kill": die,
+    "error": lambda: 1 / 0,
+    "exit": lambda: sys.exit(3),
+    "freeze": lambda: os.kill(os.getpid(), signal.SIGSTOP),
+    "hang": lambda: time.sleep(3600),
+}
+
+parser = argparse.ArgumentParser()
+parser.add_argument("out")
+parser.add_argument("--slow-while", type=Path)
+parser.add_argument("--engine", default="ddp")
+parser.add_argument("--timeout", default="60s")
+parser.add_argument("--seed", type=int, default=1)
+parser.add_argument("--faults", nargs="*", default=[], help="each as KIND:RANK:STEP")
+args = parser.parse_args()
+
+
+def before(run):
+    if args.slow_while and args.slow_while.exists():
+        time.sleep(0.1)
+    for fault in args.faults:
+        kind, rank, step = fault.split(":")
+        marker = Path(f"{args.out}.{fault}")
+        if (run.rank, run.progress.step) == (int(rank), int(step)) and not marker.exists():
+            marker.touch()
+            FAULTS[kind]()
+
+
+run = {"verbose": True, "resume": False, "timeout": args.timeout, "engine": args.engine, "seed": args.seed}
+train = toy.loader(num_workers=1, persistent_workers=True)
+toy.train(args.out, run=run, before=before, train=train, epochs=6, save_every=5)
