@@ -10,7 +10,7 @@ import os
 import socket
 import stat
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -91,29 +91,30 @@ def _work_in_child(work: Callable[[], object]) -> None:
         if signals.CAN_SHIELD_WORKERS:
             signals.shield_worker(None, 0)
         torch.set_num_threads(1)  # The parent's thread pool does not survive a fork.
-        _unshare_file_positions()
+        reopen_files(file_positions())
         work()
     finally:
         os._exit(0)  # Without a traceback, and without the parent's clean-up.
 
 
-def _unshare_file_positions() -> None:
-    """A fork shares each open file's position with its parent, whose next read would start in the wrong place."""
-    if not os.path.isdir(_OPEN_FILES):
-        return
-    for descriptor in map(int, os.listdir(_OPEN_FILES)):
+def file_positions() -> dict[int, int]:
+    """By descriptor, the position in each ordinary file that this process has open for reading."""
+    positions = {}
+    for descriptor in map(int, os.listdir(_OPEN_FILES) if os.path.isdir(_OPEN_FILES) else ()):
         is_standard_stream = descriptor <= 2
-        if not is_standard_stream:
-            with contextlib.suppress(OSError):  # The listing's own descriptor is closed by now.
-                _reopen(descriptor)
+        with contextlib.suppress(OSError):  # The listing's own descriptor is closed by now.
+            is_readable = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE != os.O_WRONLY
+            if is_readable and not is_standard_stream and stat.S_ISREG(os.fstat(descriptor).st_mode):
+                positions[descriptor] = os.lseek(descriptor, 0, os.SEEK_CUR)
+    return positions
 
 
-def _reopen(descriptor: int) -> None:
-    flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
-    is_readable = flags & os.O_ACCMODE != os.O_WRONLY
-    if is_readable and stat.S_ISREG(os.fstat(descriptor).st_mode):
-        position = os.lseek(descriptor, 0, os.SEEK_CUR)
-        reopened = os.open(f"{_OPEN_FILES}/{descriptor}", flags & (os.O_ACCMODE | os.O_APPEND))
-        os.lseek(reopened, position, os.SEEK_SET)
-        os.dup2(reopened, descriptor, inheritable=os.get_inheritable(descriptor))
-        os.close(reopened)
+def reopen_files(positions: Mapping[int, int]) -> None:
+    """In a fork, open files anew at their `positions`. It would otherwise share those with its parent and siblings."""
+    for descriptor in positions.keys() & file_positions().keys():
+        with contextlib.suppress(OSError):
+            flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+            reopened = os.open(f"{_OPEN_FILES}/{descriptor}", flags & (os.O_ACCMODE | os.O_APPEND))
+            os.lseek(reopened, positions[descriptor], os.SEEK_SET)
+            os.dup2(reopened, descriptor, inheritable=os.get_inheritable(descriptor))
+            os.close(reopened)

@@ -7,13 +7,17 @@ import weakref
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data._utils.pin_memory import pin_memory
 
-from resumable.data import loader_arguments
+from resumable.data import loader_arguments, supervision
+from resumable.data.fetcher import Fetcher
 from resumable.data.fingerprint import Fingerprint, fingerprint, steady_part
 from resumable.data.forked_call import call_in_fork
 from resumable.data.loader_arguments import NOT_GIVEN
+from resumable.data.omissions import Omissions, neighbours_in
 from resumable.data.own_generators import OwnGenerators
+from resumable.data.pool.in_order import Answer, WorkersInOrder
+from resumable.data.pool.pool import Pool
 from resumable.data.shards.read_ahead import ReadAhead, following_windows
 from resumable.data.shards.sharded_data import ShardedData
 from resumable.data.streams.lanes import Lanes
@@ -21,7 +25,7 @@ from resumable.data.streams.records import Key, Stream, StreamLayout
 from resumable.data.users_sampler import UsersSampler
 from resumable.data.worker_options import WorkerOptions
 from resumable.data.worker_start import first_worker_seed
-from resumable.data.workers import BatchRequest, Failure, Fetcher, Keying, Loaded, Order
+from resumable.data.workers import BatchRequest, Failure, Keying, Loaded, Order
 from resumable.distributed.seeding import device_for_loading, preserved
 from resumable.samplers import ShardSampler, epoch_receivers, forward_epoch
 
@@ -51,7 +55,7 @@ class Loader:
         keep_on_host: The parts of a batch that a run does not move to the device, such as ["lengths"] for
             `pack_padded_sequence`. Each is a key, an attribute's name, or a place in a batch that is a tuple or a list.
         **options: `DataLoader`'s other options, such as `num_workers` and `pin_memory`. `generator` and `in_order`
-            have no effect, as the run's seed decides the order.
+            have no effect, as the run's seed decides the order. `timeout` says when a stuck worker is replaced.
 
     Raises:
         ResumableError: If the data set, the sampler and the options do not fit together.
@@ -97,12 +101,10 @@ class Loader:
         self._drop_last = bool(drop_last)
         self._options = WorkerOptions(options, may_persist=not (self.is_stream or self.is_epoch_aware))
         self._fetcher = Fetcher(dataset, self.collate)
-        self._queue = _RequestQueue()
         self._read_ahead = ReadAhead()
-        self._torch_loader: DataLoader[Any] | None = None
+        self._persistent_workers: WorkersInOrder | None = None  # Between two passes.
         self._is_busy = False
         self._is_in_child = False
-        self._data_loader()  # Refuses bad options now.
         weakref.finalize(self, self._read_ahead.cancel)
 
     def __len__(self) -> int:
@@ -116,7 +118,15 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         """Outside a run, yield this rank's batches for the sampler's epoch. The global generators are left alone."""
-        batches = self.stream_batches((0, self.epoch or 0)) if self.is_stream else self._sampled_batches()
+        return self.batches()
+
+    def batches(self, omissions: Omissions | None = None) -> Iterator[Any]:
+        """Yield what a `for` loop over the loader gets.
+
+        Args:
+            omissions: If samples that cannot be read may be left out.
+        """
+        batches = self.stream_batches((0, self.epoch or 0)) if self.is_stream else self._sampled_batches(omissions)
         while True:
             with contextlib.nullcontext() if self.workers else preserved(device_for_loading()):
                 batch = next(batches, _NO_MORE_BATCHES)
@@ -194,22 +204,25 @@ class Loader:
             if before is not None:
                 self.tell_epoch(before)
 
-    def load(self, requests: Iterable[BatchRequest], order: Order | None = None) -> Generator[Loaded, None, None]:
+    def load(
+        self, requests: Iterable[BatchRequest], order: Order | None = None, omissions: Omissions | None = None
+    ) -> Generator[Loaded, None, None]:
         """Yield the batch for each request, in order. Workers start when the first batch is asked for.
 
         Args:
             requests: The micro-batches to load, all of one epoch. With workers, they are read ahead.
             order: Theirs, if shards are to be read ahead.
+            omissions: If samples that cannot be read may be left out.
 
         Raises:
-            SampleError: If the data set or the collate function raises an error.
+            SampleError: If the data set or the collate function keeps raising an error, or keeps killing workers.
         """
         if self._is_busy:  # It also serves a validation in the middle of its own epoch.
-            yield from self._idle_copy().load(requests, order)
+            yield from self._idle_copy().load(requests, order, omissions)
             return
         self._is_busy = True
         try:
-            yield from self._load(iter(requests), order)
+            yield from self._load(iter(requests), order, omissions)
         finally:
             self._is_busy = False
 
@@ -258,17 +271,19 @@ class Loader:
             if self.workers and self._options.users_worker_init:
                 self._options.users_worker_init(0)  # The data set may rely on it.
             self._fetcher.forget_generators()
-        loaded = self._fetcher[request]
+        loaded = self._fetcher.answer(request)
         if isinstance(loaded, Failure):
             raise loaded.error()
         return loaded.batch
 
     def close(self) -> None:
         """End persistent workers, and the reading ahead of shards. The loader can be used again."""
-        self._torch_loader = None
+        if self._persistent_workers:
+            self._persistent_workers.pool.close()
+        self._persistent_workers = None
         self._read_ahead.cancel()
 
-    def _sampled_batches(self) -> Iterator[Any]:
+    def _sampled_batches(self, omissions: Omissions | None) -> Iterator[Any]:
         seed = self.sampler.seed or 0
         epoch = self.sampler.epoch
         request = BatchRequest(seed, "train", epoch, step=0, slot=0, samples=[], keying=self.keying)
@@ -276,47 +291,84 @@ class Loader:
             requests = (request._replace(slot=samples[0], samples=samples) for samples in self.sampler)
         else:
             requests = (request._replace(step=step, samples=samples) for step, samples in enumerate(self.sampler))
-        return (loaded.batch for loaded in self.load(requests, Order(self.sampler, seed)))
+        return (loaded.batch for loaded in self.load(requests, Order(self.sampler, seed), omissions))
 
     def _idle_copy(self) -> "Loader":
-        spare = copy.copy(self)
-        spare._queue = _RequestQueue()
-        spare._torch_loader = None
-        spare._is_busy = False
-        return spare
+        idle = copy.copy(self)
+        idle._persistent_workers = None
+        idle._is_busy = False
+        return idle
 
-    def _load(self, requests: Iterator[BatchRequest], order: Order | None) -> Iterator[Loaded]:
-        firsts = list(itertools.islice(requests, 1))
-        for first in firsts:
-            self._fetcher.first_worker_seed = first_worker_seed(first.seed, first.purpose, first.epoch)
+    def _load(
+        self, requests: Iterator[BatchRequest], order: Order | None, omissions: Omissions | None
+    ) -> Iterator[Loaded]:
+        first = next(requests, None)
+        if first is None:
+            return
         self._fetcher.forget_generators()
-        requests = itertools.chain(firsts, requests)
+        requests = itertools.chain([first], requests)
         if order and isinstance(order.sampler, ShardSampler) and isinstance(self.dataset, ShardedData):
             requests = following_windows(requests, self.dataset, order, self._read_ahead)
-        self._queue.requests = requests
-        batches: Iterator[Loaded | Failure]
-        if self._options.needs_torch_loader(self.workers):
-            batches = self._options.start(self._data_loader())
-        else:
-            batches = map(self._fetcher.__getitem__, self._queue)
+        if omissions:
+            requests = omissions.applied_to(requests)
+        with self._answering(first) as answers_to:
+            for request, answer in answers_to(requests):
+                if isinstance(answer, Failure):
+                    raise omissions.error_for(answer) if omissions else answer.error()
+                if answer.mended:
+                    supervision.note(supervision.Mishap.READ_AGAIN, answer.mended)
+                if omissions and (request.left_out or answer.failures):
+                    answer = self._with_omissions(request, answer, omissions)
+                yield answer
+
+    def _with_omissions(self, request: BatchRequest, loaded: Loaded, omissions: Omissions) -> Loaded:
+        loaded = omissions.settle(request, loaded)
+        for other in () if loaded.kept else omissions.stand_ins_for(request):
+            (stand_in,) = self._idle_copy().load([other], omissions=omissions.without_stand_ins())
+            if stand_in.kept != []:
+                return stand_in._replace(kept=[])
+        return loaded
+
+    @contextlib.contextmanager
+    def _answering(self, first: BatchRequest) -> Iterator[Callable[[Iterator[BatchRequest]], Iterator[Answer]]]:
+        """Give the function that answers the requests of a pass, and end its workers afterwards unless they persist."""
+        if not self.workers:
+            yield self._answers_here
+            return
+        workers = self._persistent_workers
+        self._persistent_workers = None
+        if not (workers and workers.pool.is_open):
+            seed = first_worker_seed(first.seed, first.purpose, first.epoch)
+            pool = Pool(self._fetcher, self.collate, self.workers, seed, self._options)
+            workers = WorkersInOrder(pool, self._options.prefetch)
+        is_kept = False
         try:
-            for batch in batches:
-                if isinstance(batch, Failure):
-                    raise batch.error()
-                yield batch
+            with contextlib.suppress(GeneratorExit):  # Unlike an error, leaving a pass early does the workers no harm.
+                yield workers.answers
+            is_kept = self._options.persists
         finally:
-            del batches  # Ends the workers, which a traceback would keep alive.
+            if is_kept:
+                self._persistent_workers = workers
+            else:
+                workers.pool.close()
 
-    def _data_loader(self) -> DataLoader[Any]:
-        if self._torch_loader is None:
-            self._torch_loader = self._options.torch_loader(self._fetcher, self.workers, sampler=self._queue)
-        return self._torch_loader
+    def _answers_here(self, requests: Iterator[BatchRequest]) -> Iterator[Answer]:
+        pins = self._options.pins
+        for request in requests:
+            answer = self._fetcher.answer(request)
+            yield request, pin_memory(answer) if pins else answer
 
 
-class _RequestQueue:
-    """The `DataLoader`'s sampler. Persistent workers stay with one sampler, so each pass refills this one."""
+def omissions_in_steps(loader: Loader, purpose: str, needs_every_batch: bool, occasion: int = 0) -> Omissions | None:
+    """Return what the open run leaves out of one of its own passes over a loader.
 
-    requests: Iterator[BatchRequest]
-
-    def __iter__(self) -> Iterator[BatchRequest]:
-        return self.requests
+    Args:
+        loader: The data.
+        purpose: "train", or the name of a validation set.
+        needs_every_batch: Whether other ranks wait for this one in each forward pass.
+        occasion: For a validation, the number of finished steps.
+    """
+    # If each rank has its own data set, the same index is another sample on each.
+    own_data = loader.sampler.own_data if isinstance(loader.sampler, UsersSampler) else None
+    name = f"{purpose} of rank {own_data[0]}" if own_data else purpose
+    return supervision.omissions(name, occasion, neighbours_in(loader.dataset) if needs_every_batch else None)

@@ -14,8 +14,10 @@ import torch
 from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from resumable.data import supervision
 from resumable.data.loader import Loader
 from resumable.data.loader_arguments import is_stream
+from resumable.data.omissions import EarlierBatches, Omissions, StandIns, neighbours_in
 from resumable.data.pass_start import PassStart, parts_of
 from resumable.data.torch_loaders import as_loader
 from resumable.data.users_sampler import UsersSampler
@@ -81,9 +83,15 @@ class Pass:
 
     def _all_items(self, keys: PassKeys) -> Items:
         seed_all(device_for_loading(), keys.order)
-        for number, item in enumerate(self.iterable):
+        for number, item in enumerate(self._source(keys)):
             yield item
             seed_all(device_for_loading(), keys.augment, number)
+
+    def _source(self, keys: PassKeys) -> Iterable[Any]:
+        loader = self.iterable
+        if type(loader) is not Loader or loader.is_stream:
+            return loader
+        return loader.batches(_omissions(loader.dataset, keys, neighbours_in(loader.dataset)))
 
 
 class _SequencePass(Pass):
@@ -144,12 +152,16 @@ class _LoaderPass(Pass):
             sampler = UsersSampler(theirs.batch_sampler, theirs.dataset, batch_size=None, drop_last=False)
         sampler.tells_epoch = False
         sampler.patterns = ["*"]  # The ranks may count on drawing the same numbers from the sampler's own generators.
-        batches = itertools.islice(enumerate(sampler.batches(sampler.items(keys.order, 0))), start, None)
+        earlier = EarlierBatches(theirs.dataset)
+        batches = itertools.islice(
+            enumerate(earlier.noting(sampler.batches(sampler.items(keys.order, 0)))), start, None
+        )
         requests = (
             BatchRequest(keys.augment, "train", 0, number, 0, samples, keying=Keying.BATCH)
             for number, samples in batches
         )
-        with contextlib.closing(self._our_loader().load(requests)) as loaded:
+        omissions = _omissions(theirs.dataset, keys, earlier)
+        with contextlib.closing(self._our_loader().load(requests, omissions=omissions)) as loaded:
             for each in loaded:
                 yield each.batch
 
@@ -278,6 +290,14 @@ def choose_pass(iterable: Any, loaders: Sequence[Any] = ()) -> Pass:
     if len(held) == 1 and not isinstance(iterable, Iterator):
         return _WrapperPass(iterable, held[0], choose_pass(attributes[held[0]]), is_item_for_item=False)
     return Pass(iterable)
+
+
+def _omissions(dataset: Any, keys: PassKeys, stand_ins: StandIns) -> Omissions | None:
+    """A script's loop needs every batch: it may count them, or keep step with other ranks or with another loader."""
+    name = type(dataset).__name__
+    with contextlib.suppress(TypeError, NotImplementedError):  # It may have no length.
+        name += f" of {len(dataset):,}"
+    return supervision.omissions(name, keys.augment, stand_ins)
 
 
 def is_plain_loader(value: Any) -> bool:

@@ -1,10 +1,5 @@
-"""Reading and collating one micro-batch. This runs in a loader's workers, if it has any.
+"""What a loader asks of its workers and what they answer, and what all ways of reading a batch share."""
 
-The global random generators, and those that the data set owns, are seeded from the batch's position first. So it does
-not matter which process reads it.
-"""
-
-import array
 import contextlib
 import enum
 import traceback
@@ -15,15 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
-from torch.utils.data import Subset, TensorDataset, default_collate
 
-from resumable.data.own_generators import Lent, OwnGenerators, SampleGenerators, give_back
-from resumable.data.shards.sharded_data import ShardedData
-from resumable.distributed.seeding import device_for_loading, seed_all
 from resumable.errors import ResumableError, SampleError
 
-# Seeding costs more than reading a sample from one of these, which cannot draw a random number.
-_NEVER_RANDOM = (list, tuple, range, np.ndarray, torch.Tensor, TensorDataset)
+_SAMPLES_SHOWN = 64
 
 
 class Keying(enum.Enum):
@@ -55,6 +45,9 @@ class BatchRequest(NamedTuple):
         counts: False if the batch is run only to keep step with other ranks, and its result is ignored.
         keying: What the samples' random numbers depend on.
         shards_in_use: If the data set is in shards, those that this rank still reads from.
+        left_out: The places in `samples` of those that are not to be read.
+        may_leave_out: How many more that cannot be read the batch may do without.
+        is_suspect: Whether a worker has been lost over it.
     """
 
     seed: int
@@ -66,6 +59,9 @@ class BatchRequest(NamedTuple):
     counts: bool = True
     keying: Keying = Keying.INDEX
     shards_in_use: frozenset[int] | None = None
+    left_out: frozenset[int] = frozenset()
+    may_leave_out: int = 0
+    is_suspect: bool = False
 
     def position(self, use: str) -> tuple[int | str, ...]:
         """Return the parts of a random key that is unique to this micro-batch.
@@ -81,6 +77,21 @@ class BatchRequest(NamedTuple):
             return self.seed, *self.position("sample"), place
         return self.seed, self.purpose, "sample", self.epoch, self.samples[place]
 
+    def describe(self) -> str:
+        """Name its samples for a message, such as "train samples [3, 4]"."""
+        shown = str(list(self.samples[:_SAMPLES_SHOWN]))
+        more = len(self.samples) - _SAMPLES_SHOWN
+        return f"{self.purpose} samples {shown}" + (f" and {more:,} more" if more > 0 else "")
+
+    def name_sample(self, place: int) -> str:
+        """Name the sample at a `place` in this micro-batch, as the subject of a message."""
+        return f"Sample {self.samples[place]} of the {self.purpose} set"
+
+    def has_room_for(self, failures: Sequence["Failure"]) -> bool:
+        """Whether it may do without the samples of all these `failures`. One that it has twice counts once."""
+        samples = {repr(self.samples[each.place]) for each in failures if each.place is not None}
+        return len(samples) <= self.may_leave_out
+
 
 class Order(NamedTuple):
     """The `sampler` and the `seed` that some requests come from. They say what will be asked for next."""
@@ -95,10 +106,26 @@ class Loaded(NamedTuple):
     Args:
         batch: What the collate function has returned.
         size: Its number of samples, if that is not the number of indices that were asked for.
+        failures: One for each sample that could not be read, and that it lacks.
+        mended: Describes a read that has failed and then worked, if there was one.
+        kept: If samples are left out of it, the indices of the others. There may be none.
     """
 
     batch: Any
     size: int | None = None
+    failures: tuple["Failure", ...] = ()
+    mended: str | None = None
+    kept: list[int] | None = None
+
+    def narrow(self, request: BatchRequest) -> BatchRequest:
+        """Return the `request` for this batch without the samples that were left out.
+
+        If none is left, it has no samples, and is not to be run. If it has a stand-in's batch, it does not count.
+        """
+        if self.kept is None:
+            return request
+        has_stand_in = not self.kept and self.batch is not None
+        return request._replace(counts=False) if has_stand_in else request._replace(samples=self.kept)
 
 
 @contextlib.contextmanager
@@ -151,186 +178,43 @@ def unchanged(batch: Any) -> Any:
 
 @dataclass(frozen=True)
 class Failure:
-    """An error that travels in place of a batch, as `DataLoader` would bury an exception's message in a traceback.
+    """An error that travels in place of a batch, so that it can wait for its step.
 
     Args:
         message: Which sample raised what.
         trace: The traceback, as text.
         kind: That of the error, if it was one of ours.
+        place: That in its batch of the sample at fault, if leaving it out would help.
+        may_pass: For a stream, whether it is worth reading up to it again.
     """
 
     message: str
     trace: str
     kind: str | None = None
+    place: int | None = None
+    may_pass: bool = False
 
     @classmethod
-    def of(cls, what: str, error: Exception) -> "Failure":
+    def of(cls, what: str, error: Exception, place: int | None = None, may_pass: bool = False) -> "Failure":
         """Describe an exception.
 
         Args:
             what: The subject of the message, such as "Sample 7 of the train set".
             error: What was raised.
+            place: As for the class.
+            may_pass: As for the class.
         """
         trace = "".join(traceback.format_exception(error))
         if isinstance(error, ResumableError):
-            return cls(str(error), trace, error.kind)
-        return cls(f"{what} raised {type(error).__name__}: {error}", trace)
+            return cls(str(error), trace, error.kind, place)
+        return cls(f"{what} raised {type(error).__name__}: {error}", trace, None, place, may_pass)
 
-    def error(self) -> SampleError:
-        """The error to raise in the training process."""
-        error = SampleError(self.message, kind=self.kind)
-        error.add_note(self.trace)
+    def error(self, advice: str = "", kind: str | None = None) -> SampleError:
+        """The error to raise in the training process, perhaps with a line of `advice` and of another `kind`."""
+        error = SampleError(f"{self.message}\n{advice}" if advice else self.message, kind=kind or self.kind)
+        if self.trace:
+            error.add_note(self.trace)
         return error
-
-
-class Fetcher(torch.utils.data.Dataset[Any]):
-    """The data set that torch's `DataLoader` sees. Its index is a `BatchRequest`, and its item a whole batch.
-
-    Args:
-        dataset: The user's data set.
-        collate: Makes a batch from a list of samples.
-
-    Attributes:
-        first_worker: The number that torch's worker 0 shows.
-        first_worker_seed: For the workers that start next.
-        patterns: The paths of the generators that the user has left out.
-    """
-
-    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any]) -> None:
-        self.dataset = dataset
-        self.first_worker = 0
-        self.first_worker_seed = 0
-        self.patterns: Sequence[str] = ()
-        self._collate = collate
-        self._lent: Lent = {}
-        self.forget_generators()
-        # A Subset offers __getitems__ even where it only loops, and looping here gives each sample its own seed.
-        self._subsets = []
-        innermost = dataset
-        while type(innermost) is Subset:
-            self._subsets.append(innermost)
-            innermost = innermost.dataset
-        self._has_getitems = getattr(innermost, "__getitems__", None) is not None
-        self._is_in_shards = isinstance(innermost, ShardedData)
-        self._may_be_random = type(innermost) not in _NEVER_RANDOM
-        # Plain tensors can be batched without reading each sample.
-        self._tensors: Any = None
-        if collate is default_collate and _is_dense(innermost):
-            self._tensors = innermost
-
-    def forget_generators(self) -> None:
-        """Search for the generators again at the next read, as `set_epoch` or `worker_init_fn` may make new ones."""
-        self._sample_generators = SampleGenerators(self.dataset, self.patterns, self._lent)
-        self._collate_generators: OwnGenerators | None = None
-
-    def __getitem__(self, request: BatchRequest) -> Loaded | Failure:
-        """Return the collated batch, or what has gone wrong."""
-        if request.shards_in_use is not None:
-            self.dataset.close_all_but(request.shards_in_use)
-        if self._tensors is not None:
-            try:
-                return Loaded(self._select_rows(request.samples))
-            except (IndexError, RuntimeError, TypeError):
-                # Reading each sample works for any dtype and index, and names a bad sample.
-                self._tensors = None
-        try:
-            with one_thread():
-                return self._read_and_collate(request)
-        finally:
-            give_back(self._lent)
-
-    def _read_and_collate(self, request: BatchRequest) -> Loaded | Failure:
-        samples = self._read(request)
-        if isinstance(samples, Failure):
-            return samples
-        try:
-            return self._collated(samples, request)
-        except Exception as error:
-            return Failure.of(f"Collating {request.purpose} samples {request.samples}", error)
-
-    def _select_rows(self, samples: list[int]) -> Any:
-        """Return what stacking the samples would give, in one call for each tensor."""
-        for subset in self._subsets:
-            samples = [subset.indices[index] for index in samples]
-        rows = torch.frombuffer(array.array("q", samples), dtype=torch.int64)
-        if isinstance(self._tensors, TensorDataset):
-            return [tensor.index_select(0, rows) for tensor in self._tensors.tensors]
-        return self._tensors.index_select(0, rows)
-
-    def _collated(self, samples: Any, request: BatchRequest) -> Loaded:
-        if self._collate is default_collate:
-            return Loaded(self._collate(samples))
-        if self._collate_generators is None:
-            self._collate_generators = OwnGenerators([("collate", self._collate)], self.patterns, self._lent)
-        own = self._collate_generators
-        position = (request.seed, *request.position("collate"))
-        seed_all(device_for_loading(), *position)
-        own.seed(*position)
-        loaded = collated(samples, self._collate)
-        # The samples are read again too, as collating may have changed them.
-        return self._collated(self._read(request), request) if own.must_repeat() else loaded
-
-    def _read(self, request: BatchRequest) -> Any:
-        if not self._may_be_random:
-            return self._read_each(request)
-        is_keyed_together = request.keying is Keying.BATCH or (self._has_getitems and not self._is_in_shards)
-        return self._read_together(request) if is_keyed_together else self._read_each(request)
-
-    def _read_each(self, request: BatchRequest) -> Any:
-        samples = []
-        device = device_for_loading()
-        has_own_generators = self._may_be_random and self._sample_generators.may_exist
-        for place, index in enumerate(request.samples):
-            try:
-                if has_own_generators:
-                    samples.append(self._read_with_own_generators(request, place, device))
-                    continue
-                if self._may_be_random:
-                    seed_all(device, *request.sample_key(place))
-                samples.append(self._read_one(request, place))
-            except Exception as error:
-                return Failure.of(f"Sample {index} of the {request.purpose} set", error)
-        return samples
-
-    def _read_with_own_generators(self, request: BatchRequest, place: int, device: torch.device) -> Any:
-        index = request.samples[place]
-        position = request.sample_key(place)
-        own = self._sample_generators.of(index)
-        seed_all(device, *position)
-        own.seed(*position)
-        sample = self._read_one(request, place)
-        return self._read_with_own_generators(request, place, device) if own.must_repeat() else sample
-
-    def _read_one(self, request: BatchRequest, place: int) -> Any:
-        index = request.samples[place]
-        if self._has_getitems and not self._is_in_shards:
-            return self.dataset.__getitems__([index])
-        return self.dataset[index]
-
-    def _read_together(self, request: BatchRequest) -> Any:
-        position = (request.seed, *request.position("samples"))
-        seed_all(device_for_loading(), *position)
-        own = self._sample_generators.of(None)
-        own.seed(*position)
-        try:
-            if self._has_getitems:
-                samples = self.dataset.__getitems__(request.samples)
-            else:
-                samples = [self.dataset[index] for index in request.samples]
-            return self._read_together(request) if own.must_repeat() else samples
-        except ResumableError as error:  # It names its cause already, and a store may have been tried for a minute.
-            return Failure.of("Reading", error)
-        except Exception as error:
-            # Read them one by one, to name the sample at fault.
-            result = self._read_each(request)
-            if isinstance(result, Failure):
-                return result
-            return Failure.of(f"Reading {request.purpose} samples {request.samples}", error)
-
-
-def _is_dense(dataset: Any) -> bool:
-    tensors = dataset.tensors if type(dataset) is TensorDataset else [dataset]
-    return all(type(tensor) is torch.Tensor and tensor.is_cpu and tensor.layout == torch.strided for tensor in tensors)
 
 
 def items_of(iterable: Iterable[Any]) -> Iterator[Any]:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, TypedDict, cast
 
 from resumable.errors import Busy, DamagedBundle, Fenced, ResumableError
+from resumable.history.bad_samples import copy_bad_samples
 from resumable.history.checkpoints import Checkpoints, retry_after_pruning
 from resumable.history.ledger import Ledger, is_own_file
 from resumable.storage.bundle.index import CheckpointId, CheckpointIndex
@@ -188,6 +189,7 @@ def _make(run: Path, source: Path, at: int | str) -> None:
         _copy_checkpoints(source, entry, run)
         Ledger(source).copy(entry.start, entry.step, run, _STOP_CAUSE)
         _copy_tensorboard(source, entry, run)
+        copy_bad_samples(source, run)
         lease.confirm()
         record["whole"] = True
         _write_record(run, record)

@@ -10,10 +10,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from resumable import garbage_collection
 from resumable.errors import DamagedBundle, ResumableError
+from resumable.history.bad_samples import read_bad_samples
 from resumable.history.checkpoints import Checkpoints, retry_after_pruning
 from resumable.history.fork import parent_of
 from resumable.history.ledger import Ledger, Record, readable
 from resumable.history.progress import Progress
+from resumable.history.rank_notes import rank_notes
 from resumable.history.records import nan_if_null, search_text
 from resumable.history.saved_weights import load_weights, outline_weights
 from resumable.storage.bundle.index import CheckpointId
@@ -103,9 +105,10 @@ class RunView:
         """
         ledger = self._ledger
         starts = []
+        of_single_ranks = rank_notes(self.path)
         for start in ledger.starts:
             if opening := ledger.opening(start):
-                notes = opening["notes"] + ledger.notes(start)
+                notes = opening["notes"] + ledger.notes(start) + of_single_ranks[start]
                 starts.append({**opening, "start": start, "stop": ledger.ending(start), "notes": notes})
         return starts
 
@@ -134,6 +137,15 @@ class RunView:
         """For each skipped step, its "step", the "cause", and the "samples" that may be to blame."""
         records = self._ledger.steps(b'"skipped"')
         return [{"step": record["step"], **record["skipped"]} for record in records if "skipped" in record]
+
+    @property
+    def bad_samples(self) -> list[dict[str, Any]]:
+        """The samples that `max_bad_samples` has let the run leave out.
+
+        Each has the name of its "data" set, the index of the "sample", its "error", and how many "times" it was left
+        out, as in several epochs.
+        """
+        return read_bad_samples(self.path)
 
     @property
     def tags(self) -> list[str]:

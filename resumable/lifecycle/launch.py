@@ -5,22 +5,27 @@ from os import PathLike
 
 import torch
 
+from resumable.data.supervision import Supervisor, supervised_by
 from resumable.distributed import determinism, launcher_link
 from resumable.distributed.inexact_kernels import InexactKernels
 from resumable.distributed.process_group import World
 from resumable.distributed.rendezvous import restarted_by
 from resumable.distributed.seeding import owning_generators, seed_all
 from resumable.errors import Preempted
+from resumable.history.bad_samples import BadSamples, stored_names
 from resumable.history.trackers.console import Console
 from resumable.lifecycle.ending import requeue
 from resumable.lifecycle.find_checkpoint import Origin, find_origin, survey
+from resumable.lifecycle.loading_notes import LoadingNotes
 from resumable.lifecycle.options import LaunchOptions
 from resumable.lifecycle.run_folder import RunFolder
 from resumable.lifecycle.run_settings import RunSettings
 from resumable.lifecycle.settings import seconds
 from resumable.lifecycle.stop_requests import Listener
+from resumable.samplers import whole_number
 from resumable.storage.files import locate
 from resumable.storage.plain_values import Settings
+from resumable.storage.retry import with_retries
 
 
 class Launch:
@@ -46,6 +51,7 @@ class Launch:
         self.listener = Listener(self.path, time_limit)
         self.inexact_kernels = InexactKernels()
         self._world = world
+        self._max_bad_samples = whole_number("max_bad_samples", options.max_bad_samples, 0)
         self._resume = False if options.resume is None else options.resume
 
     def open(self, cleanup: contextlib.ExitStack) -> None:
@@ -69,6 +75,7 @@ class Launch:
             raise Preempted(self.origin.stays_stopped)
         self.settings.follow(self.origin.settings)
         world.on_first(lambda: self.settings.check_early(self.origin.settings))
+        self._supervise_loaders(cleanup)
 
         options = self.options
         kernels = self.inexact_kernels
@@ -86,6 +93,16 @@ class Launch:
     def go_back_again(self) -> None:
         """Go back to the checkpoint that `resume=` names, although the run has done so before. Every rank calls it."""
         self.origin = find_origin(self.folder.claim, self._resume, self._world, goes_back_again=True)
+
+    def _supervise_loaders(self, cleanup: contextlib.ExitStack) -> None:
+        claim = self.folder.claim
+        redactor = self.settings.redactor
+        notes = LoadingNotes(claim, self.origin.start, self._world, redactor)
+        cleanup.callback(notes.close)
+        # Also without a budget, as what an earlier start has left out stays left out.
+        names = self._world.on_first(lambda: with_retries(lambda: stored_names(self.path)))
+        bad_samples = BadSamples(claim, names, self._max_bad_samples, redactor, notes.left_out)
+        cleanup.enter_context(supervised_by(Supervisor(notes.add, bad_samples)))
 
     def _vet(self) -> int:
         origin, _ = survey(self.path, self._resume)

@@ -44,8 +44,8 @@ def loader_of(read, **options):
 
 
 def fingerprint_here(loader):
-    ((batch, _),) = loader.load([REQUEST])
-    return fingerprint(batch)
+    (loaded,) = loader.load([REQUEST])
+    return fingerprint(loaded.batch)
 
 
 @pytest.mark.parametrize("workers", [0, 1])

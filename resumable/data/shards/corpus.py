@@ -14,6 +14,7 @@ from typing import IO, Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from resumable.data import pulse
 from resumable.data.shards.cache import ShardCache
 from resumable.data.shards.formats import FORMATS
 from resumable.data.shards.formats.base import ReadOptions, Record, Records, Shard, ShardFormat, Table
@@ -193,7 +194,8 @@ class Shards(ShardedData):
             if _is_read_in_place(located):
                 return source.open(source.file.location, shard, table)
             while True:
-                path = self._cache.ensure(_copy_key(located), functools.partial(source.copy, shard))
+                with pulse.taking_long():
+                    path = self._cache.ensure(_copy_key(located), functools.partial(source.copy, shard))
                 with contextlib.suppress(FileNotFoundError):  # Another process has needed the room meanwhile.
                     return source.open(str(path), shard, table)
         except FileNotFoundError:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import IO, Any, Self, TypeVar
 
+from resumable.data import pulse
 from resumable.errors import ResumableError
 from resumable.storage.retry import is_storage_fault, with_retries
 
@@ -98,7 +99,8 @@ def ask_store(url: str, storage_options: Mapping[str, Any], request: Callable[[A
     # Each time anew, as a client does not survive a fork. fsspec keeps one for each process.
     store, key = fsspec.core.url_to_fs(url, **{**storage_options, "use_listings_cache": False})
     try:
-        return with_retries(lambda: request(store, key))
+        with pulse.taking_long():
+            return with_retries(lambda: request(store, key))
     except FileNotFoundError:
         raise no_such_shard(url) from None
     except Exception as error:

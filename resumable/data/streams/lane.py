@@ -9,21 +9,23 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import get_worker_info
 
+from resumable.data import pulse, rereading
 from resumable.data.own_attributes import OwnAttributes
 from resumable.data.own_generators import OwnGenerators
+from resumable.data.pool.serving import Reader
 from resumable.data.streams import libraries
 from resumable.data.streams.read_keys import ReadKeys
 from resumable.data.streams.records import Key, OwnState, Place, Read, Stream, StreamLayout
 from resumable.data.waiting import with_progress
-from resumable.data.worker_start import first_worker_seed, pose_as_worker
+from resumable.data.worker_start import first_worker_seed, start_worker
 from resumable.data.workers import Failure, collated
 from resumable.samplers import derive_key
 
 
-class LaneReader(IterableDataset[Read]):
-    """What torch's `DataLoader` goes through. In each worker, it reads that worker's lane.
+class LaneReader(Reader):
+    """In each worker, it reads that worker's lane.
 
     Args:
         stream: The stream.
@@ -54,6 +56,7 @@ class LaneReader(IterableDataset[Read]):
         # A stream that only shuffles by its worker's seed must not seem to give each rank other samples.
         seeded_rank = 0 if layout.common_reads else self._rank
         self.first_worker_seed = first_worker_seed(*key, seeded_rank, rank=seeded_rank)
+        self._unfinished: Iterator[Read] | None = None
 
     def __iter__(self) -> Iterator[Read]:
         worker = get_worker_info() if self._layout.workers else None
@@ -68,13 +71,27 @@ class LaneReader(IterableDataset[Read]):
             if not place.has_ended:
                 yield from self._reads(lane, place)
         except Exception as error:
-            yield Read(lane, self._stream.batch_size, failure=Failure.of("The stream", error))
+            may_pass = isinstance(error, OSError) or rereading.may_pass(error)
+            yield Read(lane, self._stream.batch_size, failure=Failure.of("The stream", error, may_pass=may_pass))
         yield Read(lane, items=0, attributes=attributes and attributes.changes())
+
+    def answer(self, task: Place | None) -> Read | None:
+        """In a worker, return its next read, or None after the last. A first `task` may say where to go on from."""
+        if self._unfinished is None:
+            if task is not None:
+                self._places = [task] * len(self._places)
+            self._unfinished = iter(self)
+        return next(self._unfinished, None)
+
+    def finish(self) -> None:
+        """Drop the stream's iterator, so that a generator of the user's can clean up."""
+        self._unfinished = None
 
     def first_reads(self, lane: int, count: int) -> list[Read]:
         """In a forked child, read the next batches of a `lane`, up to `count`, as its worker would."""
         if self._layout.workers:
-            pose_as_worker(self, lane, self._layout.workers, self._stream.options.users_worker_init)
+            users_init = self._stream.options.users_worker_init
+            start_worker(self.dataset, lane, self._layout.workers, self.first_worker_seed, users_init)
         self._unfinished = iter(self)  # Kept until the child is ended, as closing a stream may take seconds.
         return [read for read in itertools.islice(self._unfinished, count) if read.items]
 
@@ -94,6 +111,7 @@ class LaneReader(IterableDataset[Read]):
             for number, size in enumerate(sizes):
                 with keys.keyed(number):
                     keys.take(items, size, number)
+                pulse.beat()
 
         for number in itertools.count(done):
             with keys.keyed(number):

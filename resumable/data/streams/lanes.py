@@ -2,19 +2,17 @@
 
 import functools
 import itertools
-import math
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from torch.utils.data._utils.pin_memory import pin_memory
+
 from resumable.data.fingerprint import Fingerprint, fingerprint
 from resumable.data.forked_call import call_in_forks
 from resumable.data.streams.lane import LaneReader
+from resumable.data.streams.lane_workers import LaneWorkers, batches_proving
 from resumable.data.streams.records import Key, Place, Read, Stream, StreamLayout
-
-# A lane's own state is used only if it gives this many samples again, or this many batches if those are fewer.
-_SAMPLES_PROVING = 32
-_MOST_BATCHES_PROVING = 8
 
 
 class Lanes:
@@ -80,7 +78,7 @@ class Lanes:
 
     def proofs(self) -> list[dict[str, Any] | None]:
         """For each lane with a state of its own, what must come next after that state has been loaded."""
-        count = min(math.ceil(_SAMPLES_PROVING / self._stream.batch_size), _MOST_BATCHES_PROVING)
+        count = batches_proving(self._stream.batch_size)
         proofs: list[dict[str, Any] | None] = []
         for lane, place in enumerate(self.places):
             if place.state is None or place.has_ended:
@@ -107,6 +105,8 @@ class Lanes:
 
     def close(self) -> None:
         """End the workers."""
+        if isinstance(self._reads, LaneWorkers):
+            self._reads.close()
         self._reads = None
 
     def _try_state(self, lane: int, proof: Any) -> bool:
@@ -116,16 +116,18 @@ class Lanes:
     def _reader(self, stream: Stream) -> LaneReader:
         return LaneReader(stream, self._layout, self._key, self._world, self.places, self.next_lane)
 
+    def _begin_reading(self) -> Iterator[Read]:
+        reader = self._reader(self._stream)
+        if self._layout.workers:
+            return LaneWorkers(self._stream, reader, self.places)
+        return map(pin_memory, reader) if self._stream.options.pins else iter(reader)
+
     def _read_one(self) -> bool:
         """Returns False once all lanes have ended."""
         if len(self._ended) == len(self.places):
             return False
         if self._reads is None:
-            options = self._stream.options
-            reader = self._reader(self._stream)
-            workers = self._layout.workers
-            needs_loader = options.needs_torch_loader(workers)
-            self._reads = options.start(options.torch_loader(reader, workers)) if needs_loader else iter(reader)
+            self._reads = self._begin_reading()
         read = next(self._reads)
         if read.items:
             self._ahead.append(read)
