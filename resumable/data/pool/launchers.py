@@ -69,6 +69,9 @@ class Launcher:
             )
         return self.start(number, end)
 
+    def hang_up(self) -> None:
+        """Say that no more replacements will be needed."""
+
     def close(self) -> None:
         """Call it once all workers have ended."""
 
@@ -76,11 +79,11 @@ class Launcher:
 class ForkLauncher(Launcher):
     """Forks one more process than there are workers. This spare only waits, and forks each replacement from itself."""
 
-    _spare: Channel | None = None
-
     def __init__(self, context: Any, job: Job, users_objects: Any) -> None:
         super().__init__(context, job, users_objects)
         self._positions = file_positions()  # Before a worker moves them by reading.
+        self._spare: Channel | None = None
+        self._has_replaced = False
 
     def prepare_replacements(self) -> None:
         """Fork the spare."""
@@ -93,6 +96,7 @@ class ForkLauncher(Launcher):
 
     def start_replacement(self, number: int, end: socket.socket) -> Ending:
         """Let the spare fork the worker with this `number`, which gets this `end` of its connection."""
+        self._has_replaced = True
         try:
             self._ask_spare(Parcel(pickle.dumps((number, None)), [end.dup().detach()]))
         except EOFError:
@@ -100,6 +104,11 @@ class ForkLauncher(Launcher):
                 "the spare process that kept the data set as the workers got it has ended too"
             ) from None
         return functools.partial(self._end_replacement, number)
+
+    def hang_up(self) -> None:
+        """Let the spare end while the workers do, unless it must end some of them first."""
+        if self._spare and not self._has_replaced:
+            self._spare.hang_up()
 
     def close(self) -> None:
         """End the spare."""

@@ -97,6 +97,7 @@ def _end_all(workers: list[Worker], launcher: Launcher, patience: Patience) -> N
     try:
         for worker in workers:
             worker.hang_up()
+        launcher.hang_up()
         for worker in workers:
             worker.end(max(0, deadline - time.monotonic()))
     finally:  # Also if the wait is interrupted.
