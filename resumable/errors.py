@@ -74,6 +74,14 @@ class Fenced(ResumableError):
     kind = "fenced"
 
 
+class StateGone(Exception):
+    """The state of the last finished step can no longer be had. It never reaches a script: the message is a clause."""
+
+
+class Hung(BaseException):
+    """Breaks out of a step that stands still, past any `except Exception`. The run then raises an ordinary error."""
+
+
 class Preempted(SystemExit):
     """The process should end now with the exit code 75, and be started again later.
 

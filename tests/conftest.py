@@ -102,9 +102,10 @@ def _no_outer_seed():
 def replayed(tmp_path):
     """A run that fails after step 11, and replays from step 8."""
     from tests.support import toy  # Not before the device has been chosen.
+    from tests.support.faults import without_rescue
 
     path = tmp_path / "[bold]run"
-    with pytest.raises(ZeroDivisionError):
+    with without_rescue(), pytest.raises(ZeroDivisionError):
         toy.train(path, save_every=8, before=lambda run: 1 / (11 - run.progress.step))
     toy.train(path)
     return path

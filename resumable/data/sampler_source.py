@@ -1,6 +1,7 @@
 """Training data in the order of a sampler that is not ours. A resume runs that sampler again, up to its position."""
 
 import collections
+import contextlib
 import copy
 import functools
 import itertools
@@ -186,6 +187,23 @@ class SamplerSource(IndexedSource):
             stored["now"] = now if self._sampler.is_listed else {}
             stored["seen"] = self._sampler_plan.seen.get(self._cur_step)
         return State(copies={_KEY: RankCopy(stored, per_rank=self._is_per_rank)})
+
+    def mark(self) -> None:
+        """Note the position."""
+        self._marked = self._cur_step, self._at_epoch_start, self._sampler_plan.seen.get(self._cur_step)
+
+    def rewind(self, undo: contextlib.ExitStack) -> None:
+        """Go back to the marked position, for a `capture`. No step can follow, so there is nothing to `undo`."""
+        self._cur_step, self._at_epoch_start, seen = self._marked
+        self._sampler_plan.seen = {} if seen is None else {self._cur_step: seen}
+
+    def has_own_changes(self) -> bool:
+        """Whether this rank has a sampler of its own, which moves in every step."""
+        return self._is_per_rank
+
+    def capture_own(self) -> State:
+        """Such a sampler's state."""
+        return self.capture() if self._is_per_rank else State()
 
     def restore(self, checkpoint: Bundle, changed: Set[str]) -> None:
         """Move to the position of `checkpoint`, with the sampler as it was then unless that has `changed`."""

@@ -29,10 +29,12 @@ class Groups:
 
     Attributes:
         control: None means the default group. Its connections stay open while anything refers to it, so do not keep it.
+        processes: Each rank's. They are still known after a failure.
     """
 
     def __init__(self) -> None:
         self.control: Any = None
+        self.processes: list[Process] = []
         self._default_is_ours = False
         self._control_belongs_to: Any = None  # The default group at the time when the control group was made.
         self._alarm: FailureAlarm | None = None
@@ -60,6 +62,7 @@ class Groups:
         host = rendezvous.this_host()
         dist.all_gather_object(greetings, (host, Process.own(host.name), uuid.uuid4().hex))
         hosts, processes, names = zip(*greetings, strict=True)
+        self.processes = list(processes)
         if rendezvous.gloo_can_connect(hosts):
             # As patient as the default group, whose timeout may be the user's own.
             options = getattr(default._get_backend(wire), "options", None)

@@ -8,7 +8,7 @@ collectives of a backward pass. Only where gloo could not connect the machines d
 import contextlib
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -57,6 +57,9 @@ class World:
         self._wire = torch.device("cpu") if "gloo" in (self.backend or "gloo") else self.device
         if self.size > 1:
             groups.make_control(self._wire, timeout)
+        host = groups.processes[self.rank].host if self.size > 1 else None
+        processes = enumerate(groups.processes if self.size > 1 else ())
+        self._neighbours = {rank: each for rank, each in processes if each.host == host and each.is_seen_alive()}
 
     def ensure_group(self) -> None:
         """Make a process group even for one process, for libraries that need one."""
@@ -68,6 +71,20 @@ class World:
     def leave(self) -> None:
         """After a failure, close the connections. That wakes the ranks that wait for this one, and waits for none."""
         groups.leave_after_failure()
+
+    def is_seen_dead(self, rank: int) -> bool:
+        """Whether a `rank` is known to have ended. Only one on this machine can be."""
+        return rank in self._neighbours and not self._neighbours[rank].is_seen_alive()
+
+    @contextlib.contextmanager
+    def standing_in_for_first(self) -> Iterator[None]:
+        """Let this rank pass for rank 0, to write what that would have. No collective may be called meanwhile."""
+        own = self.rank
+        self.rank = 0
+        try:
+            yield
+        finally:
+            self.rank = own
 
     def watching_for_failure(self) -> contextlib.AbstractContextManager[None]:
         """Return a context in which another rank's `leave` also ends this rank's wait for its device."""

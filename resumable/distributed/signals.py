@@ -9,6 +9,7 @@ import multiprocessing
 import multiprocessing.resource_tracker
 import os
 import signal
+import socket
 import sys
 import threading
 from collections.abc import Callable, Container, Iterable, Iterator
@@ -18,6 +19,7 @@ from typing import Any
 from resumable.errors import Preempted
 
 ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_INTERRUPT = signal.SIGURG  # Hardly anything sends it, and by default it does nothing.
 BY_CTRL_C = "Ctrl-C"
 CAN_SHIELD_WORKERS = sys.platform == "linux"
 
@@ -59,17 +61,34 @@ class Signals:
         self._acts_at_once = False
         self._process_id = os.getpid()
         self._handlers = _Handlers()
+        self._arrivals: _Arrivals | None = None
+        self._interruption: Callable[[], None] | None = None
 
     def install(self) -> None:
         """Take over the signals in `ENDING`. Outside the main thread, where Python forbids that, do nothing."""
         if threading.current_thread() is threading.main_thread():
             # What nohup or a shell's `&` has turned off stays off.
             self._handlers.install(self._receive, ENDING, may_stay_ignored=(signal.SIGHUP, signal.SIGINT))
+            self._handlers.install(self._obey_interruption, [_INTERRUPT], may_stay_ignored=())
+            self._arrivals = _Arrivals()
+
+    def unheard_cause(self) -> str | None:
+        """From any thread, `cause`, or a signal that the main thread is too stuck to have heard."""
+        number = self._arrivals.first_ending() if self._arrivals else None
+        return self.cause or (_name_of(number) if number else None)
+
+    def interrupt(self, action: Callable[[], None]) -> None:
+        """From another thread, make the main thread call `action` before its next line, even if it sleeps or reads."""
+        self._interruption = action
+        signal.pthread_kill(threading.main_thread().ident or 0, _INTERRUPT)
 
     def restore(self) -> None:
         """Put back the handlers that were there before `install`."""
+        if self._arrivals:
+            self._arrivals.close()
+            self._arrivals = None
         self._handlers.restore()
-        if self.cause and not _is_interactive():
+        if self.cause and not is_interactive():
             # Schedulers repeat themselves, and torch takes a while to unload. The exit code should still be ours.
             atexit.register(signal.signal, signal.SIGTERM, signal.SIG_IGN)
 
@@ -94,14 +113,64 @@ class Signals:
             signal.raise_signal(number)
             return
         if not self.cause:
-            self.cause = BY_CTRL_C if number == signal.SIGINT else signal.Signals(number).name
+            self.cause = _name_of(number)
         if number == signal.SIGINT:
             # A second Ctrl-C quits. The kernel's own action needs no turn of the interpreter, but would end a notebook.
-            signal.signal(number, signal.default_int_handler if _is_interactive() else signal.SIG_DFL)
+            signal.signal(number, signal.default_int_handler if is_interactive() else signal.SIG_DFL)
             if not self._acts_at_once:
                 os.write(2, b"\nSaving when this step ends. Press Ctrl-C again to quit at once.\n")
         if self._acts_at_once:
             self.act_at_once()
+
+    def _obey_interruption(self, number: int, frame: FrameType | None) -> None:
+        action = self._interruption
+        self._interruption = None
+        if action:
+            action()
+
+
+def _name_of(number: int) -> str:
+    return BY_CTRL_C if number == signal.SIGINT else signal.Signals(number).name
+
+
+class _Arrivals:
+    """Python runs a handler only between two lines of the main thread. But it writes each signal to a pipe at once."""
+
+    def __init__(self) -> None:
+        self._first_ending: int | None = None
+        self._reading, self._writing = socket.socketpair()
+        self._reading.setblocking(False)
+        self._writing.setblocking(False)
+        earlier = signal.set_wakeup_fd(self._writing.fileno(), warn_on_full_buffer=False)
+        if earlier == -1:
+            _arrivals_in_use.add(self)
+        else:  # There is only one such pipe, and an event loop needs its own.
+            signal.set_wakeup_fd(earlier)
+
+    def first_ending(self) -> int | None:
+        """The first of the signals in `ENDING` that has arrived."""
+        with contextlib.suppress(OSError):
+            while not self._first_ending and (numbers := self._reading.recv(4096)):
+                self._first_ending = next((number for number in numbers if number in ENDING), None)
+        return self._first_ending
+
+    def close(self) -> None:
+        """Stop listening."""
+        if self in _arrivals_in_use:
+            _arrivals_in_use.remove(self)
+            if (present := signal.set_wakeup_fd(-1)) != self._writing.fileno():
+                signal.set_wakeup_fd(present)
+        self._reading.close()
+        self._writing.close()
+
+
+def _close_arrivals_in_child() -> None:
+    for arrivals in list(_arrivals_in_use):  # Or the child's signals would pass for ours.
+        arrivals.close()
+
+
+_arrivals_in_use: set[_Arrivals] = set()
+os.register_at_fork(after_in_child=_close_arrivals_in_child)
 
 
 class _Handlers:
@@ -125,7 +194,8 @@ class _Handlers:
             signal.signal(number, handler)
 
 
-def _is_interactive() -> bool:
+def is_interactive() -> bool:
+    """Whether this is a notebook or a prompt."""
     return hasattr(sys, "ps1") or "ipykernel" in sys.modules
 
 

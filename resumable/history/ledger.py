@@ -171,10 +171,19 @@ class Ledger:
         Args:
             start: The start's number.
         """
+        return self._stop_record(start) or self.reported_ending(start)
+
+    def has_stop_record(self, start: int) -> bool:
+        """Return whether a start's segment has been closed.
+
+        Args:
+            start: The start's number.
+        """
+        return self._stop_record(start) is not None
+
+    def _stop_record(self, start: int) -> Record | None:
         last = next(self.backwards(start), None)
-        if last and last["kind"] == "stop" and "scores" in last:
-            return last
-        return self.reported_ending(start)
+        return last if last and last["kind"] == "stop" and "scores" in last else None
 
     def reported_ending(self, start: int) -> Record | None:
         """Return the `StopRecord` of the first rank that left on its own, if any did.

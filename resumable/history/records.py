@@ -36,6 +36,8 @@ class StartRecord(TypedDict):
     total_steps: NotRequired[int | None]
     notes: list[str]
     launcher: NotRequired[Any]
+    launched: NotRequired[float]  # When its process began.
+    succeeds: NotRequired[bool]  # It takes no step, and only saves those of its parent, whose rank 0 is gone.
     # From here to `identity` is the run's description, which each manifest holds too.
     settings: dict[str, Any]
     environment: NotRequired[dict[str, Any]]
@@ -60,6 +62,14 @@ class StartRecord(TypedDict):
     code: NotRequired[dict[str, str]]
 
 
+class Spent(TypedDict):
+    """The seconds that a start has spent so far `waiting` for data and on `saves`, `until` a moment."""
+
+    waiting: float
+    saves: float
+    until: float
+
+
 class Skip(TypedDict):
     """Why a step was skipped, and the samples that may be to blame."""
 
@@ -81,6 +91,7 @@ class StepRecord(TypedDict):
     seconds: float  # Of the whole run so far.
     fingerprint: NotRequired[str]  # See `replay_check`.
     progress: NotRequired[Counters]  # Now and then, so that a reader finds all counters near the ledger's end.
+    spent: NotRequired[Spent]  # About once a second.
 
 
 class ScoresRecord(TypedDict):
@@ -111,6 +122,7 @@ class StopRecord(TypedDict):
     time: float
     progress: NotRequired[Counters]
     scores: NotRequired[StoredValues]
+    spent: NotRequired[Spent]
 
 
 class NoteRecord(TypedDict):

@@ -15,12 +15,14 @@ from resumable.distributed.seeding import preserved
 from resumable.history.backlog import values_since
 from resumable.history.ledger import Ledger, Record, add_note, encode, first_line, open_segment, storable
 from resumable.history.progress import Progress
-from resumable.history.records import SavedRecord, ScoresRecord, StepRecord, stop_record
+from resumable.history.records import SavedRecord, ScoresRecord, Spent, StepRecord, stop_record
 from resumable.history.replay_check import recorded_fingerprints, step_fingerprint
+from resumable.history.succession import RecentRecords
 from resumable.history.throughput import Throughput
 from resumable.history.trackers.base import Opening, Tracker
 from resumable.history.trackers.console import Console
 from resumable.history.trackers.tensorboard import TensorBoard
+from resumable.history.wall_time import launch_time
 from resumable.storage.append_only_file import AppendOnlyFile
 from resumable.storage.bundle.index import CheckpointId
 from resumable.storage.bundle.manifest import LARGEST_JSON
@@ -44,6 +46,7 @@ class StartFacts(NamedTuple):
         notes: For the user.
         description: The settings, the environment and the models, as in each manifest.
         code: A hash of each of the user's source files.
+        total_steps: The step at which the run will end, if that is known.
     """
 
     number: int
@@ -54,6 +57,7 @@ class StartFacts(NamedTuple):
     notes: list[str]
     description: Mapping[str, Any]
     code: Mapping[str, str]
+    total_steps: int | None = None
 
 
 class StepTiming(NamedTuple):
@@ -71,7 +75,7 @@ class StepTiming(NamedTuple):
 
 
 class HistoryWriter:
-    """Writes one start's history. Until `open`, and on every rank but 0, it does nothing.
+    """Writes one start's history. Until `open` it does nothing, and another rank than 0 only remembers the records.
 
     Args:
         claim: The start's claim on the run's folder.
@@ -79,10 +83,17 @@ class HistoryWriter:
         console: Where messages go.
         trackers: The user's, beside TensorBoard.
         log_every: Steps between the points of the training curves.
+        progress: Where the start begins.
     """
 
     def __init__(
-        self, claim: Claim, world: World, console: Console, trackers: Sequence[Tracker], log_every: int
+        self,
+        claim: Claim,
+        world: World,
+        console: Console,
+        trackers: Sequence[Tracker],
+        log_every: int,
+        progress: Progress,
     ) -> None:
         self._claim = claim
         self._world = world
@@ -98,25 +109,24 @@ class HistoryWriter:
         self._inexact_kernels: list[str] = []
         self._is_on_other_nodes = False
         self._note_writer: threading.Thread | None = None
+        self._recent = RecentRecords(progress) if world.rank > 0 else None
+        self._spent = Spent(waiting=0.0, saves=0.0, until=0.0)
 
     @property
     def is_open(self) -> bool:
         """Whether this rank is writing the ledger."""
         return self._ledger is not None
 
-    def open(
-        self, facts: StartFacts, progress: Progress, total_steps: int | None, take_over: Callable[[], None]
-    ) -> None:
+    def open(self, facts: StartFacts, progress: Progress, take_over: Callable[[], None]) -> None:
         """On rank 0, begin the start's segment of the ledger and open the trackers.
 
         Args:
             facts: What there is to say of the start.
             progress: Where the run is.
-            total_steps: The step at which it will end, if that is known.
             take_over: Is called before the first write, and raises if the folder is no longer ours.
         """
         folder = self._claim.run
-        record = _start_record(facts, progress, total_steps)
+        record = _start_record(facts, progress)
         line = first_line(record)
         with_retries(take_over)
         self._start = facts.number
@@ -141,6 +151,29 @@ class HistoryWriter:
         self._console.begin(folder, record, progress)
         self._tell_other_trackers("open", opening)
 
+    def succeed(self, facts: StartFacts, claim: Claim) -> None:
+        """On another rank, once rank 0 is gone: begin a further segment, which has the records that its own lacks.
+
+        Args:
+            facts: Those of the start that has failed.
+            claim: For the start after it.
+        """
+        assert self._recent
+        progress, records = self._recent.continuation(claim.run, facts.number)
+        opening = _start_record(facts._replace(notes=[]), progress)
+        opening |= {"cause": f"rank {self._world.rank} saves for rank 0", "parent": facts.number, "succeeds": True}
+        for record in records:
+            if record["kind"] == "step":
+                record["fingerprint"] = step_fingerprint(record["values"])
+        lines = b"".join([first_line(opening), *map(encode, records)])
+        self._claim = claim
+        self._start = claim.number
+        self._ledger = with_retries(lambda: open_segment(claim, claim.number, lines))
+
+    def count_save(self, seconds: float) -> None:
+        """Note that training has stood still for a save, for so many `seconds`."""
+        self._spent["saves"] += seconds
+
     def step(
         self, record: StepRecord, progress: Progress, scores: Mapping[str, float], is_scored: bool, timing: StepTiming
     ) -> None:
@@ -153,8 +186,14 @@ class HistoryWriter:
             is_scored: Whether it has the monitored score, which may have changed the counters.
             timing: How long it took.
         """
+        if self._recent:
+            self._recent.add(record, progress)
         if not self._ledger:
             return
+        self._spent["waiting"] += timing.seconds_waited
+        if (now := time.time()) > self._spent["until"] + 1:
+            self._spent["until"] = now
+            record["spent"] = self._spent
         values = record["values"]
         fingerprint = step_fingerprint(values)
         record["fingerprint"] = fingerprint
@@ -183,14 +222,16 @@ class HistoryWriter:
             progress: Where the run is, with these scores counted.
             is_closing: Whether it came after the run's end. A run that is extended then goes on without it.
         """
-        if not self._ledger:
-            return
         record = ScoresRecord(
             kind="closing" if is_closing else "scores",
             step=progress.step,
             values=storable(scores),
             progress=vars(progress),
         )
+        if self._recent:
+            self._recent.add(record, progress)
+        if not self._ledger:
+            return
         self._ledger.append(encode(record))
         self.show("scalars", progress.step, dict(scores))
         self.flush()
@@ -238,19 +279,20 @@ class HistoryWriter:
 
     def show(self, method: str, step: int, *arguments: Any) -> None:
         """Call the `method` of that name on every tracker, with `step` and the other `arguments`."""
-        if self._ledger:
+        if self._has_trackers:
             getattr(self._tensorboard, method)(step, *arguments)
             self._tell_other_trackers(method, step, *arguments)
 
     def flush(self) -> None:
         """Write the points of the curves that wait in memory."""
-        if self._ledger:
+        if self._has_trackers:
             self._tensorboard.flush()
 
     def sync(self) -> None:
         """Make all that has been flushed durable. A save's thread calls it."""
         if self._ledger:
             self._ledger.sync()
+        if self._has_trackers:
             self._tensorboard.journal.sync()
 
     def close(self, status: str, cause: str, progress: Progress, scores: Mapping[str, float]) -> None:
@@ -264,10 +306,14 @@ class HistoryWriter:
         """
         if not self._ledger:
             return
-        with contextlib.closing(self._ledger), contextlib.closing(self._tensorboard.journal):
+        with contextlib.closing(self._ledger), contextlib.ExitStack() as cleanup:
+            cleanup.callback(setattr, self, "_ledger", None)
+            if self._has_trackers:
+                cleanup.callback(self._tensorboard.journal.close)
             record = stop_record(status, cause)
             record["progress"] = vars(progress)
             record["scores"] = storable(scores)
+            record["spent"] = {**self._spent, "until": record["time"]}
             self._ledger.append(encode(record))
             self.flush()
             self._console.end(status, cause, progress)
@@ -278,7 +324,12 @@ class HistoryWriter:
                 with_retries(self.sync)
             else:
                 self.sync()
-        self._tell_other_trackers("close", status)
+        if self._world.rank == 0:
+            self._tell_other_trackers("close", status)
+
+    @property
+    def _has_trackers(self) -> bool:
+        return self.is_open and self._world.rank == 0
 
     def _tell_other_trackers(self, method: str, *arguments: Any) -> None:
         for tracker in list(self._other_trackers):
@@ -303,7 +354,7 @@ class HistoryWriter:
         )
 
 
-def _start_record(facts: StartFacts, progress: Progress, total_steps: int | None) -> Record:
+def _start_record(facts: StartFacts, progress: Progress) -> Record:
     if facts.parent:
         cause = f"{'gone back to' if facts.goes_back else 'resumed from'} {facts.parent.name}"
     else:
@@ -312,9 +363,10 @@ def _start_record(facts: StartFacts, progress: Progress, total_steps: int | None
         "cause": cause,
         "parent": facts.parent.start if facts.parent else 0,
         "progress": vars(progress),
-        "total_steps": total_steps,
+        "total_steps": facts.total_steps,
         "notes": facts.notes,
         "launcher": launcher(),
+        "launched": launch_time(),
         **facts.description,
         "code": facts.code,
     }

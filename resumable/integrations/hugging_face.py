@@ -4,6 +4,7 @@ The run saves when a step's batches have been read. The step before has then bee
 Trainer, and nothing is half done.
 """
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -167,7 +168,8 @@ class _Protection:
             self._next_batch = batches[0] if batches else None
 
         if session.has_begun:
-            take()
+            with session.reading_ahead(self._finish_step):
+                take()
             if batches and session.is_in_step:
                 self._finish_step()
         else:
@@ -231,6 +233,21 @@ class _Protection:
     def restore(self, stored: Mapping[str, Any], applier: ChangeApplier) -> None:
         vars(self._trainer.state).update(applier.unpack_value("trainer.state", stored["progress"]))
         self._trainer._initial_global_step = stored["first_step"]
+
+    def mark(self) -> dict[str, Any]:
+        state = self._trainer.state
+        self._marked_position = {"_epoch": self._epoch, "_index": self._index, "_cursor": self._cursor}
+        self._marked_progress = {name: getattr(state, name) for name in _PROGRESS}
+        self._marked_logs = len(state.log_history)
+        return {}
+
+    def rewind(self, undo: contextlib.ExitStack) -> None:
+        attributes = vars(self._trainer.state)
+        undo.callback(attributes.update, dict(attributes))
+        attributes.update(self._marked_progress)
+        attributes["log_history"] = attributes["log_history"][: self._marked_logs]
+        undo.callback(setattr, self, "_cursor", self._cursor)
+        vars(self).update(self._marked_position)
 
     def _take_first(self, take: Callable[[], None]) -> None:
         take()

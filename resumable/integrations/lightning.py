@@ -83,6 +83,7 @@ class _Protection:
         self._samples = 0
         self._fetched: Any = None
         self._is_over = False
+        self._rewound: dict[str, Any] | None = None
 
         # Lightning's own handler would end the process without a save.
         self._wrap(trainer._signal_connector, "register_signal_handlers", lambda original: None)
@@ -143,10 +144,20 @@ class _Protection:
             "data_at_start": [[*key, cursor.capture_start()] for key, cursor in self._cursors.items()],
             "next": None if self._fetched is None else fingerprint(self._batch),
         }
-        return {"position": position, "trainer": lightning_state.capture(self._trainer)}
+        return {"position": position, "trainer": self._rewound or lightning_state.capture(self._trainer)}
 
     def restore(self, stored: Mapping[str, Any], applier: ChangeApplier) -> None:
         lightning_state.restore(self._trainer, stored["trainer"])
+
+    def mark(self) -> dict[str, Any]:
+        self._marked_trainer = lightning_state.capture(self._trainer)
+        self._marked_cursors = dict(self._cursors)
+        return {}
+
+    def rewind(self, undo: contextlib.ExitStack) -> None:
+        undo.callback(vars(self).update, _cursors=self._cursors, _rewound=None)
+        self._cursors = self._marked_cursors
+        self._rewound = self._marked_trainer
 
     def _advance(self, original: Callable[[Any], None], fetcher: Any) -> None:
         """Stands around the work on one batch."""
@@ -154,7 +165,8 @@ class _Protection:
         if not session.state.groups:  # The Tuner is trying some steps, with its own callbacks.
             return original(fetcher)
         if session.has_begun:
-            self._fetch(fetcher)
+            with session.reading_ahead(self._finish_step):
+                self._fetch(fetcher)
             if self._fetched is not None and session.is_in_step:
                 self._finish_step()
         else:

@@ -15,7 +15,7 @@ _SUMS = ("value", "cumulated_batch_size", "has_reset", "_forward_cache", "_updat
 
 
 def capture(trainer: Any) -> dict[str, Any]:
-    """The state of a `trainer`, between two batches."""
+    """A copy of the state of a `trainer`, between two batches."""
     epoch_loop = trainer.fit_loop.epoch_loop
     connector = trainer._logger_connector
     return {
@@ -86,5 +86,5 @@ def _make_result(trainer: Any, stored: Mapping[str, Any]) -> Any:
 
 
 def _storable(values: Mapping[str, Any]) -> dict[str, Any]:
-    detached = {name: value.detach() if hasattr(value, "detach") else value for name, value in values.items()}
+    detached = {name: value.detach().clone() if hasattr(value, "detach") else value for name, value in values.items()}
     return {name: value for name, value in detached.items() if is_storable(value)}

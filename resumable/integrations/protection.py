@@ -48,7 +48,7 @@ def protect(
         storage_options: For the object store's client, such as its credentials.
         trackers: `rs.Tracker`s such as `rs.WandB`, beside TensorBoard.
         verbose: Whether to say what is protected, and where the run starts and ends.
-        save_every: A number of steps, or a time; by default "10min". The best and the last state are always saved.
+        save_every: A number of steps, or a time. By default it follows what a save costs, as for `Run.steps`.
         keep_last: How many of the newest checkpoints to keep.
         keep_best: How many of the best to keep.
         monitor: The logged value that says what is best, by default "valid/loss".

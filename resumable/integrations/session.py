@@ -14,7 +14,7 @@ from resumable.data.source import BatchSource, Position, StepBatches
 from resumable.distributed.metric_reduction import results, total
 from resumable.distributed.process_group import World, agreed
 from resumable.distributed.seeding import preserved
-from resumable.errors import Preempted, ResumableError, UnstorableState
+from resumable.errors import Hung, Preempted, ResumableError, UnstorableState
 from resumable.integrations import randomness
 from resumable.integrations.logged_values import LoggedValues
 from resumable.integrations.options import ProtectOptions, launch_in, patterns_in, plan_in
@@ -82,6 +82,7 @@ class Session:
             self.outputs = OutputFiles(launch.path, self.world)
             for output in self._tracked_paths:
                 self.outputs.add(output, place=0, is_in_checkpoint=self.checkpoint is not None)
+        self.lifecycle.cleanup.enter_context(self.state.watching_optimizers())
         self.lifecycle.register("script", self.state)
         self.lifecycle.register("outputs", self.outputs)
 
@@ -144,7 +145,23 @@ class Session:
         if lifecycle.owes_validation:
             meeting = lifecycle.reducer.meet("the code after a loop", lifecycle.progress.step, self.logged.take_terms())
             lifecycle.record_owed_validation(results(meeting.totals), time.perf_counter() - self._step_ended)
+        lifecycle.mark()
         self._save_or_stop(must_save)
+
+    def can_finish_step_after(self, error: BaseException) -> bool:
+        """Whether to record the step in progress before raising an `error` that has come from reading the next item."""
+        is_hang = isinstance(error, Hung | Preempted)  # Other ranks may then be stuck too.
+        return self.is_in_step and (isinstance(error, Exception) or (is_hang and self.world.size == 1))
+
+    @contextlib.contextmanager
+    def reading_ahead(self, finish_step: Callable[[], None]) -> Iterator[None]:
+        """Surround the reading of the next step's batches. If that fails, `finish_step` first counts the one before."""
+        try:
+            yield
+        except BaseException as error:
+            if self.can_finish_step_after(error):
+                finish_step()
+            raise
 
     def request_save(self) -> None:
         """Save at the next `settle`. Every rank calls it."""
@@ -157,11 +174,14 @@ class Session:
 
     def stop_if_preempted(self) -> None:
         """Before the code that follows a loop, which may take long, save and end if that has been asked for."""
+        self.lifecycle.mark(is_on_all_ranks=False)
         if self.lifecycle.is_preempted:
             self._save_or_stop(must_save=False)
 
     def pause(self) -> CheckpointId | None:
         """Count the run as completed unless further steps follow, and return its latest checkpoint."""
+        self.lifecycle.give_up_mark("no step had finished since the last loop")
+        self.state.drop_mark()
         return self.lifecycle.pause("the script's loops have ended")
 
     def check_state(self) -> list[str]:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -12,21 +12,40 @@ from typing import Any, NamedTuple, TypeVar
 from resumable import garbage_collection
 from resumable.devices.traits import has_streams
 from resumable.distributed.process_group import World
-from resumable.errors import ResumableError
+from resumable.errors import ResumableError, StateGone
 from resumable.history.checkpoints import Checkpoints
-from resumable.history.writer import HistoryWriter
+from resumable.history.ledger import readable
+from resumable.history.progress import Progress
+from resumable.history.writer import HistoryWriter, StartFacts
+from resumable.lifecycle.checkpoint_info import CheckpointInfo
 from resumable.lifecycle.launch import Launch
 from resumable.storage.bundle import manifest
 from resumable.storage.bundle.index import CheckpointId
-from resumable.storage.bundle.retention import Kept, Retention, Standing
+from resumable.storage.bundle.retention import Kept, Retention, Standing, ranked
 from resumable.storage.bundle.snapshot import Snapshot
 from resumable.storage.bundle.writer import Part, Receipt, collect, commit, hand_in, require_whole
+from resumable.storage.folder_lock import Lease
 from resumable.storage.retry import is_storage_fault, with_retries
 
 T = TypeVar("T")
 
 # Seconds that a failing run waits for the other ranks' parts of a save.
 _LAST_WAIT = 5.0
+_LONGEST_WAIT_FOR_SHARDS = 300.0  # In a save after a failure, from ranks that have just been heard from.
+
+
+class LastStep(NamedTuple):
+    """A finished step that is to be saved.
+
+    Args:
+        progress: The counters after it.
+        info: For the manifest.
+        standing: Of its monitored score, if it has one.
+    """
+
+    progress: Progress
+    info: CheckpointInfo
+    standing: Standing | None
 
 
 class _Save(NamedTuple):
@@ -49,6 +68,9 @@ class Checkpointer:
         retention: Which checkpoints to keep.
         world: The ranks.
         history: Must be durable up to a checkpoint's step before that is committed.
+
+    Attributes:
+        kept_from: If it is set, the run may have to go back to this step or a later one, and keeps what that needs.
     """
 
     def __init__(self, launch: Launch, retention: Retention, world: World, history: HistoryWriter) -> None:
@@ -76,6 +98,18 @@ class Checkpointer:
         self._thread = ThreadPoolExecutor(1, "resumable-save")
         self._give_up = threading.Event()
         self._pending: tuple[Path, Future[None]] | None = None
+        self._start = origin.start
+        self._first_step = origin.past["step"] if origin.checkpoint else 0
+        # The newest save, and what was kept before it. A failure may keep it from ever being committed.
+        self._newest: tuple[CheckpointId, Kept] | None = None
+        self.seconds_of_last_save = 0.0  # On rank 0.
+        self.kept_from: int | None = None
+
+    @property
+    def is_writing(self) -> bool:
+        """Whether this rank's thread is at work on a save."""
+        pending = self._pending
+        return pending is not None and not pending[1].done()
 
     @property
     def newest_standing(self) -> Standing | None:
@@ -128,15 +162,7 @@ class Checkpointer:
         writers = [rank for rank, writes in enumerate(has_state) if writes or rank == 0]
         part.detach(self._snapshot)
 
-        info = dict(info)
-        to_delete: list[CheckpointId] = []
-        if not checkpoint.weights_only:
-            pruned = self._keep(checkpoint, standing, delete_old, info.get("needs", []))
-            info |= {"kept": self._kept, "pruned": pruned}
-            to_delete = self._litter + pruned
-            self._litter = []
-
-        save = _Save(checkpoint, self._checkpoints.path(checkpoint), part, writers, info, to_delete, began)
+        save = self._plan_save(checkpoint, part, writers, info, standing, delete_old, began)
         if self._world.rank in writers:
             work = self._write_and_commit if self._world.rank == 0 else self._write_and_hand_in
             self._pending = save.folder, self._thread.submit(work, save)
@@ -171,11 +197,119 @@ class Checkpointer:
 
     def close(self) -> None:
         """Finish a save that is under way, unless it waits for a rank that may be dead."""
-        timer = threading.Timer(_LAST_WAIT, self._give_up.set)
-        timer.start()
-        self._thread.shutdown()
-        timer.cancel()
+        with self._giving_up_after(_LAST_WAIT):
+            self._thread.shutdown()
         self._snapshot.close()
+
+    # After a failure. These call no collective, and write in the caller's thread.
+
+    def settle(self, waits_for_ranks: bool) -> int:
+        """End the save in the background, which may be one that `waits_for_ranks`. Returns the newest saved step."""
+        with self._giving_up_after(_LAST_WAIT if waits_for_ranks else 0):
+            if self._pending:
+                wait([self._pending[1]])
+        return self.newest_committed_step()
+
+    def newest_committed_step(self) -> int:
+        """The step that a resume would go on from now."""
+        own = (each for each in self._checkpoints.committed() if each.start >= self._start and not each.weights_only)
+        return max((checkpoint.step for checkpoint in own), default=self._first_step)
+
+    def save_alone(
+        self, last: LastStep, state: dict[str, Any], description: Mapping[str, Any], is_sharded: bool
+    ) -> None:
+        """On rank 0, save the `last` step's `state` under a `description`, with others' parts if it `is_sharded`."""
+        writers = list(range(self._world.size)) if is_sharded else [0]
+        save = self._plan_last_save(CheckpointId(self._start, last.progress.step), last, state, description, writers)
+        self._history.flush()
+        with self._giving_up_after(_LONGEST_WAIT_FOR_SHARDS):
+            self._write_and_commit(save)
+
+    def hand_in_alone(self, last: LastStep, shards: dict[str, Any]) -> None:
+        """On another rank, write its `shards` of the `last` step, for rank 0's `save_alone`."""
+        checkpoint = CheckpointId(self._start, last.progress.step)
+        with self._giving_up_after(_LONGEST_WAIT_FOR_SHARDS):
+            self._write_and_hand_in(self._plan_last_save(checkpoint, last, shards, {}, list(range(self._world.size))))
+
+    def save_as_successor(
+        self, last: LastStep, state: dict[str, Any], facts: StartFacts, lease: Lease, ending: tuple[str, str]
+    ) -> None:
+        """On another rank, save in place of rank 0, as a further start.
+
+        Args:
+            last: The last finished step.
+            state: All of its state.
+            facts: Those of the start that has failed.
+            lease: The further start's.
+            ending: The status and the cause with which the ledger then ends.
+        """
+        checkpoint = CheckpointId(lease.claim.number, last.progress.step)
+        save = self._plan_last_save(checkpoint, last, state, facts.description, [self._world.rank])
+        lease.begin_writing()
+        self._history.succeed(facts, lease.claim)
+        try:
+            self._write_and_commit(save, lease.confirm)
+        finally:
+            self._history.close(*ending, last.progress, readable(last.info["scores"]))
+
+    def _plan_last_save(
+        self,
+        checkpoint: CheckpointId,
+        last: LastStep,
+        state: dict[str, Any],
+        description: Mapping[str, Any],
+        writers: list[int],
+    ) -> _Save:
+        committed = self._checkpoints.committed()
+        if self._newest and self._newest[0] not in committed:
+            lost, kept_before = self._newest
+            is_among_best = any(
+                item[:2] == [lost.start, lost.step] for item in ranked(self._kept)[: self._retention.best]
+            )
+            if lost.step == checkpoint.step and len(writers) > 1:
+                raise StateGone("its save had been broken off")
+            if is_among_best and lost.step != checkpoint.step:
+                raise StateGone(f"the save of the best step, {lost.step:,}, was broken off, and must be made again")
+            self._kept = kept_before
+        part = Part(state, self._world.rank, label=f"{checkpoint.start}_{checkpoint.step}")
+        newest = next(
+            (each for each in committed if [each.start, each.step] in [item[:2] for item in self._kept]), None
+        )
+        part.reuse(manifest.Manifest.read(self._checkpoints.path(newest)).files if newest else {})
+        info = {**description, **last.info, "start": checkpoint.start}
+        delete_old = not last.progress.skips_in_a_row
+        return self._plan_save(checkpoint, part, writers, info, last.standing, delete_old, time.monotonic())
+
+    @contextlib.contextmanager
+    def _giving_up_after(self, seconds: float) -> Iterator[None]:
+        timer = threading.Timer(seconds, self._give_up.set)
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+            timer.join()
+            self._give_up.clear()
+
+    def _plan_save(
+        self,
+        checkpoint: CheckpointId,
+        part: Part,
+        writers: list[int],
+        info: Mapping[str, Any],
+        standing: Standing | None,
+        delete_old: bool,
+        began: float,
+    ) -> _Save:
+        info = dict(info)
+        to_delete: list[CheckpointId] = []
+        if not checkpoint.weights_only:
+            self._newest = checkpoint, self._kept
+            pruned = self._keep(checkpoint, standing, delete_old, info.get("needs", []))
+            info |= {"kept": self._kept, "pruned": pruned}
+            to_delete = self._litter + pruned
+            self._litter = []
+        return _Save(checkpoint, self._checkpoints.path(checkpoint), part, writers, info, to_delete, began)
 
     def _keep(
         self, checkpoint: CheckpointId, standing: Standing | None, delete_old: bool, needed: list[list[int]]
@@ -183,6 +317,8 @@ class Checkpointer:
         """Add a checkpoint to the kept ones, and return those that make way for it. The `needed` ones never do."""
         candidates = [*self._kept, [checkpoint.start, checkpoint.step, list(standing) if standing else None]]
         selected = self._retention.select(candidates) if delete_old else candidates
+        if self.kept_from is not None:
+            selected = selected + self._retention.select_way_back(candidates, self.kept_from)
         self._kept = [item for item in candidates if item in selected or item[:2] in needed]
         return [CheckpointId(*item[:2]) for item in candidates if item not in self._kept]
 
@@ -211,14 +347,15 @@ class Checkpointer:
         self._retrying(save, self._folder.claim.require_intact)
         self._retrying(save, functools.partial(hand_in, save.folder, self._world.rank, receipt))
 
-    def _write_and_commit(self, save: _Save) -> None:
+    def _write_and_commit(self, save: _Save, confirm: Callable[[], None] | None = None) -> None:
+        confirm = confirm or self._folder.confirm
         try:
             receipt = self._write(save)
             if len(save.writers) > 1:
                 require_whole(receipt)
             # History up to this step is on the disk before anything can resume from it.
             self._retrying(save, self._history.sync)
-            self._retrying(save, self._folder.confirm)
+            self._retrying(save, confirm)
         except Exception:
             with contextlib.suppress(Exception):  # The first error is the one to see.
                 self._folder.claim.require_intact()
@@ -227,14 +364,15 @@ class Checkpointer:
         self._retrying(save, functools.partial(commit, save.folder, receipt, save.info))
         self._history.saved(save.checkpoint)
         # Again, as a start that took over just before the commit may be loading what is about to be pruned.
-        self._retrying(save, self._folder.confirm)
+        self._retrying(save, confirm)
         self._delete(save.to_delete)
         try:
             manifest.remove_unnamed_shared(save.folder.parent, receipt["files"])
         except Exception as error:
             if not is_storage_fault(error):  # Otherwise the next save tries again.
                 raise
-        self._listener.note_save(time.monotonic() - save.began)
+        self.seconds_of_last_save = time.monotonic() - save.began
+        self._listener.note_save(self.seconds_of_last_save)
 
     def _retrying(self, save: _Save, work: Callable[[], T]) -> T:
         def pause_unless_given_up(seconds: float) -> bool:

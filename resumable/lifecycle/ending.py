@@ -11,7 +11,7 @@ from resumable.devices.traits import is_device_error
 from resumable.distributed import determinism, slurm
 from resumable.distributed.process_group import World, is_agreed
 from resumable.distributed.signals import BY_CTRL_C
-from resumable.errors import Diverged, Preempted, ResumableError
+from resumable.errors import Diverged, Hung, Preempted, ResumableError
 from resumable.history.ledger import Ledger, report_ending
 from resumable.history.progress import Progress
 from resumable.lifecycle.check_plan import BY_CHECK
@@ -23,6 +23,7 @@ from resumable.storage.secrets import Redactor
 _LONGEST_CAUSE = 10_000  # An error may quote a whole batch, and the ledger's lines have a limit.
 _RANK_0_GOES_FIRST = 5.0
 _FEW_SKIPS = 5
+_SIGNS_OF_LOST_RANK = ("Another rank has died", "Another rank has not answered", "does not answer at all")
 _WRONG_DEVICE_FOR_LENGTHS = "'lengths' argument should be a 1D CPU int64 tensor"  # From pack_padded_sequence.
 _NEVER_REQUEUED = (BY_COMMAND, BY_CHECK, BY_CTRL_C)
 # Whatever the job's record says, these ask Slurm for another turn.
@@ -39,6 +40,20 @@ class Outcome(NamedTuple):
 
     status: str
     cause: str
+
+
+class Failure(NamedTuple):
+    """An error that has ended a start.
+
+    Args:
+        outcome: What the ledger says of it.
+        error: The one to raise, which may be clearer than the one that was caught.
+        is_rank_lost: Whether another rank is dead, or cannot be reached.
+    """
+
+    outcome: Outcome
+    error: BaseException
+    is_rank_lost: bool = False
 
 
 def finished(progress: Progress, limits: Limits, scoring: ScoreOptions, was_stopped: bool) -> Outcome | None:
@@ -89,8 +104,14 @@ def is_failure(error: BaseException | None) -> bool:
 
 
 def explain_failure(
-    error: BaseException, claim: Claim, start: int, world: World, redactor: Redactor, writes_ledger: bool
-) -> tuple[Outcome, BaseException]:
+    error: BaseException,
+    claim: Claim,
+    start: int,
+    world: World,
+    redactor: Redactor,
+    writes_ledger: bool,
+    is_beside_stuck_thread: bool,
+) -> Failure:
     """Find out what has ended a start, and leave no rank waiting.
 
     Args:
@@ -100,15 +121,13 @@ def explain_failure(
         world: The ranks.
         redactor: Hides secrets in the cause.
         writes_ledger: Whether this rank will record the outcome anyway.
-
-    Returns:
-        The outcome, and the error to raise, which may be clearer than the one given.
+        is_beside_stuck_thread: Whether the watchdog calls it, as the training thread cannot.
     """
     to_raise = _clearer(error, world)
     outcome = _outcome_of(error, to_raise)
     outcome = Outcome(outcome.status, redactor.text(outcome.cause)[:_LONGEST_CAUSE])
     if is_agreed(error):
-        return outcome, to_raise
+        return Failure(outcome, to_raise)
 
     if world.size > 1 or (outcome.status == "preempted" and not writes_ledger):
         with contextlib.suppress(Exception):  # The storage may be what failed, and that error is the one to see.
@@ -127,9 +146,9 @@ def explain_failure(
                 if outcome.status == "failed":
                     outcome = Outcome("failed", f"rank {world.rank}: {outcome.cause}")
                 report_ending(claim.run, start, world.rank, *outcome)
-    if world.size > 1:
+    if world.size > 1 and not is_beside_stuck_thread:
         world.leave()
-    return outcome, to_raise
+    return Failure(outcome, to_raise, is_rank_lost=any(sign in outcome.cause for sign in _SIGNS_OF_LOST_RANK))
 
 
 def requeue(error: BaseException | None, world: World) -> None:
@@ -162,6 +181,8 @@ def _outcome_of(error: BaseException, clearer: BaseException) -> Outcome:
 def _clearer(error: BaseException, world: World) -> BaseException:
     if is_device_error(error):  # Also where NCCL reports it, it is this rank's own.
         return error
+    if isinstance(error, Hung):
+        return ResumableError(str(error), kind="hung")
     if _WRONG_DEVICE_FOR_LENGTHS in str(error):
         error.add_note('To leave a part of each batch on the CPU, name it: rs.Loader(..., keep_on_host=["lengths"]).')
     if advice := determinism.advice(error):
@@ -169,8 +190,9 @@ def _clearer(error: BaseException, world: World) -> BaseException:
     if _is_broken_connection(error):
         has_hung = "timed out" in str(error).lower() or "timeout" in str(error).lower()
         what = f"has not answered within timeout={world.timeout:g}s" if has_hung else "has died, or cannot be reached"
+        gone = "".join(f" Rank {rank} is gone." for rank in range(world.size) if world.is_seen_dead(rank))
         return ResumableError(
-            f"Another rank {what}. Start the job again to resume from its last checkpoint. If that happens again, "
+            f"Another rank {what}.{gone} Start the job again to resume. If that happens again, "
             "check that all ranks make the same calls: of run.validate(), and of a sharded model's layers.",
             kind="rank_lost",
         )

@@ -9,6 +9,7 @@ It knows nothing of gradients. A client, such as our own training loop, computes
             batches = lifecycle.next_step()
             ...
             lifecycle.record_step(StepResult(values))
+            lifecycle.mark()  # Optional: an error before the next update then saves this step.
             lifecycle.checkpoint_or_stop()
         lifecycle.finish()
 
@@ -28,7 +29,7 @@ from resumable.data.source import BatchSource, StepBatches
 from resumable.distributed import launcher_link
 from resumable.distributed.metric_reduction import MetricReducer
 from resumable.distributed.process_group import World, agreed
-from resumable.errors import Fenced, Preempted, ResumableError, SampleError
+from resumable.errors import Fenced, Preempted, ResumableError
 from resumable.history.ledger import readable, storable
 from resumable.history.progress import Progress
 from resumable.history.records import Skip
@@ -38,10 +39,11 @@ from resumable.lifecycle.best_score import forget_scores
 from resumable.lifecycle.check_plan import BY_CHECK, is_checking
 from resumable.lifecycle.check_tracer import CheckTracer
 from resumable.lifecycle.checkpoint_info import CheckpointInfo
-from resumable.lifecycle.checkpointer import Checkpointer
-from resumable.lifecycle.ending import Outcome
+from resumable.lifecycle.checkpointer import Checkpointer, LastStep
+from resumable.lifecycle.ending import Failure, Outcome
 from resumable.lifecycle.launch import Launch
 from resumable.lifecycle.options import LaunchOptions, RunPlan
+from resumable.lifecycle.recovery.recovery import CHANGED_OWN_STATE, Recovery
 from resumable.lifecycle.resume_check import ResumeReport
 from resumable.lifecycle.run_state import RunState, saved_progress
 from resumable.lifecycle.save_policy import SavePolicy, choose_retention
@@ -97,6 +99,9 @@ class Lifecycle:
         self._latest: CheckpointId | None = None  # The checkpoint that was last saved or restored.
         self._last_skip: Skip | None = None
         self._has_complained = False
+        self._recovery: Recovery | None = None
+        self._is_all_saved = False  # From the end of the steps, until another begins.
+        self._marked_scores: tuple[dict[str, float], Standing | None] = ({}, None)
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
@@ -170,8 +175,14 @@ class Lifecycle:
 
         self._facts = resume_check.describe_start(launch, plan, settings, changes, retention, self._state, self.world)
         self._facts.notes.extend(self._state.notes())
+        self._facts = self._facts._replace(total_steps=plan.last_step(source, self.progress))
         self._history = HistoryWriter(
-            launch.folder.claim, self.world, launch.console, launch.options.trackers, plan.saving.log_every
+            launch.folder.claim,
+            self.world,
+            launch.console,
+            launch.options.trackers,
+            plan.saving.log_every,
+            self.progress,
         )
         self._checkpointer = Checkpointer(launch, retention, self.world, self._history)
         if self._scoreboard.is_upset_by(changes):
@@ -179,6 +190,10 @@ class Lifecycle:
         self._tracer = None
         if is_checking(launch.path):
             self._tracer = CheckTracer(launch.origin.start, self.world.rank, launch.inexact_kernels.names)
+        self._recovery = Recovery(
+            launch, self.world, self._state, plan, self._checkpointer, self._facts, self._end_stuck
+        )
+        self._first_step = self.progress.step
         self.phase = Phase.BETWEEN_STEPS
 
         self._is_relaunch = bool(self.outcome and not changes and self._adopt_ending())
@@ -220,14 +235,11 @@ class Lifecycle:
         """Begin a step, and return this rank's batches for it."""
         self._step_began = time.perf_counter()
         self.launch.keep_kernels_deterministic()
-        try:
-            self._batches = self._source.next_step()
-        except SampleError:
-            if self.world.size == 1:  # Other ranks would be in their step already.
-                self.rescue()
-            raise
+        self._watch("first step" if self.progress.step == self._first_step else "step", self.progress.step + 1)
+        self._batches = self._source.next_step()
         self._seconds_validating = 0.0
         self.outcome = None  # After a pause.
+        self._is_all_saved = False
         self._scoreboard.clear()
         self.phase = Phase.IN_STEP
         return self._batches
@@ -248,12 +260,14 @@ class Lifecycle:
             requests.add(Request(Action.NAME_KERNEL, kernel))
         if self.world.rank == 0 and self._policy.is_time():
             requests.add(SAVE)
-        return requests
+        return requests | self._recovery.requests() if self._recovery else requests
 
     def hear(self, requests: Set[Request]) -> None:
         """Note `requests` that the ranks have pooled, for `checkpoint_or_stop` to obey."""
-        assert self._history
+        assert self._history and self._recovery
         self._requests |= requests
+        if CHANGED_OWN_STATE in requests:
+            self._recovery.hear_of_change()
         for request in requests:
             if request.action is Action.NAME_KERNEL:
                 self._history.inexact_kernel(request.cause)
@@ -266,6 +280,7 @@ class Lifecycle:
         """
         assert self._history
         self.hear(self._pool_requests("the end of the step") if result.requests is None else result.requests)
+        self.give_up_mark("the run was recording a step")
         seconds = time.perf_counter() - self._step_began
         result.values |= self.scores
         record = result.as_record(self.progress.step + 1, self._batches, self.progress.seconds + seconds)
@@ -284,7 +299,26 @@ class Lifecycle:
             self._tracer.see_step(self._batches, result.values)
         if self.progress.skips_in_a_row >= self._plan.limits.max_skips:
             raise self._divergence()
+        if self.owes_validation:
+            self._watch("validation", self.progress.step)
         return score
+
+    def mark(self, is_on_all_ranks: bool = True) -> None:
+        """Between two steps, note that the state is whole. If the run fails before the next update, it is saved.
+
+        Args:
+            is_on_all_ranks: Whether every rank makes this call, so that they can prepare for the loss of one.
+        """
+        assert self._recovery
+        self._marked_scores = dict(self.scores), self._scoreboard.standing
+        self._recovery.mark()
+        if is_on_all_ranks:
+            self._recovery.share_own_state(self.progress.step)
+
+    def give_up_mark(self, why: str) -> None:
+        """Note that the state is about to change in a way that cannot be taken back. `why` is a clause for the user."""
+        if self._recovery:
+            self._recovery.give_up_mark(why)
 
     def record_owed_validation(self, scores: Mapping[str, float], seconds: float) -> float | None:
         """Record the `scores` of the validation that was owed between two steps, and the `seconds` that it took.
@@ -294,6 +328,7 @@ class Lifecycle:
         """
         assert self._history
         self.hear(self._pool_requests("the end of the validation"))  # Its code may have asked for a stop.
+        self.give_up_mark("the run was recording a validation")
         self.owes_validation = False
         self.progress.seconds += seconds
         self.scores.update(scores)
@@ -346,6 +381,7 @@ class Lifecycle:
         Returns:
             The outcome if the run is over or preempted, and `finish` is next. Otherwise None.
         """
+        self._watch("save", self.progress.step)
         if self._tracer and not self.owes_validation:
             self._tracer.trace(self._capture(), self.progress, self.scores)
             self.hear(self._tracer.follow_plan(self.progress.step, self._checkpointer.wait))
@@ -370,6 +406,7 @@ class Lifecycle:
             self._save(standing)
         else:
             self._checkpointer.check()
+            self._policy.note_cost(self._checkpointer.seconds_of_last_save)
         if must_fail:
             self._checkpointer.wait()
             raise agreed(ResumableError(complaint, kind="unknown_score"))
@@ -377,12 +414,6 @@ class Lifecycle:
             self._has_complained = True
             self.launch.console.warning(complaint)
         return self.outcome
-
-    def rescue(self) -> None:
-        """Save the finished steps before an error is raised between two steps."""
-        if self.phase is Phase.BETWEEN_STEPS and self._has_unsaved_steps():
-            self._save(standing=None)
-            self._checkpointer.wait()
 
     def show(self, method: str, *arguments: Any) -> None:
         """Call the trackers' `method` with the present step's number and the other `arguments`."""
@@ -413,7 +444,7 @@ class Lifecycle:
             Diverged: It has ended on too many skipped steps.
         """
         assert self.outcome
-        self._checkpointer.wait()
+        self._wait_for_last_save()
         self._source.close()
         self._end_check()
         if self.outcome.status == "preempted":
@@ -432,7 +463,7 @@ class Lifecycle:
         Returns:
             The latest checkpoint, if there is any.
         """
-        self._checkpointer.wait()
+        self._wait_for_last_save()
         self.outcome = Outcome("completed", cause)
         if self._tracer:
             self._tracer.finish()
@@ -444,6 +475,7 @@ class Lifecycle:
 
         No run can go on from them, as there is no telling what the rest of the loop's body would have done.
         """
+        self.give_up_mark("the loop had been left")
         if self.phase is Phase.IN_STEP:
             self._scoreboard.clear()
             self.phase = Phase.BETWEEN_STEPS
@@ -453,22 +485,68 @@ class Lifecycle:
             checkpoint = CheckpointId(self._facts.number, self.progress.step, weights_only=True)
             info = CheckpointInfo(start=checkpoint.start, step=checkpoint.step, seconds=self.progress.seconds)
             self._checkpointer.save(checkpoint, weights(), {**self._facts.description, **info}, None, delete_old=False)
-        self._checkpointer.wait()
+        self._wait_for_last_save()
         self._end_check()
 
-    def handle_failure(self, error: BaseException) -> BaseException:
-        """Record the `error` that has ended the run, and leave no rank waiting. Returns the error to raise."""
+    def handle_failure(self, error: BaseException, is_beside_stuck_thread: bool = False) -> BaseException:
+        """Record what has ended the run, leave no rank waiting, and save the last finished step if that is possible.
+
+        Args:
+            error: What this rank has seen.
+            is_beside_stuck_thread: Whether the watchdog calls it, as the training thread cannot.
+
+        Returns:
+            The error to raise.
+        """
         launch = self.launch
+        if self._recovery:
+            self._recovery.watchdog.close()
         writes_ledger = bool(self._history and self._history.is_open)
-        outcome, to_raise = ending.explain_failure(
-            error, launch.folder.claim, launch.origin.start, self.world, launch.settings.redactor, writes_ledger
+        failure = ending.explain_failure(
+            error,
+            launch.folder.claim,
+            launch.origin.start,
+            self.world,
+            launch.settings.redactor,
+            writes_ledger,
+            is_beside_stuck_thread,
         )
+        if self.phase is not Phase.PREPARING and not self._is_all_saved:
+            self._rescue(failure)
         try:
-            self._close_history(outcome)
+            self._close_history(failure.outcome)
         except Exception as later:
             if not (is_storage_fault(later) or isinstance(later, Fenced)):  # Otherwise the first is the one to see.
                 raise
-        return to_raise
+        return failure.error
+
+    def _rescue(self, failure: Failure) -> None:
+        assert self._history and self._recovery
+        began = time.perf_counter()
+        self.launch.listener.signals.defer()
+        self._was_stopped |= STOP in self._requests and self.phase is Phase.BETWEEN_STEPS
+        scores, standing = self._marked_scores
+        report = self._recovery.rescue(failure, LastStep(self.progress, self._checkpoint_info(scores), standing))
+        self._history.count_save(time.perf_counter() - began)
+        if report:
+            failure.error.add_note(report.text)
+        if report and not report.is_saved:
+            self._history.note(report.text)
+
+    def _end_stuck(self, error: BaseException) -> BaseException:
+        return self.handle_failure(error, is_beside_stuck_thread=True)
+
+    def _watch(self, phase: str | None, step: int = 0) -> None:
+        assert self._recovery
+        self._recovery.watchdog.enter(phase, step)
+
+    def _wait_for_last_save(self) -> None:
+        assert self._history
+        began = time.perf_counter()
+        self._checkpointer.wait()
+        self._history.count_save(time.perf_counter() - began)
+        self._watch(None)
+        self._is_all_saved = True
 
     def _close(self, error: BaseException | None) -> None:
         if self.phase is Phase.CLOSED:
@@ -485,6 +563,8 @@ class Lifecycle:
     def _close_history(self, outcome: Outcome) -> None:
         has_begun = self.phase is not Phase.PREPARING
         self.phase = Phase.CLOSED
+        if self._recovery:
+            self._recovery.watchdog.close()
         if self._history and has_begun:
             self._checkpointer.close()
             self._history.close(*outcome, self.progress, self.scores)
@@ -492,8 +572,7 @@ class Lifecycle:
     def _open_history(self) -> None:
         def open_on_rank_0() -> None:
             assert self._history
-            total_steps = self._plan.last_step(self._source, self.progress)
-            self._history.open(self._facts, self.progress, total_steps, take_over=self.launch.folder.begin_writing)
+            self._history.open(self._facts, self.progress, take_over=self.launch.folder.begin_writing)
 
         self.world.on_first(open_on_rank_0)
 
@@ -541,21 +620,28 @@ class Lifecycle:
     def _capture(self) -> dict[str, Any]:
         return self._state.capture(self.progress, allows_own_copies=not self._plan.is_rank_independent)
 
-    def _save(self, standing: Standing | None) -> None:
-        checkpoint = CheckpointId(self._facts.number, self.progress.step)
-        state = self._capture()
-        info = CheckpointInfo(
-            start=checkpoint.start,
-            step=checkpoint.step,
+    def _checkpoint_info(self, scores: Mapping[str, float]) -> CheckpointInfo:
+        return CheckpointInfo(
+            start=self._facts.number,
+            step=self.progress.step,
             seconds=self.progress.seconds,
-            next_batch=self._source.fingerprint_next(),
-            scores=storable(self.scores),
+            next_batch=None,
+            scores=storable(scores),
             stopped_within=self._stop_limits() if self._was_stopped else None,
             owes_validation=self.owes_validation,
         )
+
+    def _save(self, standing: Standing | None) -> None:
+        assert self._history
+        began = time.perf_counter()
+        checkpoint = CheckpointId(self._facts.number, self.progress.step)
+        state = self._capture()
+        info = self._checkpoint_info(self.scores)
+        info["next_batch"] = self._source.fingerprint_next()
         # After reading ahead, as a new epoch can bring the data a new layout.
         description = {**self._facts.description, **self._state.describe()}
         is_sound = not self.progress.skips_in_a_row
         self._checkpointer.save(checkpoint, state, description | info, standing, delete_old=is_sound)
         self._latest = checkpoint
         self._policy.note_save()
+        self._history.count_save(time.perf_counter() - began)

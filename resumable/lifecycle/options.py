@@ -57,13 +57,13 @@ class SaveOptions:
     """When a run saves and logs, and what it keeps.
 
     Args:
-        save_every: A number of steps, or a time such as "90s". None saves only the best and the last state.
+        save_every: A number of steps, a time such as "90s", or "auto". None saves only the best and the last state.
         keep_last: How many of the newest checkpoints to keep. None means what the run had, or at first 2.
         keep_best: How many of the best checkpoints to keep. None means what the run had, or at first 1.
         log_every: Steps between the points of the training curves. The ledger has every step.
     """
 
-    save_every: int | str | None = "10min"
+    save_every: int | str | None = "auto"
     keep_last: int | None = None
     keep_best: int | None = None
     log_every: int = 1
@@ -116,6 +116,7 @@ class RunPlan:
             value is free to change.
         engine: Names what computes the steps, so that a resume can say if that has changed.
         is_rank_independent: Whether nothing may depend on the number of ranks.
+        is_sharded: Whether each rank holds only a part of the weights or of the optimizers' state.
         has_code_after_steps: Whether a script's own code follows an epoch, which counts as its validation.
         notes: For the user, at the start.
     """
@@ -127,6 +128,7 @@ class RunPlan:
     option_values: Mapping[str, list[Any]] = field(default_factory=dict)
     engine: str = "none"
     is_rank_independent: bool = False
+    is_sharded: bool = False
     has_code_after_steps: bool = False
     notes: Sequence[str] = ()
 

@@ -1,12 +1,15 @@
 """All the state of a run as one thing: its providers together, to compare, restore and capture."""
 
+import contextlib
 import functools
-from collections.abc import Mapping, Set
+import math
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any
 
 from resumable.distributed.process_group import World, agreed
 from resumable.errors import ResumableError
 from resumable.history.progress import Progress
+from resumable.lifecycle import own_state
 from resumable.lifecycle.run_settings import RunSettings
 from resumable.lifecycle.settings import INSIDE
 from resumable.storage.bundle.reader import Bundle
@@ -84,11 +87,7 @@ class RunState:
         for provider in self._providers.values():
             provider.before_capture()
         states = self._world.together(lambda: [provider.capture() for provider in self._providers.values()])
-        merged = State()
-        for state in states:
-            merged.entries |= state.entries
-            merged.copies |= state.copies
-            merged.counters |= state.counters
+        merged = _merged(states)
         if "local" in merged.copies:  # A digest sees the order of the keys, and this one has always come last.
             merged.copies["local"] = merged.copies.pop("local")
         part = merged.entries | self._place_copies(merged.copies)
@@ -97,10 +96,49 @@ class RunState:
             message = f"The elastic engine needs the same {key} on every rank. Make it the same, or use another engine."
             raise agreed(ResumableError(message, kind="depends_on_ranks"))
         if self._world.rank == 0:
-            # The time is in the manifest, as it differs between runs that have the same bits.
-            counted = {name: value for name, value in vars(progress).items() if name != "seconds"}
-            part["run"] = {"progress": counted, **merged.counters}
+            part["run"] = _counters(progress, merged)
         return part
+
+    def compare_ranks(self) -> None:
+        """Let the providers learn what the ranks hold alike, as they do before a save. Every rank calls it."""
+        for provider in self._providers.values():
+            provider.compare_ranks()
+
+    # The rest needs no other rank.
+
+    def mark(self) -> None:
+        """Between two steps, let every provider note what `rewind` will need."""
+        for provider in self._providers.values():
+            provider.mark()
+
+    def rewind(self, undo: contextlib.ExitStack) -> None:
+        """Take every provider back to the mark, until `undo` is closed. Raises StateGone if one cannot go back."""
+        for provider in self._providers.values():
+            provider.rewind(undo)
+
+    def has_own_changes(self) -> bool:
+        """Whether what `pack_own` gives may have changed since the mark."""
+        return any(provider.has_own_changes() for provider in self._providers.values())
+
+    def pack_own(self, largest: float = math.inf) -> bytes:
+        """The state that may differ between the ranks. Raises StateGone if it has more than the `largest` bytes."""
+        return own_state.pack(_merged([provider.capture_own() for provider in self._providers.values()]), largest)
+
+    def capture_shards(self) -> dict[str, Any]:
+        """This rank's ranges of a sharded model and of its optimizers' state."""
+        return _merged([provider.capture_alone() for provider in self._providers.values()]).entries
+
+    def capture_alone(self, progress: Progress, own_parts: Sequence[bytes]) -> dict[str, Any]:
+        """Make all of a checkpoint but other ranks' shards.
+
+        Args:
+            progress: Where the run is.
+            own_parts: What `pack_own` has given on each rank. Empty if all hold what this one does.
+        """
+        with self._world.standing_in_for_first():
+            whole = _merged([provider.capture_alone() for provider in self._providers.values()])
+        everyones = [own_state.unpack(part, self._world.device) for part in own_parts]
+        return whole.entries | own_state.join(whole, everyones) | {"run": _counters(progress, whole)}
 
     def _place_copies(self, copies: Mapping[str, RankCopy]) -> dict[str, Any]:
         """What all ranks agree on is written once, and the rest by each rank under its own number."""
@@ -116,6 +154,19 @@ class RunState:
             elif world.rank == 0:
                 shared[key] = copy.value
         return {**shared, "ranks": {str(world.rank): own}} if own else shared
+
+
+def _merged(states: Iterable[State]) -> State:
+    merged = State()
+    for state in states:
+        merged.add(state)
+    return merged
+
+
+def _counters(progress: Progress, state: State) -> dict[str, Any]:
+    # The time is in the manifest, as it differs between runs that have the same bits.
+    counted = {name: value for name, value in vars(progress).items() if name != "seconds"}
+    return {"progress": counted, **state.counters}
 
 
 def saved_progress(checkpoint: Bundle) -> Progress:

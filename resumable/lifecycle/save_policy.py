@@ -10,6 +10,10 @@ from resumable.lifecycle.settings import seconds
 from resumable.storage.bundle.retention import Retention
 
 _USUAL_RETENTION = Retention(last=2, best=1)
+# With "auto", saves take this share of the time, as far as the seconds between them stay within these limits.
+_SHARE_OF_TIME = 0.01
+_SHORTEST_INTERVAL = 30.0
+_LONGEST_INTERVAL = 600.0
 
 
 class SavePolicy:
@@ -19,20 +23,24 @@ class SavePolicy:
     - every so many steps or so much time, and when it is asked to. Such a save waits while the store is silent.
 
     Args:
-        save_every: A number of steps, or a time such as "90s", "15min" or "2h". None means never.
+        save_every: A number of steps, or a time such as "90s", "15min" or "2h". "auto" follows what a save costs,
+            and None means never.
     """
 
     def __init__(self, save_every: int | str | None) -> None:
         self._every_steps = 0
         self._every_seconds = 0.0
-        if str(save_every).isdecimal() and int(str(save_every)):
+        self._follows_cost = save_every == "auto"
+        if self._follows_cost:
+            self._every_seconds = _SHORTEST_INTERVAL
+        elif str(save_every).isdecimal() and int(str(save_every)):
             self._every_steps = int(str(save_every))
         elif save_every is not None:
             try:
                 self._every_seconds = seconds("save_every", save_every)
             except ResumableError:
                 raise ResumableError(
-                    'save_every must be a number of steps, a time such as "90s", "15min" or "2h", or None, '
+                    'save_every must be a number of steps, a time such as "90s", "15min" or "2h", "auto" or None, '
                     f"but got {save_every!r}.",
                     kind="bad_time",
                 ) from None
@@ -61,6 +69,11 @@ class SavePolicy:
         """Note that a save has begun."""
         self._last_save = time.monotonic()
         self._is_due = False
+
+    def note_cost(self, seconds: float) -> None:
+        """Note that the last save has taken so many `seconds`, with those of its writing in the background."""
+        if self._follows_cost:
+            self._every_seconds = min(max(seconds / _SHARE_OF_TIME, _SHORTEST_INTERVAL), _LONGEST_INTERVAL)
 
     def should_save(self, is_ending: bool, is_among_best: bool, wait_for_last_save: Callable[[], bool]) -> bool:
         """Decide whether to save now. Every rank calls it, and gets the same answer.

@@ -34,6 +34,7 @@ class Action(enum.Enum):
     STOP = "finish the run, as early stopping does"
     PREEMPT = "save, and exit with 75"
     NAME_KERNEL = "record that a kernel with no deterministic form has run"
+    MIRROR = "give the other ranks a new copy of the state that only this one has"
 
 
 class Request(NamedTuple):
@@ -120,6 +121,14 @@ class Listener:
             requests.add(Request(Action.PREEMPT, cause))
         return requests
 
+    def unheard_cause(self) -> str | None:
+        """From another thread, why the process should end, although the training thread is too stuck to `poll`."""
+        if self._inbox and self._inbox.holds("stop"):
+            return BY_COMMAND
+        if time.monotonic() + 2 * self._longest_save + self._seconds_to_exit() >= self._deadline:
+            return BY_CLOCK
+        return self.signals.unheard_cause() or self._cause
+
     def note_preemption(self, cause: str) -> None:
         """Note that the ranks have agreed to end for `cause`, which another rank may have heard of."""
         self._cause = self._cause or cause
@@ -137,7 +146,7 @@ class Listener:
         self._last_poll = now
         budget = self._deadline - self._began
         # Until the next look, a save that may be under way, the last save, and leaving.
-        needed = 2 * (self._longest_step + self._longest_save) + min(_EXIT_SECONDS, budget / 10)
+        needed = 2 * (self._longest_step + self._longest_save) + self._seconds_to_exit()
         if now + needed >= self._deadline:
             self.note_preemption(BY_CLOCK)
             return False
@@ -145,6 +154,9 @@ class Listener:
             return False
         self._has_asked_to_time_a_save = True
         return True
+
+    def _seconds_to_exit(self) -> float:
+        return min(_EXIT_SECONDS, (self._deadline - self._began) / 10)
 
     def _guard_exit(self, requeue: Callable[[str], None]) -> None:
         """End a process that has been told to end, but is stuck on a store that does not answer.

@@ -8,6 +8,7 @@ Read the modules in this order:
     copies          one thing as it was, to see what has changed
     watch           noticing quickly that nothing has changed
     snapshot        undoing what a forward pass has changed
+    rewind_point    undoing all that half a step has changed, or knowing that it cannot be done
     known_code      whether any code reads a name, which tells state from a record of the last batch
     changes         what has changed, as plain data, and the way back
     baseline        objects as the script has built them, against which a checkpoint is made

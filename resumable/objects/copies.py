@@ -85,6 +85,15 @@ class SlotsCopy:
         """Whether any name has another value."""
         return bool(self.changed())
 
+    def has_other_structure(self) -> bool:
+        """Whether it is a prepared module that has other parameters now, or other layers with tensors."""
+        if self._module is None:
+            return False
+        present = self.slots.entries()
+        replaced = [name for name in self.entries | present if self.entries.get(name) is not present.get(name)]
+        has_other_layers = any(_has_tensors(each.get(name)) for name in replaced for each in (self.entries, present))
+        return has_other_layers or _structure_of(self._module) != self._structure
+
     def put_back(self, sparing: Container[str] = (), first_hook: int | None = None) -> None:
         """Give each name its old value.
 
@@ -196,16 +205,19 @@ class ValuesCopy:
 
     Args:
         node: The tensor or the array.
+
+    Attributes:
+        values: The copy.
     """
 
     def __init__(self, node: Node) -> None:
         self.node = node
         self._version = version_of(node.value)
-        self._values = node.value.detach().clone() if node.kind is Kind.TENSOR else node.value.copy()
+        self.values = node.value.detach().clone() if node.kind is Kind.TENSOR else node.value.copy()
 
     def take_again(self) -> None:
         """Copy a tensor's present values, into the same memory if they fit."""
-        assign(self._values, self.node.value.detach())
+        assign(self.values, self.node.value.detach())
         self._version = version_of(self.node.value)
 
     @property
@@ -215,13 +227,13 @@ class ValuesCopy:
 
     def differs(self) -> bool:
         """Whether it has other values."""
-        return self.is_written_to or digest(_plain(self.node.value)) != digest(_plain(self._values))
+        return self.is_written_to or digest(_plain(self.node.value)) != digest(_plain(self.values))
 
     def put_back(self) -> None:
         """Give it its old values."""
         is_expanded = self.node.kind is Kind.TENSOR and not self.node.value.is_sparse and 0 in self.node.value.stride()
         if self.is_written_to or not is_expanded:
-            assign(self.node.value, self._values)
+            assign(self.node.value, self.values)
         self._version = version_of(self.node.value)
 
 

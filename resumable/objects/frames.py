@@ -4,7 +4,7 @@ import ctypes
 import inspect
 import sys
 import types
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from resumable.objects.control_flow import names_in
@@ -48,6 +48,41 @@ def read_variables(frames: Iterable[types.FrameType]) -> dict[str, Variable]:
                 if name in namespace and not name.startswith("__"):
                     variables[key_of_global(namespace, name)] = Variable(name, namespace[name], frame, namespace)
     return variables
+
+
+class VariableReader:
+    """Reads the same variables as `read_variables` again and again, several times as quickly.
+
+    Args:
+        frames: The running code.
+        is_wanted: Chooses among the variables, which it gets without their values.
+
+    Attributes:
+        variables: By key, those that are wanted, without their values.
+    """
+
+    def __init__(self, frames: Iterable[types.FrameType], is_wanted: Callable[[Variable], bool]) -> None:
+        self.variables: dict[str, Variable] = {}
+        for frame in frames:
+            code = frame.f_code
+            for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars) if is_function(frame) else ():
+                self.variables[key_of_local(frame, name)] = Variable(name, None, frame, None)
+            for namespace, names in _namespaces_of(frame):
+                for name in filter(lambda name: not name.startswith("__"), names):
+                    self.variables[key_of_global(namespace, name)] = Variable(name, None, frame, namespace)
+        self.variables = {key: variable for key, variable in self.variables.items() if is_wanted(variable)}
+        self._functions = {each.frame for each in self.variables.values() if each.namespace is None}
+        self._places = [(key, each.name, each.frame, each.namespace) for key, each in self.variables.items()]
+
+    def values(self) -> dict[str, Any]:
+        """By key, the value of each that has one now."""
+        locals_by_frame = {frame: _locals_of(frame) for frame in self._functions}
+        values = {}
+        for key, name, frame, namespace in self._places:
+            table = locals_by_frame[frame] if namespace is None else namespace
+            if name in table:
+                values[key] = table[name]
+        return values
 
 
 def set_variable(frames: Iterable[types.FrameType], key: str, value: Any) -> None:

@@ -8,14 +8,19 @@ import contextlib
 import dis
 import enum
 import functools
+import itertools
+import os
 import sys
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import torch
+
 from resumable.objects.control_flow import nested_code
 from resumable.objects.ownership import is_users, package_of
 
+_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _NAMED = ("_ATTR", "_METHOD", "_DEREF", "_GLOBAL", "_NAME")
 _BY_STRING = {"getattr", "hasattr", "vars", "__dict__"}
 _DRAWING = {"next", "__next__", "send", "islice", "zip"}
@@ -77,6 +82,10 @@ class KnownCode:
             self._uses[name] = {use for code in self._code() for use in uses_in(code, name)}
         return self._uses[name]
 
+    def may_write_uncounted(self) -> bool:
+        """Whether the code may write to a tensor in a way that torch does not count, as through `.data`."""
+        return any(_takes_data(each) for code in self._code() if not _only_builds(code) for each in nested_code(code))
+
     def draws_from(self, name: str) -> bool:
         """Whether any code but a constructor may take the next item of the iterator `name`."""
         drawing = (
@@ -136,6 +145,22 @@ def _related(definition: Any) -> Iterator[Any]:
         members = [definition.__func__]
     code_kinds = (type, types.FunctionType, property, staticmethod, classmethod)
     return (member for member in members if issubclass(type(member), code_kinds))
+
+
+def _only_builds(code: types.CodeType) -> bool:
+    """Whether some `code` runs before training. torch's own is careful to have its writes counted."""
+    return "init" in code.co_name or code.co_name == "reset_parameters" or code.co_filename.startswith(_TORCH_FOLDER)
+
+
+@functools.lru_cache(4096)
+def _takes_data(code: types.CodeType) -> bool:
+    if "data" not in code.co_names:
+        return False
+    pairs = itertools.pairwise(dis.get_instructions(code))
+    return any(
+        each.argval == "data" and each.opname.endswith("_ATTR") and before.argval not in ("self", "utils")
+        for before, each in pairs
+    )
 
 
 def uses_in(code: types.CodeType, name: str) -> set[Use]:

@@ -50,6 +50,8 @@ class Snapshot:
         nodes: All that it has found.
     """
 
+    skips_outputs = True  # Whether to leave alone what only collects results, such as metrics.
+
     def __init__(self, survey: Callable[[], tuple[Roots, Scope]], is_thorough: bool = False) -> None:
         self.copies: list[Copy] = []
         self.nodes: list[Node] = []
@@ -60,7 +62,7 @@ class Snapshot:
         # By a restless thing's id, the names in it that have changed. Each is kept, so that no other can take its id.
         self._changed_names: dict[int, set[str]] = {}
         self._kept: list[Any] = []
-        self._large: dict[int, ValuesCopy] = {}
+        self._reusable: dict[int, ValuesCopy] = {}  # By id, the copies that are taken again only after a write.
         self._spared: dict[int, set[str] | None] = {}
 
     def take(self) -> None:
@@ -71,13 +73,13 @@ class Snapshot:
         self._spared = {}
         if not (self._restless_roots or self._with_values):
             return
-        found = list(walk(self._restless_roots, self._scope, self._steady_ids.copy(), skips_outputs=True))
-        earlier_large = self._large
-        self._large = {}
+        found = list(walk(self._restless_roots, self._scope, self._steady_ids.copy(), skips_outputs=self.skips_outputs))
+        earlier = self._reusable
+        self._reusable = {}
         self.nodes = self._steady_nodes + found
         self.copies = self._steady_copies.copy()
         for node in self._with_values + found:
-            self.copies += self._copies_of(node, earlier_large)
+            self.copies += self._copies_of(node, earlier)
 
     def put_back(self, keeps_generators: bool = False) -> None:
         """Make everything as it was at the last `take`, but for the generators if it `keeps_generators`."""
@@ -138,7 +140,7 @@ class Snapshot:
         """Divide all that there is into the steady part and the restless one."""
         self._note_changes()
         roots, self._scope = self._survey()
-        everything = list(walk(roots, self._scope, skips_outputs=True))
+        everything = list(walk(roots, self._scope, skips_outputs=self.skips_outputs))
         restless = [node for node in everything if id(node.value) in self._changed_names or self._is_long(node)]
         self._changed_names = {id(node.value): self._changed_names.get(id(node.value), set()) for node in restless}
         self._kept = [node.value for node in restless]
@@ -148,7 +150,7 @@ class Snapshot:
         holders = [node for node in restless if node.slots]
         roots = roots + [root for node in holders for root in self._unreplaced_in(node)]
         self._steady_ids = set(self._changed_names)
-        self._steady_nodes = list(walk(roots, self._scope, self._steady_ids, skips_outputs=True))
+        self._steady_nodes = list(walk(roots, self._scope, self._steady_ids, skips_outputs=self.skips_outputs))
         self._steady_ids -= self._changed_names.keys()
 
         self._with_values = [node for node in self._steady_nodes if node.kind in _WITH_VALUES]
@@ -167,7 +169,8 @@ class Snapshot:
 
     def _unreplaced_in(self, node: Node) -> Roots:
         assert node.slots
-        passed_over = self._changed_names[id(node.value)] | _output_names(node.slots, node.slots.entries())
+        outputs = _output_names(node.slots, node.slots.entries()) if self.skips_outputs else set()
+        passed_over = self._changed_names[id(node.value)] | outputs
         return [
             (path_to(node.path, name), value)
             for name, value in node.slots.followed().items()
@@ -191,7 +194,7 @@ class Snapshot:
                 self._watch.add_length(value)
         self._watch.begin()
 
-    def _copies_of(self, node: Node, earlier_large: dict[int, ValuesCopy]) -> list[Copy]:
+    def _copies_of(self, node: Node, earlier: dict[int, ValuesCopy]) -> list[Copy]:
         value = node.value
         if node.kind not in (Kind.TENSOR, Kind.ARRAY):
             return [] if self._is_long(node) or is_counter(value) else shallow_copies(node, self._scope)
@@ -201,14 +204,14 @@ class Snapshot:
             return [ValuesCopy(node)]
         if version_of(value) is None or value.numel() * value.element_size() > LARGEST_BYTES:
             return []
-        copy = self._large[id(value)] = earlier_large.get(id(value)) or ValuesCopy(node)
+        copy = self._reusable[id(value)] = earlier.get(id(value)) or ValuesCopy(node)
         if copy.is_written_to:
             copy.take_again()
         return [copy]
 
     def _may_be_put_back(self, copy: Copy) -> bool:
         """A large tensor's copy lacks the writes that torch has not counted, so it is not used without need."""
-        return not isinstance(copy, ValuesCopy) or copy.is_written_to or (id(copy.node.value) not in self._large)
+        return not isinstance(copy, ValuesCopy) or copy.is_written_to or (id(copy.node.value) not in self._reusable)
 
     def _is_small(self, node: Node) -> bool:
         count = node.value.numel() if node.kind is Kind.TENSOR else node.value.size

@@ -81,16 +81,15 @@ class Lease:
     A thread renews it every few seconds, and notices when another process has taken over.
 
     Args:
-        run: The folder.
-        least: The lowest number that the claim may have.
+        claim: The writer's.
         descriptor: Holds the kernel's lock, if there is one.
     """
 
-    def __init__(self, run: Path, least: int, descriptor: int | None = None) -> None:
+    def __init__(self, claim: Claim, descriptor: int | None = None) -> None:
         self._descriptor = descriptor
         self._why_lost: str | None = None
         self._has_written = False
-        self.claim = _make_claim(run, least)
+        self.claim = claim
         self._closed = threading.Event()
         self._heartbeat = threading.Thread(target=self._beat, name="resumable-lease", daemon=True)
         self._heartbeat.start()
@@ -156,10 +155,21 @@ def acquire(run: Path, vet: Callable[[], int]) -> Lease:
     """
     descriptor = None if is_remote(run) else _lock(run)
     try:
-        return Lease(run, vet(), descriptor)
+        return Lease(_make_claim(run, vet()), descriptor)
     except BaseException:
         _unlock(descriptor)
         raise
+
+
+def succeed(claim: Claim) -> Lease | None:
+    """Take over from the writer that has made a `claim`, and is gone or stuck. None if another process was first."""
+    successor = Claim(claim.run, claim.number + 1, uuid.uuid4().hex)
+    try:
+        # It holds no lock, and is not meant to keep the run's next start waiting.
+        create(successor.path, seal({"alive": 0, "token": successor.token, "locked_by": None}))
+    except FileExistsError:
+        return None
+    return Lease(successor)
 
 
 def is_held(run: Path) -> bool:

@@ -1,5 +1,6 @@
 """The interface between anything that has state and the checkpoints that hold it."""
 
+import contextlib
 from collections.abc import Set
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -28,11 +29,28 @@ class State:
         entries: What this rank writes, by top-level key. Ranks may each write ranges of the same tensors.
         copies: What every rank holds for itself, by top-level key. `find_copy` finds it again.
         counters: Small values that are the same on every rank. They are stored under "run".
+        parts: By top-level key, this rank's parts by name. One is stored under the rank's number, unless it equals
+            rank 0's of that name.
+        checks: From `capture_own`, by a name for the user, a hash of something that must be the same on each rank
+            that has it.
+        files: From `capture_own`, the files that this rank writes to, and that no other may.
     """
 
     entries: dict[str, Any] = field(default_factory=dict)
     copies: dict[str, RankCopy] = field(default_factory=dict)
     counters: dict[str, Any] = field(default_factory=dict)
+    parts: dict[str, dict[str, Any]] = field(default_factory=dict)
+    checks: dict[str, str] = field(default_factory=dict)
+    files: list[str] = field(default_factory=list)
+
+    def add(self, other: "State") -> None:
+        """Take in the keys of an `other` provider's state."""
+        self.entries |= other.entries
+        self.copies |= other.copies
+        self.counters |= other.counters
+        self.parts |= other.parts
+        self.checks |= other.checks
+        self.files += other.files
 
 
 class Change(NamedTuple):
@@ -90,6 +108,38 @@ class StateProvider(Protocol):
     def capture(self) -> State:
         """This rank's part of a checkpoint. The tensors are the live ones, which the caller copies."""
         return State()
+
+    def compare_ranks(self) -> None:
+        """After a start's first step, find out what `capture_own` needs to know of the others. Every rank calls it."""
+        return
+
+    def mark(self) -> None:
+        """Between two steps, note what `rewind` will need. It is called in every step, so it must be quick."""
+        return
+
+    def rewind(self, undo: contextlib.ExitStack) -> None:
+        """In a step, go back to the `mark` without any other rank. Closing `undo` gives the script its objects back.
+
+        Raises:
+            StateGone: The step has changed something that cannot go back.
+        """
+        return
+
+    def has_own_changes(self) -> bool:
+        """Whether what `capture_own` gives may have changed since the `mark`."""
+        return False
+
+    def capture_own(self) -> State:
+        """Of `capture`'s copies and parts, those that may differ between the ranks. It must not wait for another.
+
+        Raises:
+            StateGone: They are too large to hand to another rank.
+        """
+        return State()
+
+    def capture_alone(self) -> State:
+        """Like `before_capture` and then `capture`, when no other rank can be asked."""
+        return self.capture()
 
     def notes(self) -> list[str]:
         """What the user should be told at the start, once all is restored."""

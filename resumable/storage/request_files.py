@@ -55,6 +55,10 @@ class Inbox:
             taken.add(self._received.pop())
         return taken
 
+    def holds(self, request: str) -> bool:
+        """Whether this `request` has come, and has not been taken."""
+        return request in self._received
+
     @property
     def store_is_silent(self) -> bool:
         """Whether the storage has failed to answer for some seconds."""

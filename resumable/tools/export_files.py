@@ -11,7 +11,17 @@ from resumable.storage.files import writing, writing_together
 if TYPE_CHECKING:
     import torch
 
-_OWNED_BY_A_RUN = {"bundles", "claims", "fork.json", "ledger", "lock", "requests", "run.json", "tensorboard"}
+_OWNED_BY_A_RUN = {
+    "bundles",
+    "claims",
+    "fork.json",
+    "ledger",
+    "lock",
+    "recovery",
+    "requests",
+    "run.json",
+    "tensorboard",
+}
 
 
 def check_targets(paths: Iterable[Path], force: bool) -> None:

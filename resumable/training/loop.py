@@ -14,7 +14,7 @@ from resumable.data.source import Sharing, Training
 from resumable.data.step_sizes import MicroBatches
 from resumable.data.users_sampler import UsersSampler
 from resumable.data.validation_batches import require_repeatable
-from resumable.distributed.process_group import agreed, is_agreed
+from resumable.distributed.process_group import agreed
 from resumable.distributed.seeding import seed_all
 from resumable.engines import Batching
 from resumable.errors import ResumableError
@@ -28,6 +28,7 @@ from resumable.training.options import Options, limits_in
 from resumable.training.step import Step
 from resumable.training.step_attributes import RankIndependentAttributes, StepAttributes
 from resumable.training.step_runner import StepRunner
+from resumable.training.step_start import StepStart
 from resumable.training.training_setup import TrainingSetup
 from resumable.training.validation import Loss, Validation
 from resumable.training.validator import Validator
@@ -109,6 +110,8 @@ class Loop:
         self._attributes = StepAttributes(setup.found.forward)
         if engine.is_rank_independent:
             self._attributes = RankIndependentAttributes(setup.found.forward, setup.world.rank)
+        self._step_start = StepStart(setup, [train.sampler.sampler] if isinstance(train.sampler, UsersSampler) else [])
+        lifecycle.register("step start", self._step_start)
 
     def _look_for_state(self, loaders: Mapping[str, Loader], loss: Loss | None, own_loop: FrameType | None) -> None:
         setup = self._setup
@@ -131,6 +134,7 @@ class Loop:
         lifecycle = self._lifecycle
         for schedule in self._setup.schedules:
             schedule.refuse_extra_step()  # Notes where each scheduler is.
+        lifecycle.mark(is_on_all_ranks=False)
         if lifecycle.owes_validation:
             self._validate_between_steps()
             lifecycle.checkpoint_or_stop()
@@ -138,7 +142,9 @@ class Loop:
         while not lifecycle.outcome:
             batches = lifecycle.next_step()
             is_first = lifecycle.progress.step == self._first_step
-            self._runner = StepRunner(self._setup, batches, self._mover, self._attributes, self._uniform, is_first)
+            self._runner = StepRunner(
+                self._setup, batches, self._mover, self._attributes, self._step_start, self._uniform, is_first
+            )
             if not self._begins_with_batches:
                 self._runner.seed_all_ranks_alike()
             yield from self._hand_to_user(self._runner)
@@ -191,6 +197,7 @@ class Loop:
         self._feed_back(self._lifecycle.record_step(result))
         if self._lifecycle.progress.updates and not had_update:
             self._setup.found.check()
+        self._lifecycle.mark()
 
     def _require_some_loss(self) -> None:
         """A loss function that has forgotten its `return` must not seem to train."""
@@ -223,17 +230,15 @@ class Loop:
         began = time.perf_counter()
         interrupts = InterruptCheck(self._setup, may_give_up=True)
         try:
-            scores = Validator(self._setup, self._validation, self._equal_shares, interrupts).run()
+            with self._step_start.validating():
+                scores = Validator(self._setup, self._validation, self._equal_shares, interrupts).run()
         except Preemption:
             if preemption_in(interrupts.requests) == BY_CLOCK and lifecycle.progress.step == self._first_step:
                 message = "One validation takes longer than the time limit, so the run cannot get on. Raise the limit."
                 raise agreed(ResumableError(message, kind="validation_too_long")) from None
-        except Exception as error:
-            if is_agreed(error) and interrupts.left_no_trace():
-                lifecycle.rescue()
-            raise
         else:
             self._feed_back(lifecycle.record_owed_validation(scores, time.perf_counter() - began))
+            lifecycle.mark()
         lifecycle.hear(interrupts.requests)
 
     def _check_new_sets(self, validation: Validation) -> None:
@@ -303,5 +308,6 @@ class Loop:
             option_values=option_values,
             engine=engine.name,
             is_rank_independent=engine.is_rank_independent,
+            is_sharded=any(state.shards for state in engine.models.states.values()),
             notes=self._setup.notes + engine.setup_notes,
         )

@@ -33,9 +33,9 @@ class Provenance(StateProvider):
         self._bases: dict[str, dict[str, Any]] = {}
         self._inits: dict[str, Weights | None] = {}
         self._layouts: dict[str, Layout] = {}
+        self._tokenizers: dict[str, Files] = {}  # On every rank, as any may have to save for rank 0.
         # Only rank 0, which describes and compares the run, knows these.
         self._init_records: dict[str, init_check.Record] = {}
-        self._tokenizers: dict[str, Files] = {}
         self._described_layouts: dict[str, dict[str, Any]] | None = None
 
     def add(self, name: str, setup: Model, built: Built, is_first_start: bool) -> None:
@@ -63,8 +63,7 @@ class Provenance(StateProvider):
                 f"{type(built.module).__name__}. Leave it out.",
                 kind="bad_tokenizer",
             )
-        is_writer = self._world.rank == 0
-        self._tokenizers[name] = self._world.together(lambda: tokenizer_files(setup.tokenizer) if is_writer else {})
+        self._tokenizers[name] = self._world.on_first(lambda: tokenizer_files(setup.tokenizer))
 
     def compare(self, saved: Settings, present: Settings, checkpoint: Bundle | None) -> dict[str, Change]:
         """Add each `init=` source to `saved` and `present`, and find the bases that differ from `checkpoint`'s."""
@@ -94,8 +93,8 @@ class Provenance(StateProvider):
                 self._models.states[name].not_loaded = set(differing)
             else:  # At a resume, the weights that `init` gave at first are not the script's.
                 self._bases[name] = info.get("bases", {}).get(name, {})
-        for name, layout in self._layouts.items() if self._world.rank == 0 else ():
-            if saved := info.get("hugging_face", {}).get(name):
+        for name, layout in self._layouts.items():
+            if self._world.rank == 0 and (saved := info.get("hugging_face", {}).get(name)):
                 layout.follow(saved)
             if name not in self._tokenizers:  # A script need not hand it over again.
                 self._tokenizers[name] = stored_files(checkpoint, name)
@@ -105,7 +104,7 @@ class Provenance(StateProvider):
         tokenizers = {
             name: {path: Frozen(data) for path, data in files.items()}
             for name, files in self._tokenizers.items()
-            if files
+            if files and self._world.rank == 0
         }
         return State(entries={TOKENIZERS: tokenizers} if tokenizers else {})
 

@@ -333,7 +333,8 @@ class Run:
             micro_batches: The batches in one step, over all ranks. By default, the ranks at the run's first start.
                 A dict such as {0: 2, 1000: 8} gives the number from so many finished steps on.
             equal_shares: Gives every rank as many micro-batches, of the same sizes, for a loss with collectives.
-            save_every: A number of steps, or a time; by default "10min". The best and the last state are always saved.
+            save_every: A number of steps, or a time; by default, as often as takes 1% of the time, from every 30 s to
+                every 10 minutes. The best and the last state are always saved.
             keep_last: How many of the newest checkpoints to keep: at first 2, and at a resume what the run had.
             keep_best: How many of the best to keep: at first 1, and at a resume what the run had.
             monitor: The score that says what is best. By default, the first validation set's loss.

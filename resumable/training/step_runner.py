@@ -29,6 +29,7 @@ from resumable.training.metrics import Noted
 from resumable.training.optimizer_update import Clip, SkipCause, StepNumbers, check_clipping, decide_update
 from resumable.training.step_attributes import StepAttributes
 from resumable.training.step_metrics import StepMetrics
+from resumable.training.step_start import StepStart
 from resumable.training.training_setup import TrainingSetup
 
 # Hashing tracked state in every step would cost too much. Saves compare the ranks' copies too.
@@ -47,6 +48,7 @@ class StepRunner:
         batches: This rank's share of the step.
         mover: Puts the batches on the device.
         attributes: Takes back what the step does to plain attributes.
+        start: What an error in the step goes back to.
         uniform: Whether the step is one backward for each batch and then one update.
         is_first: Whether it is this start's first step.
     """
@@ -57,6 +59,7 @@ class StepRunner:
         batches: StepBatches,
         mover: BatchMover,
         attributes: StepAttributes,
+        start: StepStart,
         uniform: bool,
         is_first: bool,
     ) -> None:
@@ -70,6 +73,7 @@ class StepRunner:
         self._engine = setup.engine
         self._mover = mover
         self._attributes = attributes
+        self._start = start
         self._runs_ahead = has_streams(setup.world.device)  # Whether the host queues work, and waits for it later.
         self._uniform = uniform
         self._is_first = is_first
@@ -95,6 +99,7 @@ class StepRunner:
         self._is_closed = False
 
         self._engine.begin_step(len(batches.all_samples))
+        start.begin_step()
         attributes.begin_step()
 
     @property
@@ -202,7 +207,8 @@ class StepRunner:
         if self.skip:
             self._roll_back()
             return False
-        self._engine.settle()
+        if any(schedule.needs_closure for schedule in schedules):
+            self._engine.settle()
         return bool(stepped)
 
     def log(self, name: str, value: Number | Mean | Sum) -> None:
@@ -228,6 +234,7 @@ class StepRunner:
             self._metrics.meet("the end of the step", {(schedule.name, "pending"): [1.0] for schedule in self._pending})
         if not (self._uniform and self._done):  # A forward pass may have followed the update.
             self._engine.settle()
+        self._setup.lifecycle.give_up_mark("the step was being finished")
         if not self._done and any(part == "pending" for _, part in self._metrics.totals):
             self.skip = Skip(cause=SkipCause.NO_UPDATE.value, samples=sorted(self.samples))
         for schedule in self._pending:
@@ -291,6 +298,7 @@ class StepRunner:
         if self._engine.precision.is_scaled:
             self._values["train/loss_scale"] = self._engine.precision.scale
         self._meet_for_update()
+        self._engine.settle()  # Now, so that nothing after the update needs another rank.
         needs_closure = any(schedule.needs_closure for schedule in schedules)
         update = Update(
             optimizers=[schedule.optimizer for schedule in schedules],
@@ -299,7 +307,15 @@ class StepRunner:
             is_revocable=needs_closure or not self.is_complete,
             closure=self._closure(schedules, clip, repeat) if needs_closure else None,
         )
-        stepped = self._engine.update(update, decide=lambda norms: self._decide(schedules, clip, norms))
+
+        def decide(summed_norms: dict[Optimizer, float]) -> dict[Optimizer, float]:
+            factors = self._decide(schedules, clip, summed_norms)
+            if factors and not update.is_revocable:
+                self._setup.lifecycle.give_up_mark("the optimizer had begun its update")
+            return factors
+
+        with self._start.updating(update.is_revocable):
+            stepped = self._engine.update(update, decide)
         return [schedule for schedule in schedules if schedule.optimizer in stepped]
 
     def _other_clip(self, clip: Clip | None) -> OtherClip | None:

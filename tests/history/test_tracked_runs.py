@@ -17,6 +17,7 @@ import resumable as rs
 from resumable.history.trackers import wandb, wandb_log
 from tests.support import toy
 from tests.support.constants import set_constant
+from tests.support.faults import without_rescue
 from tests.support.launchers import running
 from tests.support.ranks import KILLED, attempt, die, is_alive, on_ranks, rank, wait_until
 
@@ -65,7 +66,7 @@ def test_media_reach_tensorboard_and_no_tracker_changes_the_run(tmp_path, capsys
 
 def thrice_with_wandb(path):
     for options in {"stop_at": 4}, {"save_every": 8, "before": lambda run: 1 / (11 - run.progress.step)}, {}:
-        with contextlib.suppress(ZeroDivisionError), toy.until_preempted():
+        with without_rescue(), contextlib.suppress(ZeroDivisionError), toy.until_preempted():
             with_media(path, [rs.WandB(project="test", mode="offline")], **options)
 
 

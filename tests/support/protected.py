@@ -63,6 +63,7 @@ def crash_at(number, saving_at=()):
         if step in saving_at:
             lifecycle.request(SAVE)
         if step == number:
+            lifecycle.give_up_mark("it stands for a kill")
             raise Preempted("a crash")
 
     return act

@@ -10,6 +10,7 @@ from resumable import testing
 from tests.support import toy
 from tests.support.cases import exhaustive
 from tests.support.errors import raises
+from tests.support.faults import without_rescue
 from tests.support.launchers import ENVIRONMENT, SCRIPT, TORCHRUN
 
 SOUND = """
@@ -139,7 +140,7 @@ def test_a_real_resume_checks_the_steps_that_it_replays(tmp_path, capsys, forget
 
         toy.train(tmp_path, loss=loss, save_every=8, keep_best=0, run={"leave_out": "*.calls"}, **options)
 
-    with pytest.raises(ZeroDivisionError):
+    with without_rescue(), pytest.raises(ZeroDivisionError):
         launch(before=lambda run: 1 / (11 - run.progress.step))
     launch()
     warning = "NOT EXACT: step 9 differs from when it was first run"

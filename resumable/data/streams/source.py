@@ -4,6 +4,7 @@ A checkpoint holds how many reads each lane has made, which is enough to get the
 its own, that is stored too, with the batches that came next. A resume uses the state only if it gives those again.
 """
 
+import contextlib
 import itertools
 from collections.abc import Mapping, Set
 from typing import Any
@@ -28,6 +29,7 @@ from resumable.storage.provider import Change, RankCopy, State, find_copy
 _PLACE = "tracked.train stream"  # In checkpoints and in the settings.
 # A library's state may differ between two runs that have the same bits, so a digest must not see it.
 _OWN_STATE = "found.train stream"
+_MOVED_BY_A_STEP = ("_epoch", "_step", "_cur_step", "_samples", "_lanes", "_at_epoch_start", "_worker_attributes")
 
 
 class StreamSource(BatchSource):
@@ -62,6 +64,8 @@ class StreamSource(BatchSource):
         self._lanes: Lanes | None = None  # Once the present epoch has begun.
         self._saved: tuple[list[Place], int, list[Any]] | None = None  # Places, the next lane, and proofs.
         self._notes: list[str] = []
+        self._taken: list[Read] = []  # By the step in progress.
+        self._is_rewound = False
 
         self._layout = _choose_layout(self._stream, self._key_of(0), training)
         self._is_per_rank = self._layout.shared_by != "run"
@@ -99,13 +103,37 @@ class StreamSource(BatchSource):
         if not is_storable(states):
             states = [None] * len(states)
         own = {
-            "attributes": self._at_epoch_start if self._lanes else self._attributes.changes(),
+            "attributes": self._at_epoch_start if self._lanes or self._is_rewound else self._attributes.changes(),
             "worker_attributes": self._worker_attributes,
             "states": states,
             "proofs": lanes.proofs() if lanes and any(states) else [],
         }
         per_rank = self._is_per_rank
         return State(copies={_PLACE: RankCopy(place, per_rank), _OWN_STATE: RankCopy(own, per_rank)})
+
+    def mark(self) -> None:
+        """Note the place. The lanes are kept until the next mark, even if their epoch ends."""
+        if self._lanes is None:
+            self._at_epoch_start = self._attributes.changes()
+        self._marked = {name: getattr(self, name) for name in _MOVED_BY_A_STEP}
+        self._marked_places = (list(self._lanes.places), self._lanes.next_lane) if self._lanes else ([], 0)
+        self._taken = []
+
+    def rewind(self, undo: contextlib.ExitStack) -> None:
+        """Go back to the marked place, for a `capture`. No step can follow, so only its lanes are left to `undo`."""
+        undo.callback(setattr, self, "_lanes", self._lanes)  # So that `close` ends the workers that are running.
+        vars(self).update(self._marked)
+        if self._lanes:
+            self._lanes.give_back(self._taken, *self._marked_places)
+        self._is_rewound = True
+
+    def has_own_changes(self) -> bool:
+        """Whether this rank has a stream of its own, which moves in every step."""
+        return self._is_per_rank
+
+    def capture_own(self) -> State:
+        """Its place in such a stream."""
+        return self.capture() if self._is_per_rank else State()
 
     def restore(self, checkpoint: Bundle, changed: Set[str]) -> None:
         """Go back to this rank's place in `checkpoint`. If what it depends on has `changed`, the epoch starts again."""
@@ -150,13 +178,13 @@ class StreamSource(BatchSource):
         world = self._world
         count = self._micro_batches.after(self._step)
         if self._is_per_rank:
-            own = lanes.take(count // world.size)
+            own = self._taken = lanes.take(count // world.size)
             shares = world.gather(([read.size for read in own], self._has_step(lanes, world.size)))
             sizes = [theirs for theirs, _ in shares]
             goes_on = (all if self._sharing.equal_shares else any)(has_step for _, has_step in shares)
             first_slot = world.rank * count // world.size
         else:
-            reads = lanes.take(count)
+            reads = self._taken = lanes.take(count)
             slots = [slots_of(rank, world.size, len(reads)) for rank in range(world.size)]
             sizes = [[reads[slot].size for slot in theirs] for theirs in slots]
             own = [reads[slot] for slot in slots[world.rank]]

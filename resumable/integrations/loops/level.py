@@ -112,6 +112,7 @@ class Level:
         first_items: Until its second item, the check of what stands around it.
         first_step: How many steps were over when the present iteration began. None between iterations.
         first_hook: The number that torch would have given to a hook then.
+        failure: The error from drawing the next item, which waits until the step before it has been recorded.
         older: What existed when the present iteration began, or its last inner loop ended.
     """
 
@@ -138,6 +139,7 @@ class Level:
         self.first_items: Any = None
         self.first_step: int | None = None
         self.first_hook = 0
+        self.failure: BaseException | None = None
         self.older: Any = None
         self._cursor: Cursor | None = None
 
@@ -164,6 +166,8 @@ class Level:
 
     def hand_over(self) -> Any:
         """Return the item, and keep no hold on it."""
+        if self.failure:
+            raise self.failure
         item = self.item
         self.item = NO_ITEM
         self.samples = count_samples(item)
@@ -180,6 +184,10 @@ class Level:
         assert loop
         is_inside = instruction_of(frame) in loop.inside or any(each in stack for each in generators)
         return self.ending is None and frame in stack and is_inside
+
+    def mark(self) -> dict[str, Any]:
+        """A copy of its attributes. A step may write to its item, so that is left out if it can be drawn again."""
+        return {**vars(self), "inner": self.inner.copy(), "item": NO_ITEM if self.data.can_seek else self.item}
 
     def capture(self) -> dict[str, Any]:
         """Its position, for a checkpoint."""

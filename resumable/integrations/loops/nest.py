@@ -1,5 +1,6 @@
 """What happens when a script's loop is entered, goes on and ends. Read `Nest.advance` first."""
 
+import contextlib
 import types
 from collections.abc import Mapping
 from os import PathLike
@@ -9,7 +10,7 @@ import torch
 
 from resumable.data.passes import choose_pass
 from resumable.integrations.loops.ended_stages import EndedStages
-from resumable.integrations.loops.level import Level, Site, callers_of
+from resumable.integrations.loops.level import NO_ITEM, Level, Site, callers_of
 from resumable.integrations.loops.side_readers import SideReaders
 from resumable.integrations.loops.stage import Stage
 from resumable.integrations.loops.way_back import WayBack
@@ -126,10 +127,12 @@ class Nest:
                 error = RuntimeError("an error or sys.exit() has ended the loop")
             elif self._way_back:
                 launch.console.warning(str(self._way_back.lost("the script has ended before that")))
-        while self.levels:
-            self.levels.pop().close()
-        self._stage.release()
-        session.close(error)
+        try:
+            session.close(error)  # First, as it may save the last finished step.
+        finally:
+            while self.levels:
+                self.levels.pop().close()
+            self._stage.release()
 
     def capture(self, packer: ChangePacker) -> dict[str, Any]:
         """The position, the variables and the side readers. A `packer` makes plain data of any value."""
@@ -139,6 +142,23 @@ class Nest:
     def restore(self, stored: Mapping[str, Any], applier: ChangeApplier) -> None:
         """Put back the variables and the side readers that were `stored`, through an `applier`."""
         self._stage.restore(stored, applier)
+
+    def mark(self) -> dict[str, Any]:
+        """Between two steps, note the position and the variables. Returns the values that a step may write to."""
+        self._marked_levels = [(level, level.mark()) for level in self.levels]
+        values = self._stage.mark()
+        for depth, (_, marked) in enumerate(self._marked_levels):
+            if marked["item"] is not NO_ITEM:
+                values[f"item{depth}"] = marked["item"]
+        return values
+
+    def rewind(self, undo: contextlib.ExitStack) -> None:
+        """Go back to the `mark`, until `undo` is closed."""
+        undo.callback(self.levels.__setitem__, slice(None), list(self.levels))
+        self.levels[:] = [level for level, _ in self._marked_levels]
+        for level, marked in self._marked_levels:
+            vars(level).update(marked)
+        self._stage.rewind(undo)
 
     def _follow_way_back(self, way: WayBack, level: Level, outer: Level | None, iterator_id: int) -> None:
         session = self.session
@@ -170,7 +190,13 @@ class Nest:
         is_step = level.first_step == self.session.lifecycle.progress.step  # No loop inside it has taken any.
         self._stage.end_iteration(level)
         level.index += 1
-        level.draw()
+        try:
+            level.draw()
+        except BaseException as error:
+            # Any other iterable may have changed the script's state on its way to the error.
+            if not (level.data.can_seek and self.session.can_finish_step_after(error) and is_step):
+                raise
+            level.failure = error
         level.is_after_step = True
         if is_step:
             self._record_step(level, level.samples)
@@ -202,6 +228,7 @@ class Nest:
         level.close()
         if level is self.levels[0]:
             self._ended.add(level)
+            self._marked_levels = []
             self._stage.end(is_on_way_back=not session.has_begun)
             self.levels.pop()
         else:

@@ -33,6 +33,10 @@ class OpenGraphs:
         self._waited_for = []
         return False, is_lost
 
+    def may_have_been_open(self, tensors: Iterable[torch.Tensor]) -> bool:
+        """Whether any of some `tensors` has a graph that is newer than the last update, even if it is spent by now."""
+        return any(tensor.grad_fn and tensor.grad_fn._sequence_nr() >= self._last_update for tensor in tensors)
+
     def close(self) -> None:
         """Stop listening to the optimizers."""
         self._hook.remove()

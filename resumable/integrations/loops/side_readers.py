@@ -1,10 +1,11 @@
 """A wrapped loader that the script reads with `next`, beside a loop over steps."""
 
+import contextlib
 import inspect
 import itertools
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from resumable.data.cursor import Cursor
 from resumable.data.passes import PassKeys, choose_pass
@@ -16,6 +17,24 @@ from resumable.objects.frames import Variable, key_of_local, read_variables, set
 
 # A script may look at a few batches before its loops. One that takes more has a loop that is not wrapped.
 _MOST_ITEMS_OUTSIDE = 8
+
+
+class _Position(NamedTuple):
+    cursor: Cursor
+    taken: int
+    variables: dict[str, Any]
+
+    def capture(self) -> dict[str, Any]:
+        return {
+            "keys": list(self.cursor.keys),
+            "index": self.taken,
+            "data_at_start": self.cursor.capture_start(),
+            "variables": self.variables,
+        }
+
+
+# By holder, the positions of the readers that have begun, and the saved ones of those that have not.
+_Positions = tuple[dict[int, _Position], dict[int, tuple[Any, Mapping[str, Any]]]]
 
 
 class SideReader:
@@ -43,20 +62,14 @@ class SideReader:
         """End the data's workers."""
         self._cursor.close()
 
-    def capture(self) -> dict[str, Any]:
-        """Its position, with the counters of the generators around it."""
+    def position(self) -> _Position:
+        """Where it is, with the counters of the generators around it."""
         variables = read_variables(self.generators).items()
-        return {
-            "keys": list(self._cursor.keys),
-            "index": self._cursor.index,
-            "data_at_start": self._cursor.capture_start(),
-            "variables": {
-                key: each.value for key, each in variables if each.namespace is None and is_small(each.value)
-            },
-        }
+        counters = {key: each.value for key, each in variables if each.namespace is None and is_small(each.value)}
+        return _Position(self._cursor, self._cursor.index, counters)
 
     def move_to(self, saved: Mapping[str, Any]) -> None:
-        """Go on from a position that `capture` has `saved`."""
+        """Go on from a position that has been `saved`."""
         self.drop()
         self._cursor = Cursor(self._cursor.data, PassKeys(*saved["keys"]), saved["index"], saved["data_at_start"])
         for frame in self.generators:
@@ -78,6 +91,7 @@ class SideReaders:
         self._levels = levels
         self._by_holder: weakref.WeakValueDictionary[int, SideReader] = weakref.WeakValueDictionary()
         self._waiting: dict[int, tuple[Any, Mapping[str, Any]]] = {}  # For holders that have not been read yet.
+        self._rewound: _Positions | None = None
 
     def begin(self, iterable: Any, iterator_id: int, site: Site) -> SideReader:
         """Begin to read an `iterable`, for the iterator with this `iterator_id`, which is first asked at a `site`."""
@@ -91,17 +105,28 @@ class SideReaders:
 
     def holds_one(self, value: Any) -> bool:
         """Whether `value` holds a reader."""
-        return _holder(value) in self._by_holder or _holder(value) in self._waiting
+        begun, waiting = self._rewound or (self._by_holder, self._waiting)
+        return _holder(value) in begun or _holder(value) in waiting
 
     def capture(self, variables: Mapping[str, Variable]) -> dict[str, Any]:
         """By key, the position of the reader in each of some `variables` that has one."""
+        positions, waiting = self._rewound or self._present()
         stored = {}
         for key, value in _iterators_in(variables):
-            if _holder(value) in self._waiting:
-                stored[key] = self._waiting[_holder(value)][1]
-            elif reader := self._by_holder.get(_holder(value)):
-                stored[key] = reader.capture()
+            if _holder(value) in waiting:
+                stored[key] = waiting[_holder(value)][1]
+            elif position := positions.get(_holder(value)):
+                stored[key] = position.capture()
         return stored
+
+    def mark(self) -> None:
+        """Between two steps, note where the readers are."""
+        self._marked = self._present() if self._by_holder or self._waiting else ({}, {})
+
+    def rewind(self, undo: contextlib.ExitStack) -> None:
+        """Let `capture` give the positions of the `mark`, until `undo` is closed."""
+        undo.callback(setattr, self, "_rewound", None)
+        self._rewound = self._marked
 
     def restore(self, stored: Mapping[str, Any], variables: Mapping[str, Variable]) -> None:
         """Move the readers in some `variables` to their `stored` positions, now or when they are first read."""
@@ -112,6 +137,9 @@ class SideReaders:
                 reader.move_to(stored[key])
             else:
                 self._waiting[_holder(value)] = value, stored[key]
+
+    def _present(self) -> _Positions:
+        return {holder: reader.position() for holder, reader in self._by_holder.items()}, dict(self._waiting)
 
     def _after_draw(self) -> None:
         keys = self._session.keys

@@ -1,10 +1,12 @@
 """The script's objects, variables and files during one stage."""
 
+import contextlib
 import csv
 import gc
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from resumable.errors import StateGone
 from resumable.integrations.loops.level import Level
 from resumable.integrations.loops.lost_state import OPEN_GRAPH, find_lost_state
 from resumable.integrations.loops.milestones import Milestones
@@ -114,6 +116,7 @@ class Stage:
             self._graphs.close()
         self._state.groups.clear()
         self._state.release()
+        self._state.drop_mark()
         vars(self).pop("_variables", None)
         vars(self).pop("milestones", None)
 
@@ -140,6 +143,19 @@ class Stage:
         self._variables.restore(stored["variables"], applier)
         self._side_readers.restore(stored["side_readers"], self._variables.read())
 
+    def mark(self) -> dict[str, Any]:
+        """Between two steps, note the variables and the side readers. Returns the values that can be written to."""
+        self._side_readers.mark()
+        return self._variables.mark()
+
+    def rewind(self, undo: contextlib.ExitStack) -> None:
+        """Go back to the `mark`, until `undo` is closed. Raises StateGone if a backward pass was still due."""
+        assert self._graphs
+        self._variables.rewind(undo)
+        self._side_readers.rewind(undo)
+        if self._is_training() and self._graphs.may_have_been_open(self._tensors_still_needed()):
+            raise StateGone("a variable held a graph from an earlier step, which no checkpoint can")
+
     def _forget_outputs(self, level: Level, of_iteration: bool) -> None:
         for output in list(level.outputs):
             name, was_opened_in_iteration = output
@@ -149,13 +165,17 @@ class Stage:
 
     def _has_open_graph(self) -> bool:
         assert self._graphs
-        if not (any(group.found.optimizers for group in self._state.groups) and self._state.code.uses("backward")):
+        if not self._is_training():
             return False
-        nodes = walk(roots_in(self._variables.still_needed()), Scope(patterns=self._patterns, follows_code=False))
-        should_wait, self._loses_graph = self._graphs.should_wait(
-            node.value for node in nodes if node.kind is Kind.TENSOR
-        )
+        should_wait, self._loses_graph = self._graphs.should_wait(self._tensors_still_needed())
         return should_wait
+
+    def _is_training(self) -> bool:
+        return any(group.found.optimizers for group in self._state.groups) and bool(self._state.code.uses("backward"))
+
+    def _tensors_still_needed(self) -> Iterator[Any]:
+        nodes = walk(roots_in(self._variables.still_needed()), Scope(patterns=self._patterns, follows_code=False))
+        return (node.value for node in nodes if node.kind is Kind.TENSOR)
 
 
 def _files_in(roots: Roots, named: frozenset[str]) -> Iterator[Any]:

@@ -1,5 +1,6 @@
 """Which of a script's variables are state."""
 
+import contextlib
 import itertools
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,12 +16,13 @@ from resumable.integrations.loops.level import Level
 from resumable.objects.changes import ChangeApplier, ChangePacker, is_tool
 from resumable.objects.control_flow import is_needed
 from resumable.objects.copies import ABSENT
-from resumable.objects.frames import Variable, is_function, name_in, read_variables, set_variable
+from resumable.objects.frames import Variable, VariableReader, is_function, name_in, read_variables, set_variable
 from resumable.objects.kinds import Kind, is_optimizer, kind_of
 from resumable.objects.ownership import package_of
 from resumable.objects.tables import is_table
 from resumable.storage.secrets import Redactor
 
+_PLAIN = frozenset({int, float, bool, str, type(None)})
 _SMALL_TENSOR = 1024
 _MOST_LOOKED_AT = 100
 _DEEPEST = 3
@@ -41,6 +43,8 @@ class Variables:
         self._levels = levels
         self._patterns = patterns
         self._stage_frames = set(levels[0].frames)
+        self._rewound: dict[str, Variable] | None = None
+        self._reader_key: list[Any] = []
         self._first = {key: variable.value for key, variable in self.read().items()}
         self._changed: set[str] = set()
 
@@ -51,8 +55,27 @@ class Variables:
 
     def read(self) -> dict[str, Variable]:
         """All of them as they are now, by key."""
+        if self._rewound is not None:
+            return self._rewound
         variables = read_variables(self.frames).items()
         return {key: variable for key, variable in variables if not self._is_left_out(variable.name)}
+
+    def mark(self) -> dict[str, Any]:
+        """Between two steps, note the values that a checkpoint would need. Returns those that can be written to."""
+        key = [(frame, frame.f_lasti) for level in self._levels for frame in level.frames]
+        if key != self._reader_key:
+            self._reader_key = key
+            self._reader = VariableReader(self.frames, lambda variable: not self._is_left_out(variable.name))
+            self._needed = {key for key, variable in self._reader.variables.items() if self._may_be_read(variable)}
+        # Not the others, such as the last batch's activations, whose memory the next step may need.
+        values = self._reader.values().items()
+        self._marked = {key: value for key, value in values if key in self._needed or type(value) in _PLAIN}
+        return {key: value for key, value in self._marked.items() if type(value) not in _PLAIN}
+
+    def rewind(self, undo: contextlib.ExitStack) -> None:
+        """Let `read` give the values of the `mark`, until `undo` is closed. The script's own variables stay."""
+        undo.callback(setattr, self, "_rewound", None)
+        self._rewound = {key: self._reader.variables[key]._replace(value=each) for key, each in self._marked.items()}
 
     def still_needed(self) -> dict[str, Variable]:
         """Those that the script may read before it assigns them, by key."""
@@ -122,6 +145,8 @@ class Variables:
 
     def _may_be_read(self, variable: Variable) -> bool:
         frame = variable.frame
+        if self._rewound is not None:
+            return True
         if variable.namespace is not None and (is_function(frame) or variable.namespace is not frame.f_globals):
             return True  # Any other code may read a global.
         if "__file__" not in frame.f_globals and not is_function(frame):

@@ -259,6 +259,10 @@ class ModelState:
         """Where the buffers live that belong in the state dict."""
         return [slot for slot in self._buffer_slots().values() if not _is_scratch(slot)]
 
+    def scratch_slots(self) -> list[Slot]:
+        """Where the other buffers live."""
+        return list(filter(_is_scratch, self._buffer_slots().values()))
+
     def _late_buffer_names(self) -> list[str]:
         """Those that the loop has added. Pruning's masks and parametrizations' buffers come back with the structure."""
         names = []

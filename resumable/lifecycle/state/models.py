@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_map
 
 from resumable.distributed.process_group import World
+from resumable.errors import StateGone
 from resumable.lifecycle.state.model_state import ModelState
 from resumable.lifecycle.state.moving_average import MovingAverage, load_entries, own_entries
 from resumable.lifecycle.state.optimizer_modes import in_evaluation_mode, with_modes
@@ -96,6 +97,10 @@ class Models(StateProvider):
         """Agree on which rank writes what."""
         for state in self.states.values():
             state.share_out_writing(self.world)
+        self.compare_ranks()
+
+    def compare_ranks(self) -> None:
+        """Find the optimizers that share out their work."""
         self.rank_local = {name for name, optimizer in self.optimizers.items() if self._differs_by_rank(optimizer)}
 
     def _differs_by_rank(self, optimizer: Optimizer) -> bool:
@@ -111,9 +116,23 @@ class Models(StateProvider):
         entries = self._weights() | self._capture_optimizers()
         if self.world.rank == 0:
             entries["modes"] = {name: state.modes() for name, state in self.states.items()}
-        # Buffers that no state dict holds may differ between the ranks. Mostly none has changed.
-        local = {name: buffers for name, state in self.states.items() if (buffers := state.changed_scratch())}
-        return State(entries=entries, copies={"local": RankCopy(local)})
+        return State(entries=entries, copies={"local": self._changed_scratch()})
+
+    def capture_own(self) -> State:
+        """The buffers that the ranks do not share."""
+        if self.rank_local:
+            raise StateGone(f"the ranks share out the state of {min(self.rank_local)}")
+        return State(copies={"local": self._changed_scratch()})
+
+    def capture_alone(self) -> State:
+        """All that this rank holds of the models and the optimizers, as if it were the only writer."""
+        for state in self.states.values():
+            state.writers = {}
+        return self.capture()
+
+    def _changed_scratch(self) -> RankCopy:
+        """Buffers that no state dict holds may differ between the ranks. Mostly none has changed."""
+        return RankCopy({name: buffers for name, state in self.states.items() if (buffers := state.changed_scratch())})
 
     def capture_weights(self) -> dict[str, Any]:
         """What this rank writes of the weights and their moving averages alone. Every rank calls it."""

@@ -49,13 +49,19 @@ class OutputFile:
             with self._path.open("rb") as file:
                 os.fsync(file.fileno())
 
-    def state_dict(self) -> dict[str, Any]:
-        """Where the file ends, with a hash of its last bytes; or all of it."""
+    def length(self) -> int:
+        """How many bytes have been written, without waiting for the disk."""
+        if self._file and not self._file.closed:
+            self._file.flush()
+        return self._size()
+
+    def state_dict(self, length: int | None = None) -> dict[str, Any]:
+        """Where the file ends, with a hash of its last bytes; or all of it. It may be taken to have a `length`."""
         self.flush()
-        size = self._size()
+        size = self._size() if length is None else length
         if self.is_appended_to:
             return {"size": size, "ending": self._hash_before(size)}
-        return {"contents": np.fromfile(self._path, np.uint8) if size else np.zeros(0, np.uint8)}
+        return {"contents": np.fromfile(self._path, np.uint8, size) if size else np.zeros(0, np.uint8)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take the file back to a `state`. What is cut off is kept beside it, in case another program has written that.

@@ -1,5 +1,6 @@
 """All the files that a run takes back at a resume."""
 
+import contextlib
 import json
 import os
 from collections.abc import Set
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from resumable.distributed.process_group import World
+from resumable.errors import StateGone
 from resumable.lifecycle.state.output_file import OutputFile
 from resumable.samplers import derive_key
 from resumable.storage.bundle.reader import Bundle
@@ -29,6 +31,7 @@ class OutputFiles(StateProvider):
         self._folder = run / "outputs"
         self._world = world
         self._files: dict[str, OutputFile] = {}
+        self._marked: dict[OutputFile, int] = {}  # The files at the mark, with their lengths.
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
@@ -68,8 +71,31 @@ class OutputFiles(StateProvider):
 
     def capture(self) -> State:
         """Where each of this rank's files is."""
-        states = {name: output.state_dict() for name, output in self._files.items()}
-        return State(copies={_KEY: RankCopy(states, per_rank=True)} if states else {})
+        return _as_state({name: output.state_dict() for name, output in self._files.items()})
+
+    def mark(self) -> None:
+        """Note how long each file is."""
+        self._marked = {output: output.length() for output in self._files.values()}
+
+    def rewind(self, undo: contextlib.ExitStack) -> None:
+        """Leave the files as they are, with nothing to `undo`. The resume cuts off what the step has written."""
+        for output, length in self._marked.items():
+            if output.length() < length:
+                raise StateGone(f"the step had shortened {output.name}")
+
+    def has_own_changes(self) -> bool:
+        """Whether this rank has written since the mark."""
+        return self._marked != {output: output.length() for output in self._files.values()}
+
+    def capture_own(self) -> State:
+        """Where each of this rank's files was at the mark."""
+        state = _as_state({output.name: output.state_dict(length) for output, length in self._marked.items()})
+        state.files = [output.name for output in self._marked]
+        return state
+
+    def capture_alone(self) -> State:
+        """The same."""
+        return self.capture_own()
 
     def restore(self, checkpoint: Bundle, changed: Set[str]) -> None:
         """Take each file back to where it was in `checkpoint`, whatever has `changed`."""
@@ -81,3 +107,7 @@ class OutputFiles(StateProvider):
         for name, state in checkpoint.load(*where).items() if where else ():
             if name in self._files and (cuts or "contents" in state):
                 self._files[name].load_state_dict(state)
+
+
+def _as_state(states: dict[str, Any]) -> State:
+    return State(copies={_KEY: RankCopy(states, per_rank=True)} if states else {})

@@ -73,6 +73,11 @@ class TrackedObjects(StateProvider):
         """This rank's copy of each object."""
         return State(copies={key: copy for tracked in self._objects.values() for key, copy in tracked.copies()})
 
+    def capture_own(self) -> State:
+        """The same, but for those that the user has declared equal on all ranks."""
+        own = [tracked for tracked in self if tracked.may_differ_by_rank]
+        return State(copies={key: copy for tracked in own for key, copy in tracked.copies()})
+
     def restore(self, checkpoint: Bundle, changed: Set[str]) -> None:
         """Fill each object in place from `checkpoint`, whatever has `changed`."""
         for tracked in self._objects.values():
@@ -105,6 +110,7 @@ class Tracked:
         self.value = value
         self._members_key = f"members.{name}"
         self._per_rank = per_rank
+        self.may_differ_by_rank = per_rank is not False
         self.note_members()
 
     def note_members(self) -> None:

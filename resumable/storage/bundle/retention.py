@@ -126,6 +126,18 @@ class Retention:
         first_recent = len(kept) - self.last
         return [entry for position, entry in enumerate(kept) if position >= first_recent or entry in best]
 
+    def select_way_back(self, kept: Kept, step: int) -> Kept:
+        """Return the entries that a run needs in order to go back to a step, or to any later one.
+
+        Args:
+            kept: The candidates, oldest first.
+            step: The earliest step that it may have to go back to.
+        """
+        earlier = [entry for entry in kept if KeptCheckpoint(*entry).step <= step]
+        later = kept[len(earlier) :]
+        # The first of the later ones will take over from the last of the earlier. Any with a score may be best again.
+        return earlier[-1:] + ranked(earlier)[: self.best] + later[:1] + (ranked(later) if self.best else [])
+
     def admits(self, kept: Kept, standing: Iterable[float]) -> bool:
         """Say whether a new checkpoint would be kept as one of the best.
 

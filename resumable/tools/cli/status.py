@@ -6,8 +6,10 @@ from typing import Annotated, Any
 
 import typer
 
+from resumable.history.ledger import Ledger
 from resumable.history.run_view import RunView, read
 from resumable.history.trackers.console import duration
+from resumable.history.wall_time import wall_time
 from resumable.storage.bundle.manifest import well_formed
 from resumable.storage.secrets import Redactor
 from resumable.terminal_text import printable
@@ -44,6 +46,7 @@ def _summary(view: RunView) -> dict[str, Any]:
         "models": latest.get("models"),
         "environment": latest.get("environment"),
         "inexact_kernels": view.inexact_kernels,
+        "wall_time": wall_time(Ledger(view.path))._asdict(),
         "starts": [_start_summary(start) for start in starts],
     }
 
@@ -86,8 +89,17 @@ def _overview_rows(summary: dict[str, Any]) -> list[_Row]:
         rows.append(("runs on", f"{devices}, {environment['engine']}, torch {environment['torch']}"))
     if kernels := summary["inexact_kernels"]:
         rows.append(("bits", f"cannot be promised, as there is no deterministic form of {', '.join(kernels)}"))
+    if total := sum(summary["wall_time"].values()):
+        rows += _time_rows(summary["wall_time"], total)
     rows.append(("bundles", ", ".join(summary["bundles"]) or "none yet"))
     return rows
+
+
+def _time_rows(seconds: dict[str, float], total: float) -> list[_Row]:
+    shares = [
+        f"{name.replace('_', ' ').replace('start up', 'start-up')} {each / total:.1%}" for name, each in seconds.items()
+    ]
+    return [("time", f"{duration(total)} in all: {', '.join(shares[:2])},"), ("", ", ".join(shares[2:]))]
 
 
 def _start_rows(summary: dict[str, Any]) -> list[_Row]:

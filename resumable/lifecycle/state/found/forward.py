@@ -26,18 +26,21 @@ class ForwardState:
     Args:
         inventory: What the run keeps in other ways.
         world: The ranks.
+
+    Attributes:
+        roots: The models and the loss, each after its path.
     """
 
     def __init__(self, inventory: Inventory, world: World) -> None:
         self.baseline = Baseline()
         self._inventory = inventory
         self._world = world
-        self._roots: Roots = []
+        self.roots: Roots = []
         self._first_layers: dict[int, nn.Module] = {}
 
     def add_model(self, name: str, model: nn.Module) -> None:
         """Take in a prepared `model` under its `name`."""
-        self._roots.append((name, model))
+        self.roots.append((name, model))
         scope = self._scope()
         self.baseline.add(name, model, scope, keeps_constants=True)
         if self._inventory.models.states[name].shards:
@@ -45,7 +48,7 @@ class ForwardState:
         for key, parameter in model.named_parameters():
             attributes = argparse.Namespace()
             attributes.__dict__ = vars(parameter)
-            self._roots.append((f"{name}.{plain_name(key)}", attributes))
+            self.roots.append((f"{name}.{plain_name(key)}", attributes))
             self.baseline.add(f"{name}.{plain_name(key)}", attributes, scope)
 
     def begin_steps(self, loss: Any, callbacks: Mapping[str, Any], loop: types.FrameType | None) -> None:
@@ -58,7 +61,7 @@ class ForwardState:
         """
         self._first_layers = {id(layer): layer for layer in self._inventory.modules().values()}
         if loss is not None:
-            self._roots.append(("loss", loss))
+            self.roots.append(("loss", loss))
         if loop:
             self.baseline.code.add_frame(loop)
         scope = self._scope()
@@ -72,7 +75,7 @@ class ForwardState:
 
     def snapshot(self) -> Snapshot:
         """Make a snapshot of the models and the loss, which is still to be taken."""
-        return Snapshot(lambda: (self._roots, self._scope(longest=LONGEST_COPIED)))
+        return Snapshot(lambda: (self.roots, self._scope(longest=LONGEST_COPIED)))
 
     def take_from_first(self, snapshot: Snapshot) -> None:
         """Make rank 0's changes since `snapshot` on every rank, in place of their own. Every rank calls it."""

@@ -24,6 +24,7 @@ from resumable.storage.provider import Change, State, StateProvider
 
 # Below it come a rank and a part's name. A rank whose part equals rank 0's stores none.
 KEY = "found.state"
+_FORWARD = "forward passes"
 
 
 class FoundState(StateProvider):
@@ -48,7 +49,7 @@ class FoundState(StateProvider):
         self._schedules = schedules
         self._optimizers: dict[str, OptimizerState] = {}
         self._tracked: dict[str, TrackedState] = {}
-        self._others: dict[str, Part] = {"forward passes": self.forward}
+        self._others: dict[str, Part] = {_FORWARD: self.forward}
         self._to_write: dict[str, Any] = {}
         self._has_told = False
         self._complained_of: set[str] = set()
@@ -134,6 +135,15 @@ class FoundState(StateProvider):
         self._to_write = {}
         return State(entries={KEY: {str(self._world.rank): to_write}} if to_write else {})
 
+    def capture_own(self) -> State:
+        """The parts that see this rank's batches. Optimizers and schedulers do the same on every rank."""
+        tracked = {key: part for key, part in self._tracked.items() if part.may_differ_by_rank}
+        return self._as_parts({**tracked, _FORWARD: self.forward})
+
+    def capture_alone(self) -> State:
+        """All the parts, as this rank has them."""
+        return self._as_parts(self._parts())
+
     def restore(self, checkpoint: Bundle, changed: Set[str]) -> None:
         """Put each part back as in `checkpoint`, as far as it does not belong to `changed` settings."""
         self._has_told = True
@@ -155,12 +165,15 @@ class FoundState(StateProvider):
         return None
 
     def _find(self) -> dict[str, Found]:
-        def find() -> dict[str, Found]:
-            kept = self.inventory.everything()
-            with torch.no_grad():
-                return {name: part.find(kept) for name, part in self._parts().items()}
+        return self._world.together(lambda: self._find_in(self._parts()))
 
-        return self._world.together(find)
+    def _find_in(self, parts: Mapping[str, Part]) -> dict[str, Found]:
+        kept = self.inventory.everything()
+        with torch.no_grad():
+            return {name: part.find(kept) for name, part in parts.items()}
+
+    def _as_parts(self, parts: Mapping[str, Part]) -> State:
+        return State(parts={KEY: {name: found.stored for name, found in self._find_in(parts).items()}})
 
     def _pooled(self, found: Mapping[str, Found]) -> tuple[list[str], dict[str, str]]:
         """The paths of what is saved, and of what cannot be, on any rank."""

@@ -56,6 +56,11 @@ class TrackedState:
         return lost_warnings(self._baseline.restore(stored, elsewhere, device).lost)
 
     @property
+    def may_differ_by_rank(self) -> bool:
+        """False if the user has said that all ranks hold the same."""
+        return self._tracked.may_differ_by_rank
+
+    @property
     def is_all_state(self) -> bool:
         """Whether what is found in it is surely state. Beside a state dict, it is mostly timings and caches."""
         return is_metric(self._tracked.value) or not self._tracked.is_declared()

@@ -72,10 +72,14 @@ class Group:
         settings: Those of the models and the optimizers, as they were built.
         loader_settings: By path, those of each loader.
         providers: What saves their declared state, in the order in which it is restored.
+        data_roots: Its data sets and samplers, each after its path.
+        other_roots: The same for all else that is searched for changes.
     """
 
     def __init__(self, roots: Roots, around: Surroundings) -> None:
         self._world = around.world
+        self.patterns = around.patterns
+        self.older = around.older
         # Code comes last, so that an object has the name of its own variable, and not that of a function which uses it.
         roots = sorted(roots, key=lambda root: (kind_of(root[1]) in _CODE, root[0]))
         self.is_whole = bool(around.outer)
@@ -123,6 +127,14 @@ class Group:
         """All its objects, by names that are the same at every start."""
         own = {node.path: node.value for node in self.baseline.nodes if node.kind is not Kind.TUPLE}
         return own | self._inventory.everything()
+
+    def kept_ids(self) -> set[int]:
+        """The ids of its tensors, optimizers and schedulers, at which a search for changes stops."""
+        return set(map(id, self._inventory.all_but_modules().values()))
+
+    def layer_ids(self) -> set[int]:
+        """The ids of its models' layers."""
+        return set(map(id, self._inventory.modules().values()))
 
     def packer(self, others: Mapping[str, Any]) -> ChangePacker:
         """Pack the changes in its ordinary objects. They may refer to those of `others`, which are by name."""
@@ -235,12 +247,12 @@ class Group:
         return kept
 
     def _add_to_baseline(self, roots: Roots, outside: "_Union") -> None:
-        kept = set(map(id, self._inventory.all_but_modules().values()))
-        prepared = set(map(id, self._inventory.modules().values()))
-        scope = Scope(elsewhere=_Union([outside, kept]), prepared=prepared, patterns=self._inventory.patterns)
+        scope = Scope(elsewhere=_Union([outside, self.kept_ids()]), prepared=self.layer_ids(), patterns=self.patterns)
         data = [(path, value) for path, value in roots if isinstance(value, Dataset)]
         for path, loader in self.found.loaders.items():
             data += data_objects.parts_of_loader(path, loader)
+        self.data_roots = data
+        self.other_roots = list(roots)
         for path, value in data:
             data_scope = dataclasses.replace(scope, enters_data=True, follows_code=False)
             trace = functools.partial(data_objects.trace_of_data, is_whole=self.is_whole)
@@ -248,10 +260,12 @@ class Group:
 
         for name, state in self.models.states.items():
             self.baseline.add(name, state.model, scope, keeps_constants=True)
+            self.other_roots.append((name, state.model))
             for key, parameter in state.model.named_parameters() if not state.shards else ():
                 attributes = argparse.Namespace()
                 attributes.__dict__ = vars(parameter)
                 self.baseline.add(f"{name}.{plain_name(key)}", attributes, scope)
+                self.other_roots.append((f"{name}.{plain_name(key)}", attributes))
         for name, value in roots:
             self.baseline.add(name, value, scope, trace=data_objects.trace_of_variable)
             self.baseline.count_as_read(value)  # A notebook's next cell is not known yet.

@@ -12,6 +12,7 @@ from resumable.lifecycle.state.models import Models
 from resumable.lifecycle.state.optimizer_state import parameters_of, storable_part, wrapped_optimizers
 from resumable.lifecycle.state.script import rank_state, sharding
 from resumable.lifecycle.state.script.discovery import Discovered
+from resumable.objects.rewind_point import norms_of
 from resumable.storage.bundle.content_hash import state_hash
 from resumable.storage.bundle.reader import Bundle
 from resumable.storage.bundle.state_tree import is_storable
@@ -64,7 +65,7 @@ class ScriptModels(Models):
             state.writers = {}
             if not any(self.world.gather(not own.keys().isdisjoint(state.aliases))):
                 state.share_out_writing(self.world)
-        self.rank_local = {name for name, optimizer in self.optimizers.items() if self._differs_by_rank(optimizer)}
+        self.compare_ranks()
 
     def capture(self) -> State:
         """This rank's part of the models and the optimizers."""
@@ -79,6 +80,23 @@ class ScriptModels(Models):
         if shares:
             state.copies[_OPTIMIZER_SHARES] = RankCopy(shares, per_rank=True)
         self._own_tensors = {}
+        return state
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether this rank has only a part of some model, or of some optimizer's state."""
+        return bool(self.shared_out) or any(state.shards for state in self.states.values())
+
+    def capture_own(self) -> State:
+        """The buffers. Weights and gradients are too large to hand over, so they must be the same on every rank."""
+        state = super().capture_own()
+        buffers = {}
+        for name, each in self.states.items():
+            buffers[name] = rank_state.buffers_of(each)
+            state.checks[f"the weights of {name}"] = state_hash(norms_of(each.model.parameters()))
+            if gradients := rank_state.gradients_of(each):
+                state.checks[f"the gradients of {name}"] = state_hash(norms_of(gradients.values()))
+        state.copies[_OWN_TENSORS] = RankCopy(buffers)
         return state
 
     def restore(self, checkpoint: Bundle, changed: Set[str]) -> None:

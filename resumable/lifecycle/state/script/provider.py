@@ -1,15 +1,19 @@
 """All of a script's state, as one part of its checkpoints."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import Any, Protocol
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from resumable.distributed.process_group import World
+from resumable.errors import StateGone
 from resumable.lifecycle.run_settings import RunSettings
 from resumable.lifecycle.state.found.part import summary
 from resumable.lifecycle.state.script.group import Group, Roots, Surroundings
+from resumable.lifecycle.state.script.mark import ScriptMark
 from resumable.objects.changes import ChangeApplier, ChangePacker, Findings
 from resumable.objects.known_code import KnownCode
 from resumable.storage.bundle.reader import Bundle
@@ -28,6 +32,12 @@ class Client(Protocol):
 
     def restore(self, stored: Mapping[str, Any], applier: ChangeApplier) -> None:
         """Put back what was `stored`. An `applier` makes the values that the packer has packed."""
+
+    def mark(self) -> Mapping[str, Any]:
+        """Between two steps, note that state. Returns, by name, any objects in it that a step may write to."""
+
+    def rewind(self, undo: contextlib.ExitStack) -> None:
+        """Go back to the `mark` for a `capture`, until `undo` is closed. Raises StateGone if that cannot be done."""
 
 
 class ScriptState(StateProvider):
@@ -61,6 +71,7 @@ class ScriptState(StateProvider):
         self._loaders_used: set[str] = set()
         self._first_settings: Settings | None = None
         self._notes: list[str] = []
+        self._mark: ScriptMark | None = None
 
     def add_group(self, roots: Roots, older: Set[int] = frozenset()) -> Group:
         """Take in the `roots` that the script has built since the last group, apart from objects with `older` ids."""
@@ -79,6 +90,18 @@ class ScriptState(StateProvider):
     def release(self) -> None:
         """Let go of the groups that have ended."""
         self._ended = []
+
+    def drop_mark(self) -> None:
+        """Let go of the objects that the last `mark` has noted."""
+        self._mark = None
+
+    def watching_optimizers(self) -> contextlib.AbstractContextManager[Any]:
+        """Return a context in which an optimizer's step is noticed, as no `rewind` can take that back."""
+
+        def before_step(*call: Any) -> Any:
+            return self._mark.before_optimizer_step(*call) if self._mark else None
+
+        return register_optimizer_step_pre_hook(before_step)
 
     @property
     def loaders(self) -> list[Any]:
@@ -153,10 +176,50 @@ class ScriptState(StateProvider):
 
     def capture(self) -> State:
         """This rank's part of all the groups, and the client's state."""
+        return self._capture(lambda provider: provider.capture())
+
+    def compare_ranks(self) -> None:
+        """Find the optimizers that share out their work."""
+        for group in self.groups:
+            group.models.compare_ranks()
+
+    def mark(self) -> None:
+        """Note how the groups and the client are."""
+        if any(group.models.is_sharded for group in self.groups):
+            self._mark = None
+            return
+        if self._mark is None or self._mark.groups != self.groups:
+            self._mark = ScriptMark(self.groups, self.code)
+        self._mark.take(self._client.mark())
+
+    def rewind(self, undo: contextlib.ExitStack) -> None:
+        """Go back to the mark, until `undo` is closed."""
+        if self._mark is None:
+            raise StateGone("the script shards its model or its optimizer")
+        undo.callback(self.groups.__setitem__, slice(None), list(self.groups))
+        self.groups[:] = self._mark.groups
+        self._mark.rewind(undo)
+        self._client.rewind(undo)
+
+    def has_own_changes(self) -> bool:
+        """Always, as each rank has its own variables."""
+        return True
+
+    def capture_own(self) -> State:
+        """This rank's variables, found state and buffers."""
+        if self._mark is None:
+            raise StateGone("the script shards its model or its optimizer")
+        return self._capture(lambda provider: provider.capture_own())
+
+    def capture_alone(self) -> State:
+        """All the groups, and the client's state, as this rank has them."""
+        return self._capture(lambda provider: provider.capture_alone())
+
+    def _capture(self, capture: Callable[[StateProvider], State]) -> State:
         state = State()
         for group in *self._ended, *self.groups:
             for provider in group.providers:
-                _merge(state, provider.capture())
+                _merge(state, capture(provider))
         with torch.no_grad():
             packers = [group.packer(self._others(group)) for group in self.groups]
             client = self._client.capture(packers[0])
@@ -221,3 +284,4 @@ def _merge(state: State, more: State) -> None:
         state.copies[key] = RankCopy(earlier | copy.value, copy.per_rank)
     for key, value in more.counters.items():
         state.counters[key] = state.counters.get(key, {}) | value
+    state.checks |= more.checks

@@ -54,6 +54,11 @@ def own_tensors(state: ModelState, world: World) -> dict[str, torch.Tensor]:
     return own
 
 
+def buffers_of(state: ModelState) -> dict[str, torch.Tensor]:
+    """The buffers in the model of a `state`, as `own_tensors` gives them if they differ."""
+    return {plain_name(name): each.detach() for name, each in state.model.named_buffers() if not _is_apart(each)}
+
+
 def set_own_tensors(state: ModelState, stored: Mapping[str, torch.Tensor]) -> None:
     """Write what `own_tensors` has `stored` into the model of a `state`."""
     for name, tensor in [*state.model.named_buffers(), *state.model.named_parameters()]:
