@@ -3,6 +3,7 @@
 #
 # Preemption and the time limit save the run and put the job back in the queue. scancel saves it and ends the job.
 # Each task is a rank: on GPUs, add --gpus-per-node, with as many tasks on each node.
+# To also restart ranks that crash or hang, begin the command with `resumable run --`.
 #SBATCH --nodes=1
 #SBATCH --ntasks-per-node=2
 #SBATCH --time=4:00:00

@@ -72,9 +72,14 @@ def launch(options: Options, signals: list[int]) -> int:
         except _Signalled:
             _requeue(signals)
             return EXIT_PREEMPTED
-        except (RendezvousClosedError, RendezvousGracefulExitError):
-            _say(f"The job with --rdzv-id {options.rdzv_id} has ended without needing this node.")
+        except RendezvousGracefulExitError:
+            _say("The job has ended without needing this spare node.")
             return 0
+        except RendezvousClosedError as error:
+            raise ResumableError(
+                f"The job with --rdzv-id {options.rdzv_id} has ended already. To launch another, choose a new id.",
+                kind="nodes_cannot_meet",
+            ) from error
         except _MEETING_ERRORS as error:
             raise ResumableError(
                 f"{options.min_nodes} or more nodes did not meet at {options.rdzv_endpoint} ({type(error).__name__}). "
@@ -120,6 +125,7 @@ class Agent(SimpleElasticAgent):
         self._local_ranks = range(ranks)  # What they are called on their machine.
         self._ranks_on_machine = ranks
         self._node = 0
+        self._is_alone = False  # Whether it has had to decide without the other nodes.
         shared = _shared_variables(options, ranks, environment)
         self._starter = RankStarter(options.command, shared, children, options.warm, _say)
 
@@ -282,6 +288,7 @@ class Agent(SimpleElasticAgent):
             self._children.wait(_POLL_SECONDS / 5)
         if peers.endings:
             return self._policy.decide(peers.endings)
+        self._is_alone = True
         if not any(rank.code for rank in own.ranks):
             return Decision(0)
         if self._signals:
@@ -317,13 +324,13 @@ class Agent(SimpleElasticAgent):
             self._children.wait(_POLL_SECONDS)
 
     def _leave(self, exit_code: int) -> None:
-        if exit_code != EXIT_PREEMPTED:
-            # It sends spare nodes home. After a preemption the rendezvous stays open, for the job's next turn.
+        if exit_code == EXIT_PREEMPTED:  # The rendezvous stays open, for the job's next turn.
+            if self._signals and not any(rank.code == EXIT_PREEMPTED for rank in self._ranks.endings):
+                _requeue(self._signals)
+        elif not self._is_alone:  # Closing it sends spare nodes home.
             farewell = threading.Thread(target=self._handler.shutdown, daemon=True)
             farewell.start()
             farewell.join(_FAREWELL_SECONDS)
-        elif self._signals and not any(rank.code == EXIT_PREEMPTED for rank in self._ranks.endings):
-            _requeue(self._signals)
 
 
 def _shared_variables(options: Options, ranks: int, environment: dict[str, str]) -> dict[str, str]:

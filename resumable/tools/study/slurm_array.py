@@ -44,7 +44,7 @@ def parse_options(options: Sequence[str]) -> SbatchOptions:
         if key in _RESERVED:
             raise ResumableError(
                 f"--sbatch {name} is set by the study itself, so leave it out. A cell is one task; for several ranks, "
-                "begin the command with torchrun.",
+                "begin the command with `resumable run` or torchrun.",
                 kind="reserved_sbatch_option",
             )
         parsed[key] = value if equals else True

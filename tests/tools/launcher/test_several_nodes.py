@@ -176,4 +176,4 @@ def test_the_other_nodes_end_when_the_meeting_place_is_lost(network):
         network.wait_for_steps(ranks=2)
         host.signal_all(signal.SIGKILL)
         assert other.wait() == 1
-        assert network.addresses[0] in other.output.splitlines()[-1]
+        assert f"{network.addresses[0]}:29400, is out of reach" in other.output
