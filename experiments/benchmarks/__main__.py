@@ -18,6 +18,7 @@ GROUPS = {
     "saving": ["save", "stall", "load"],
     "corpora": ["tars", "parquet", "store", "waiting", "packing"],
     "features": ["features"],
+    "goodput": ["goodput"],
     "engines": ["engines", "memory"],
 }
 
