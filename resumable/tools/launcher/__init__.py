@@ -18,6 +18,7 @@ In the ranks and the warm process. These import no torch, as a script may have t
 
     python_command.py   reads `python -u train.py`, and runs it as Python would
     entry.py            where these processes begin
+    quick_exit.py       ends one that has failed, without the time that unloading torch takes
     import_log.py       notes what a rank imports
     warm_process.py     makes those imports, and forks
     fork_safety.py      notices an import that forks must not share

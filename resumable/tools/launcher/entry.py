@@ -7,6 +7,7 @@ from pathlib import Path
 from resumable.distributed import launcher_link
 from resumable.tools.launcher.import_log import ImportRecorder
 from resumable.tools.launcher.python_command import PythonCommand
+from resumable.tools.launcher.quick_exit import exit_quickly
 
 # The descriptor on which the warm process hears from the launcher. A rank has none.
 WARM_CONNECTION = "RESUMABLE_WARM_CONNECTION"
@@ -42,7 +43,7 @@ def main() -> None:
         launcher_link.report_error(error)
     else:
         return
-    sys.exit(1)
+    exit_quickly(1)
 
 
 def _show_as_uncaught(error: Exception) -> None:

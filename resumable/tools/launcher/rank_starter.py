@@ -28,7 +28,7 @@ class RankStarter:
         command: The user's.
         environment: The variables that all ranks of all starts have.
         children: Owns the processes.
-        wants_warm: False starts every rank cold.
+        wants_warm: False starts every rank cold, with the command exactly as it is.
         say: Shows a line to the user.
     """
 
@@ -41,9 +41,9 @@ class RankStarter:
         say: Callable[[str], None],
     ) -> None:
         python = PythonCommand.parse(command)
-        is_ours = python is not None and python.uses_this_python
+        is_ours = wants_warm and python is not None and python.uses_this_python
         self._command = entry.command_line(python) if python and is_ours else list(command)
-        self._can_be_warm = wants_warm and is_ours and children.adopts_orphans
+        self._can_be_warm = is_ours and children.adopts_orphans
         self._environment = {name: value for name, value in environment.items() if name not in VARIABLES_OF_A_START}
         self._children = children
         self._say = say

@@ -1,5 +1,6 @@
 """A script cannot tell a warm restart from plain Python, except by the time that it takes."""
 
+import gzip
 import json
 import os
 import subprocess
@@ -19,7 +20,7 @@ SELF_PORTRAIT = """
 import sys
 names = sorted(globals())
 was_warm = "decimal" in sys.modules
-import atexit, decimal, json, multiprocessing, os, signal, threading, time
+import atexit, decimal, gzip, json, multiprocessing, os, signal, threading, time
 from resumable.distributed.launcher_link import report_step
 
 def double(number):
@@ -44,6 +45,9 @@ if __name__ == "__main__":
     }
     threading.Thread(target=lambda: time.sleep(0.3) or portrait.update(thread="was awaited")).start()
     atexit.register(lambda: print("PORTRAIT", was_warm, json.dumps(portrait)))
+    unclosed = open("log.txt", "a"), gzip.open("log.gz", "at")
+    for file in unclosed:
+        file.write("line ")
     report_step(1)
     raise OSError("the script's own")
 """
@@ -69,6 +73,7 @@ def test_a_script_sees_what_it_sees_under_python(tmp_path, monkeypatch, how):
     assert portraits(output) == [(False, expected), (True, expected)]
     assert code == plain.returncode
     assert output.count(plain.stderr) == 2  # The traceback.
+    assert (tmp_path / "log.txt").read_bytes() == gzip.decompress((tmp_path / "log.gz").read_bytes()) == b"line " * 3
 
 
 def install(folder, **modules):
