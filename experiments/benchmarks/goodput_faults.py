@@ -1,4 +1,4 @@
-"""What both jobs of the goodput benchmark share: their plan, the faults that strike them, and a record of their steps."""
+"""What both jobs of the goodput benchmark share: their plan, their faults, and a record of their steps."""
 
 import hashlib
 import json

@@ -7,7 +7,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -89,7 +89,7 @@ def main() -> None:
         batch = next(batches)
         saboteur.begin_step(state.step)
         optimizer.zero_grad()
-        loss(model, batch).loss.backward()
+        cast(torch.Tensor, loss(model, batch).loss).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         state.step += 1

@@ -36,7 +36,7 @@ def join(backend: str | None, device: torch.device, timeout: timedelta) -> None:
         world_size = os.environ["WORLD_SIZE"]
         raise ResumableError(
             f"WORLD_SIZE is {world_size}, but {missing[0]} is not set, so the ranks cannot meet. Start "
-            f"the script with `resumable run`, with torchrun, or with srun and {world_size} tasks; or unset WORLD_SIZE.",
+            f"the script with `resumable run`, torchrun, or srun and {world_size} tasks; or unset WORLD_SIZE.",
             kind="ranks_cannot_meet",
         )
     store, rank, size = next(dist.rendezvous("env://", timeout=timeout))

@@ -116,6 +116,7 @@ class Agent(SimpleElasticAgent):
         super().__init__(WorkerSpec("default", ranks, handler, entrypoint=options.command[0]))
         self._options = options
         self._handler = handler
+        self._patience = nodes.patience_of(options)
         self._children = children
         self._signals = signals
         self._signals_passed_on = 0
@@ -133,7 +134,7 @@ class Agent(SimpleElasticAgent):
         """Make starts until one is the last, and return the exit code."""
         while True:
             self._starter.prepare(lambda: bool(self._signals))
-            _in_thread(lambda: self._rendezvous(self._worker_group), self._children, self._signals)
+            _in_thread(self._meet, self._children, self._signals)
             self._start_workers(self._worker_group)
             decision = self._watch()
             self._stop_workers(self._worker_group)
@@ -147,6 +148,15 @@ class Agent(SimpleElasticAgent):
             self._back_off(decision.delay)
 
     # Meeting.
+
+    def _meet(self) -> None:
+        """Form the group of nodes for a start, and do so again if one of them vanishes on the way."""
+        while True:
+            try:
+                self._rendezvous(self._worker_group)
+                return
+            except dist.DistStoreError:  # A wait for its greeting has timed out.
+                _say("A node has fallen silent while the nodes were meeting. Meeting again.")
 
     @contextlib.contextmanager
     def record_duration(self, state: str) -> Any:
@@ -163,7 +173,8 @@ class Agent(SimpleElasticAgent):
             "tally": dataclasses.asdict(self._policy.tally),
             "store": self._open_ranks_store() if self._node == 0 else None,
         }
-        everyones = nodes.gather(worker_group.store, "hello", self._node, worker_group.group_world_size, own)
+        with nodes.waiting_at_most(worker_group.store, self._patience.silence):
+            everyones = nodes.gather(worker_group.store, "hello", self._node, worker_group.group_world_size, own)
         worker_group.master_addr, worker_group.master_port = everyones[0]["store"]
         tally = max((Tally(**each["tally"]) for each in everyones), key=lambda tally: tally.starts)
         tally.ranks = tally.ranks or worker_group.workers[0].world_size
@@ -176,16 +187,13 @@ class Agent(SimpleElasticAgent):
     def _assign_worker_ranks(
         self, store: Any, group_rank: int, group_world_size: int, spec: WorkerSpec
     ) -> list[Worker]:
-        self._node = group_rank
-        if group_world_size > 1 and self._options.rdzv_backend == "static":
-            places = nodes.gather(store, "place", group_rank, group_world_size, self._options.node_rank)
-            if len(set(places)) < len(places):
-                raise ResumableError(
-                    f"Each node needs a --node-rank of its own, but they have {sorted(places)}.",
-                    kind="bad_launcher_option",
-                )
-            self._node = places[group_rank]
-        return super()._assign_worker_ranks(store, self._node, group_world_size, spec)
+        with nodes.waiting_at_most(store, self._patience.silence):
+            self._node = group_rank
+            if group_world_size > 1 and self._options.rdzv_backend == "static":
+                places = nodes.gather(store, "place", group_rank, group_world_size, self._options.node_rank)
+                _require_distinct(places)
+                self._node = places[group_rank]
+            return super()._assign_worker_ranks(store, self._node, group_world_size, spec)
 
     def _open_ranks_store(self) -> tuple[str, int]:
         """Make the store at which the ranks meet, and return its address.
@@ -273,13 +281,12 @@ class Agent(SimpleElasticAgent):
     def _watch_with_peers(self) -> Decision:
         group = self._worker_group
         assert group.store and group.group_world_size
-        patience = nodes.patience_of(nodes.parameters_of(self._options))
-        peers = nodes.Peers(group.store, self._handler, self._node, group.group_world_size, patience.silence)
+        peers = nodes.Peers(group.store, self._handler, self._node, group.group_world_size, self._patience.silence)
         while WorkerState.is_running(self._monitor_workers(group).state):
             peers.has_failure = self._ranks.has_failure
-            self._heed(peers, patience)
+            self._heed(peers)
         peers.has_failure = self._ranks.has_failure
-        own = NodeEnding(self._ranks.endings, is_leaving=bool(self._signals), saw_newcomer=peers.has_newcomer)
+        own = NodeEnding(self._ranks.endings, is_leaving=bool(self._signals), wants_new_group=self._ranks.were_asked)
         peers.ending = own
 
         while not (peers.endings or peers.is_store_gone or peers.is_cut_off):
@@ -296,19 +303,19 @@ class Agent(SimpleElasticAgent):
         endpoint = self._options.rdzv_endpoint
         return Decision(1, f"The nodes' meeting place, {endpoint}, is out of reach. Launch again to resume.")
 
-    def _heed(self, peers: nodes.Peers, patience: nodes.Patience) -> None:
+    def _heed(self, peers: nodes.Peers) -> None:
         """End this node's ranks if what has happened elsewhere calls for it."""
         if peers.has_failure_elsewhere:
             self._ranks.note_start_is_over(self._options.shutdown_timeout)
         is_judged_lost = peers.endings is not None
         if is_judged_lost:  # The others are going on, and a late save from here would take the run from them.
             self._ranks.note_start_is_over(0.0)
-        elif peers.has_lost_node or peers.has_newcomer or peers.is_store_gone:
+        elif peers.wants_new_group or peers.is_store_gone:
             self._ranks.ask_to_end()
             self._ranks.note_start_is_over(self._options.shutdown_timeout)
         elif peers.is_cut_off:  # Any save must be over before the others can have started again.
             self._ranks.ask_to_end()
-            self._ranks.note_start_is_over(patience.last_call)
+            self._ranks.note_start_is_over(self._patience.last_call)
 
     def _stop_workers(self, worker_group: WorkerGroup) -> None:
         self._shutdown()
@@ -324,10 +331,10 @@ class Agent(SimpleElasticAgent):
             self._children.wait(_POLL_SECONDS)
 
     def _leave(self, exit_code: int) -> None:
-        if exit_code == EXIT_PREEMPTED:  # The rendezvous stays open, for the job's next turn.
-            if self._signals and not any(rank.code == EXIT_PREEMPTED for rank in self._ranks.endings):
-                _requeue(self._signals)
-        elif not self._is_alone:  # Closing it sends spare nodes home.
+        if self._signals and exit_code and not any(rank.code == EXIT_PREEMPTED for rank in self._ranks.endings):
+            _requeue(self._signals)
+        # Closing the rendezvous sends spare nodes home. After a preemption it stays open, for the job's next turn.
+        if not (exit_code == EXIT_PREEMPTED or self._signals or self._is_alone):
             farewell = threading.Thread(target=self._handler.shutdown, daemon=True)
             farewell.start()
             farewell.join(_FAREWELL_SECONDS)
@@ -345,6 +352,13 @@ def _shared_variables(options: Options, ranks: int, environment: dict[str, str])
         "TORCHELASTIC_USE_AGENT_STORE": "True",
     }
     return defaults | environment | fixed
+
+
+def _require_distinct(places: list[int]) -> None:
+    if len(set(places)) < len(places):
+        raise ResumableError(
+            f"Each node needs a --node-rank of its own, but they have {sorted(places)}.", kind="bad_launcher_option"
+        )
 
 
 def _in_thread(work: Callable[[], T], children: Children, signals: list[int]) -> T:

@@ -36,9 +36,13 @@ class LocalRanks:
     Args:
         children: Owns their processes.
         say: Shows a line to the user.
+
+    Attributes:
+        were_asked: Whether `ask_to_end` has been called.
     """
 
     def __init__(self, children: Children, say: Callable[[str], None]) -> None:
+        self.were_asked = False
         self._children = children
         self._say = say
         self._ranks: list[_Rank] = []
@@ -75,6 +79,7 @@ class LocalRanks:
 
     def ask_to_end(self) -> None:
         """Make them save and exit, for a reason of the launcher's own."""
+        self.were_asked = True
         for rank in self._running:
             self._terminate(rank)
 

@@ -4,11 +4,14 @@ They meet through torch's rendezvous, which gives them a store for the start. An
 network does, so all are made in threads, and the main thread stays free for signals.
 """
 
+import contextlib
 import dataclasses
 import json
 import os
 import threading
 import time
+from collections.abc import Iterator
+from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -53,8 +56,9 @@ def parameters_of(options: Options) -> RendezvousParameters:
     )
 
 
-def patience_of(parameters: RendezvousParameters) -> Patience:
-    """Read the times in the rendezvous's `parameters`."""
+def patience_of(options: Options) -> Patience:
+    """Read the times that the `options` give for the rendezvous."""
+    parameters = parameters_of(options)
     silence = int(parameters.get("keep_alive_interval", 5)) * int(parameters.get("keep_alive_max_attempt", 3))
     return Patience(silence, int(parameters.get("last_call_timeout", 30)))
 
@@ -66,6 +70,17 @@ def connect(options: Options) -> RendezvousHandler:
     # The ranks get a new store for each start. With torch's shared one, a node that joins would wait for ever.
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     return registry.get_rendezvous_handler(parameters_of(options))
+
+
+@contextlib.contextmanager
+def waiting_at_most(store: dist.Store, seconds: float) -> Iterator[None]:
+    """Within the block, make a wait for a key of the `store` raise `DistStoreError` after so many `seconds`."""
+    usual = store.timeout  # type: ignore[attr-defined]
+    store.set_timeout(timedelta(seconds=seconds))
+    try:
+        yield
+    finally:
+        store.set_timeout(usual)
 
 
 def gather(store: dist.Store, topic: str, node: int, nodes: int, value: Any) -> list[Any]:
@@ -96,8 +111,7 @@ class Peers:
         has_failure: Set it when a rank of this node has failed.
         ending: Set it when all of them have ended.
         has_failure_elsewhere: Whether another node has had a failure.
-        has_lost_node: Whether one has fallen silent.
-        has_newcomer: Whether one is waiting to join.
+        wants_new_group: Whether any node has seen one fall silent, or one wait to join.
         is_store_gone: Whether the store has broken off the connection.
         endings: Every node's, once all have ended or are lost. All nodes get the same.
     """
@@ -106,8 +120,7 @@ class Peers:
         self.has_failure = False
         self.ending: NodeEnding | None = None
         self.has_failure_elsewhere = False
-        self.has_lost_node = False
-        self.has_newcomer = False
+        self.wants_new_group = False
         self.is_store_gone = False
         self.endings: list[NodeEnding] | None = None
         self._store = store
@@ -142,11 +155,12 @@ class Peers:
         own = {
             "beat": time.monotonic(),
             "has_failure": self.has_failure,
+            "wants_new_group": self.wants_new_group,
             "ending": self.ending and dataclasses.asdict(self.ending),
         }
         self._store.set(self._own_key, json.dumps(own))
         texts = self._store.multi_get(self._keys)
-        self.has_newcomer |= self._handler.num_nodes_waiting() > 0
+        self.wants_new_group |= self._handler.num_nodes_waiting() > 0
         now = time.monotonic()
         if self.is_cut_off:  # This process may have been suspended, which says nothing of the others.
             self._last_heard.clear()
@@ -158,10 +172,11 @@ class Peers:
                 self._last_heard[key] = (text, now)
             state = json.loads(text)
             self.has_failure_elsewhere |= state.get("has_failure", False)
+            self.wants_new_group |= state.get("wants_new_group", False)
             if state.get("ending"):
                 endings.append(state["ending"])
             elif now > self._last_heard[key][1] + self._silence:
-                self.has_lost_node = True
+                self.wants_new_group = True
                 endings.append(dataclasses.asdict(NodeEnding(is_lost=True)))
         if len(endings) == len(self._keys):
             self._store.compare_set("endings", "", json.dumps(endings))  # The first node's view counts for all.

@@ -55,19 +55,19 @@ class NodeEnding:
         ranks: Each of its ranks' endings.
         is_leaving: Whether its launcher has got a signal, and so takes part in no further start.
         is_lost: Whether it has fallen silent, so that nothing is known of its ranks.
-        saw_newcomer: Whether it has ended the start to let another node in.
+        wants_new_group: Whether it has ended the start because a node had arrived, or one seemed to be lost.
     """
 
     ranks: list[RankEnding] = field(default_factory=list)
     is_leaving: bool = False
     is_lost: bool = False
-    saw_newcomer: bool = False
+    wants_new_group: bool = False
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
         """Rebuild one from the `fields` that `dataclasses.asdict` gave on another node."""
         ranks = [RankEnding(**rank | {"report": Report(**rank["report"])}) for rank in fields["ranks"]]
-        return cls(ranks, fields["is_leaving"], fields["is_lost"], fields["saw_newcomer"])
+        return cls(ranks, fields["is_leaving"], fields["is_lost"], fields["wants_new_group"])
 
 
 @dataclass
@@ -138,13 +138,15 @@ class RestartPolicy:
             return Decision(culprit.shell_code)  # Ctrl-C has ended it with no save.
         staying = [node for node in nodes if not (node.is_leaving or node.is_lost)]
         if any(node.is_leaving for node in nodes):
-            if len(staying) < self.min_nodes:
-                return Decision(EXIT_PREEMPTED)
-            return Decision(None, "A node has been told to end. Going on without it.")
+            if len(staying) >= self.min_nodes:
+                return Decision(None, "A node has been told to end. Going on without it.")
+            if culprit and culprit.code > 0 and not culprit.report.is_bystander:
+                return Decision(culprit.code, f"{culprit}.")
+            return Decision(EXIT_PREEMPTED)
         if lost:
             return self._after_failure(f"Node {lost[0]} has fallen silent", 1, has_gained)
-        if any(node.saw_newcomer for node in nodes):
-            return Decision(None, "Another node has arrived. Starting again with it.")
+        if any(node.wants_new_group for node in nodes):
+            return Decision(None, "A node has arrived, or was out of reach for a while. Starting again.")
         if any(rank.code == EXIT_PREEMPTED and not rank.was_asked for rank in ranks) or not culprit:
             return Decision(EXIT_PREEMPTED)
 

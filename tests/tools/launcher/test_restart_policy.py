@@ -76,8 +76,9 @@ def test_an_error_before_the_very_first_step_gets_one_more_try_and_a_kill_gets_a
     assert decide(policy, rank(-9, step=0)).exit_code is None
 
 
-def test_a_signal_turns_a_restart_into_a_preemption(policy):
+def test_a_signal_is_followed_by_no_restart(policy):
     assert decide(policy, rank(-9), is_leaving=True).exit_code == 75
+    assert decide(policy, rank(3), is_leaving=True).exit_code == 3
     assert decide(policy, rank(-signal.SIGINT, is_by_signal=True), is_leaving=True).exit_code == 130
 
 
@@ -90,10 +91,10 @@ def test_the_other_nodes_go_on_if_enough_are_left(min_nodes, code):
 def test_a_newcomer_is_no_failure_and_a_lost_node_is_one():
     policy = RestartPolicy(max_restarts=0, max_in_vain=5)
     asked = rank(75, was_asked=True)
-    assert decide(policy, asked, saw_newcomer=True).exit_code is None
+    assert decide(policy, asked, wants_new_group=True).exit_code is None
     assert policy.decide([NodeEnding([asked]), NodeEnding(is_lost=True)]).exit_code == 1
 
 
 def test_an_ending_travels_between_nodes():
-    ending = NodeEnding([rank(-9, is_by_signal=True)], is_leaving=True, saw_newcomer=True)
+    ending = NodeEnding([rank(-9, is_by_signal=True)], is_leaving=True, wants_new_group=True)
     assert NodeEnding.from_json(json.loads(json.dumps(dataclasses.asdict(ending)))) == ending

@@ -3,11 +3,15 @@
 import contextlib
 import signal
 import subprocess
+import time
 import uuid
 
 import pytest
+from torch.distributed.elastic.rendezvous import registry
 
 import resumable as rs
+from resumable.tools.launcher.nodes import parameters_of
+from resumable.tools.launcher.options import Options
 from tests.support import servers
 from tests.support.cases import exhaustive
 from tests.support.ranks import free_port, wait_until
@@ -20,7 +24,7 @@ QUICK = "--rdzv-conf=keep_alive_interval=1,keep_alive_max_attempt=4,last_call_ti
 
 def static(folder, command, places, *flags):
     port = free_port()
-    flags = ["--nnodes=2", "--master_addr=127.0.0.1", f"--master_port={port}", *flags]
+    flags = ["--nnodes=2", "--master_addr=127.0.0.1", f"--master_port={port}", "--local_addr=127.0.0.1", *flags]
     return [launched(folder, *flags, f"--node_rank={place}", "--", *command) for place in places]
 
 
@@ -62,6 +66,40 @@ def test_a_node_that_waits_alone_obeys_a_signal_or_gives_up(tmp_path, is_signall
             launcher.process.terminate()
         assert launcher.wait() == code
         assert "Traceback" not in launcher.output
+
+
+WAITS_TO_BE_ENDED = """
+    signal.signal(signal.SIGTERM, lambda number, frame: time.sleep(3) or sys.exit(75))
+    report_step(START + 1)
+    (HERE / f"ready-{RANK}").touch()
+    time.sleep(3600 * (START == 0))
+"""
+
+
+@pytest.mark.exhaustive
+def test_a_node_that_was_only_slow_comes_back(tmp_path):
+    first, second = static(tmp_path, script(tmp_path, WAITS_TO_BE_ENDED), [0, 1], QUICK)
+    with first as node_0, second as node_1:
+        wait_until(lambda: len(list(tmp_path.glob("ready-*"))) == 2)
+        node_1.process.send_signal(signal.SIGSTOP)
+        time.sleep(5)
+        node_1.process.send_signal(signal.SIGCONT)
+        assert [node_0.wait(), node_1.wait()] == [0, 0]
+
+
+@pytest.mark.exhaustive
+def test_a_node_that_vanishes_while_the_nodes_meet_is_left_out(tmp_path):
+    port = free_port()
+    flags = ["--nnodes=1:2", f"--rdzv-endpoint=127.0.0.1:{port}", "--local-addr=127.0.0.1"]
+    conf = f"{QUICK},last_call_timeout=8,is_host=1"
+    with launched(tmp_path, *flags, conf, "--", "sh", "-c", "echo size $WORLD_SIZE") as launcher:
+        options = Options(["true"], nnodes="1:2", rdzv_endpoint=f"127.0.0.1:{port}", rdzv_conf="is_host=0")
+        options.local_addr = "127.0.0.2"  # Nodes are ordered by address, and the first must be the launcher.
+        handler = registry.get_rendezvous_handler(parameters_of(options))
+        assert handler.next_rendezvous().world_size == 2
+        handler._stop_heartbeats()
+        assert launcher.wait() == 0
+        assert "size 1" in launcher.output
 
 
 class Network:
