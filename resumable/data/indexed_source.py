@@ -6,7 +6,7 @@ from collections.abc import Generator, Set
 from typing import Any
 
 from resumable.data.fingerprint import Fingerprint, fingerprint, same, same_core
-from resumable.data.loader import Loader
+from resumable.data.loader import Loader, omissions_in_steps
 from resumable.data.source import BatchSource, Position, StepBatches, Training, data_settings
 from resumable.data.step_plan import Plan, PlannedStep
 from resumable.data.workers import BatchRequest, Keying
@@ -106,7 +106,8 @@ class IndexedSource(BatchSource):
         batches = self._peek()
         if isinstance(batches, Exception) or not batches.requests:
             return None
-        return fingerprint(batches.batch(0))
+        lacks_samples = batches.request(0) is not batches.requests[0]  # That is no sign of other data.
+        return None if lacks_samples else fingerprint(batches.batch(0))
 
     def is_next(self, saved: Fingerprint, may_begin_epoch: bool) -> bool:
         """Check the next micro-batch against `saved`. Unless it `may_begin_epoch`, the data set is left as it is."""
@@ -172,7 +173,8 @@ class IndexedSource(BatchSource):
         # The loader's workers run ahead of the steps, through their own copy of the plan.
         steps, steps_ahead = itertools.tee(planned)
         requests_ahead = (request for _, requests in steps_ahead for request in requests)
-        with contextlib.closing(self._loader.load(requests_ahead, self._plan.order)) as loaded:
+        omissions = omissions_in_steps(self._loader, "train", self._sharing.keeps_step and self._world.size > 1)
+        with contextlib.closing(self._loader.load(requests_ahead, self._plan.order, omissions)) as loaded:
             while True:
                 # A rank with a sampler of its own may run out before the others.
                 step, requests = next(steps, (PlannedStep([], is_last=True), []))

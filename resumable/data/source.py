@@ -55,10 +55,15 @@ class StepBatches:
         self.load(number + 1)
         return self._loaded[number].batch
 
+    def request(self, number: int) -> BatchRequest:
+        """The request for this rank's micro-batch `number`. Once that is loaded, it lacks any samples left out."""
+        request = self.requests[number]
+        return self._loaded[number].narrow(request) if number < len(self._loaded) else request
+
     def size(self, number: int) -> int:
         """How many samples this rank's micro-batch `number` has, as far as loading it has shown."""
         self.load(number + 1)
-        return self._loaded[number].size or len(self.requests[number].samples)
+        return self._loaded[number].size or len(self.request(number).samples)
 
     def keep_step(self, counts: list[int], filler: BatchRequest, world: World) -> None:
         """Give this rank as many micro-batches as any other, by repeating one. Every rank calls it.

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
-from resumable.data.loader import Loader
+from resumable.data.loader import Loader, omissions_in_steps
 from resumable.data.own_attributes import left_as_it_is
 from resumable.data.own_data import notice_own_data
 from resumable.data.source import Sharing
@@ -58,7 +58,7 @@ def steps_in_order(loader: Loader, width: int, gather: Callable[[Any], list[Any]
 
 
 def indexed_batches(
-    loader: Loader, name: str, seed: int, world: World, sharing: Sharing, before_batch: Callable[[], None]
+    loader: Loader, name: str, seed: int, step: int, world: World, sharing: Sharing, before_batch: Callable[[], None]
 ) -> Batches:
     """Yield this rank's batches of a set that is read by index. They are the same for every seed and validation.
 
@@ -66,6 +66,7 @@ def indexed_batches(
         loader: The set.
         name: Its name.
         seed: For the augmentation.
+        step: How many the run has finished. A sample is left out of each validation anew.
         world: The ranks, which all call this.
         sharing: What the engine needs.
         before_batch: Is called by all ranks before each batch that all of them have.
@@ -80,7 +81,8 @@ def indexed_batches(
         requests = _requests_in_turn(steps_in_order(loader, 1, world.gather), request, world, sharing.lockstep)
     order = Order(loader.sampler.in_order(), 0) if isinstance(loader.sampler, ShardSampler) else None
     batches_on_every_rank = min(world.gather(len(requests)))
-    with contextlib.closing(loader.load(requests, order)) as batches:
+    omissions = omissions_in_steps(loader, name, sharing.keeps_step and world.size > 1, occasion=step)
+    with contextlib.closing(loader.load(requests, order, omissions)) as batches:
         for number, request in enumerate(requests):
             if number < batches_on_every_rank:
                 before_batch()

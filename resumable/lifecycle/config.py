@@ -14,7 +14,10 @@ from resumable.storage.secrets import HIDDEN, Redactor
 
 # The names of keys that say how the script was launched, or that by the promise change nothing.
 _LAUNCHER_KEYS = {"may_change", "local_rank"}
-_OPTION_KEYS = {"resume", "engine", "workers", "num_workers", "save_every", "log_every", "time_limit", "timeout"}
+_OPTION_KEYS = {
+    *("resume", "engine", "workers", "num_workers", "save_every", "log_every"),
+    *("time_limit", "timeout", "max_bad_samples"),
+}
 
 # Every run has this timeout unless it is given another, so it is no sign that a number was passed on.
 _DEFAULT_TIMEOUT = "30min"

@@ -92,7 +92,11 @@ class RunSettings:
     def learn_options(self, options: Mapping[str, list[Any]]) -> None:
         """Learn by name which values the run's `options` have, as a config's nested key with such a value is free."""
         resume = self._launch.resume
-        from_launch = {"resume": [resume] if resume else [False, None], "time_limit": [self._launch.time_limit]}
+        from_launch: dict[str, list[Any]] = {
+            "resume": [resume] if resume else [False, None],
+            "time_limit": [self._launch.time_limit],
+        }
+        from_launch["max_bad_samples"] = [self._launch.max_bad_samples]
         self._free = self._config.free_keys(defaultdict(list, {**from_launch, **options}))
 
     def check_early(self, saved: Settings) -> None:

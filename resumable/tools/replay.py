@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from resumable.data.loader import Loader
+from resumable.data.omissions import Omissions
 from resumable.data.own_attributes import left_as_it_is
 from resumable.data.sampler_source import SamplerPlan
 from resumable.data.source import data_settings
@@ -18,6 +19,7 @@ from resumable.data.users_sampler import UsersSampler
 from resumable.data.workers import BatchRequest, Keying
 from resumable.distributed.seeding import Seeds, preserved
 from resumable.errors import ResumableError
+from resumable.history.bad_samples import LeftOut, stored_names
 from resumable.history.ledger import Ledger, Record
 from resumable.history.run_view import read
 from resumable.lifecycle.compatibility import describe_changes
@@ -84,7 +86,8 @@ def replay(
             "with __len__ and __getitem__.",
             kind="stream_not_replayable",
         )
-    position = _find_step(Ledger(read(path, storage_options).path), step)
+    folder = read(path, storage_options).path
+    position = _find_step(Ledger(folder), step)
     if "protected" in position.opening:
         raise ResumableError(
             "A protected script makes its batches in its own loops, so they cannot be found again without it.",
@@ -93,8 +96,9 @@ def replay(
     _require_same_loader(train, position.opening["settings"], step)
     requests = _batch_requests(train, position, step)
     with preserved(torch.device("cpu")), contextlib.closing(train), train.at_epoch(position.epoch):
-        batches = train.load(requests)
-        return [MicroBatch(request.samples, loaded.batch) for request, loaded in zip(requests, batches, strict=True)]
+        omissions = Omissions(LeftOut(stored_names(folder)), "train", occasion=0, stand_ins=None)
+        batches = zip(requests, train.load(requests, omissions=omissions), strict=True)
+        return [MicroBatch(loaded.narrow(request).samples, loaded.batch) for request, loaded in batches]
 
 
 def _find_step(ledger: Ledger, step: int) -> _Position:

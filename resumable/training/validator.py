@@ -98,10 +98,13 @@ class Validator:
         start_afresh = self._make_fresh_start() if self._setup.engine.is_rank_independent else lambda number: None
         last_read = time.monotonic()
         with contextlib.closing(self._batches(name, loader)) as batches:
-            for number, (request, load) in enumerate(batches):
+            for number, (asked_for, load) in enumerate(batches):
                 with self._failing_together():
                     loaded = load()
-                    if self._seen and number == 0 and world.rank == 0:
+                    request = loaded.narrow(asked_for)
+                    if not request.samples:  # All were left out.
+                        continue
+                    if self._seen and number == 0 and world.rank == 0 and request is asked_for:
                         self._seen.see(name, loader, request, loaded.batch)
                     start_afresh(request.step)
                     on_device = loaded._replace(batch=mover.move(loaded.batch))
@@ -140,7 +143,8 @@ class Validator:
         interrupts = self._interrupts
         if loader.is_stream:
             return self._setup.validation_streams.rounds(loader, name, seed, self._sharing, interrupts.before_round)
-        return indexed_batches(loader, name, seed, self._world, self._sharing, interrupts.before_batch)
+        step = self._setup.lifecycle.progress.step
+        return indexed_batches(loader, name, seed, step, self._world, self._sharing, interrupts.before_batch)
 
     def _score_batch(
         self, loader: Loader, request: BatchRequest, loaded: Loaded, tally: Tally, predictions: Predictions
