@@ -19,6 +19,7 @@ class Pulse(ctypes.Structure):
     Attributes:
         process_id: The worker's, once it has started.
         place: That in its batch of the sample which is being read, or `NO_SAMPLE`.
+        reads: How many samples it has begun to read.
         beats: Goes up whenever a long task has made progress.
         long_waits: How many waits it is in that have no usual time.
         last_beat: When a batch began or had its last beat, by the worker's clock.
@@ -28,6 +29,7 @@ class Pulse(ctypes.Structure):
     _fields_ = (
         ("process_id", ctypes.c_int64),
         ("place", ctypes.c_int64),
+        ("reads", ctypes.c_int64),
         ("beats", ctypes.c_int64),
         ("long_waits", ctypes.c_int64),
         ("last_beat", ctypes.c_double),
@@ -48,6 +50,12 @@ def show_in(shared: Pulse) -> None:
 def reading(place: int) -> None:
     """Say that the sample at this `place` of the batch is read next."""
     _own.place = place
+    _own.reads += 1
+
+
+def reading_no_single_sample() -> None:
+    """Say that what comes next is about the whole batch."""
+    _own.place = NO_SAMPLE
 
 
 def beat() -> None:

@@ -48,7 +48,7 @@ class SampleReader:
         is_keyed_together = self._may_be_random and (request.keying is Keying.BATCH or self._needs_getitems)
         read = self._read_together if is_keyed_together else self._read_each
         samples = read(request, rereading)
-        pulse.reading(pulse.NO_SAMPLE)
+        pulse.reading_no_single_sample()
         return samples
 
     # Under a key for each sample.
@@ -107,7 +107,7 @@ class SampleReader:
         own = self._seed_together(request)
         places = rereading.kept_places()
         if self._has_getitems:
-            pulse.reading(pulse.NO_SAMPLE)
+            pulse.reading_no_single_sample()
             indices = [request.samples[place] for place in places] if rereading.left_out else request.samples
             samples = self._dataset.__getitems__(indices) if places else []
         else:

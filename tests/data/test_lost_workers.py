@@ -14,6 +14,9 @@ from torch.utils import data
 import resumable as rs
 from resumable.data import pulse, rereading
 from resumable.data.pool import patience
+from resumable.data.pool.worker import Worker
+from resumable.data.streams.lanes import Lanes
+from resumable.data.streams.records import StreamLayout
 from tests.data import faults
 from tests.data.faults import Fault, Numbers, NumbersInBulk, fail, freeze, hang, kill, no_fault, notes_of, segfault
 from tests.support import protected, sources, toy
@@ -229,6 +232,12 @@ def test_a_stuck_worker_is_replaced(tmp_path, files, impatient, kind, act):
     assert values(struck) == values(unbroken)
 
 
+def test_a_first_batch_is_watched_from_its_second_sample_on(tmp_path, impatient):
+    """After a resume, the sample that has stopped the run is in the first batch."""
+    with pytest.warns(UserWarning, match="stuck"):
+        assert values(in_order(Numbers(Fault(tmp_path, hang, [1])))) == values(in_order(Numbers(), num_workers=0))
+
+
 def test_the_timeout_sets_the_patience_which_grows_until_a_slow_batch_gets_through(tmp_path):
     fault = Fault(tmp_path, lambda: time.sleep(0.5), [12], times=None)
     assert values(in_order(Numbers(fault), timeout=0.2)) == values(in_order(Numbers(), num_workers=0))
@@ -273,10 +282,10 @@ def test_nor_is_a_stream_that_catches_up(tmp_path, impatient):
 def test_the_patience_follows_the_longest_batch_but_not_the_first():
     learnt = patience.Patience(timeout=0)
     learnt.learn(300, is_first=True)
-    assert learnt.seconds(is_first=False, losses=0) == patience.LEAST_SECONDS
+    assert learnt.seconds(is_starting=False, losses=0) == patience.LEAST_SECONDS
     learnt.learn(4, is_first=False)
-    assert learnt.seconds(is_first=False, losses=0) == 40
-    assert learnt.seconds(is_first=True, losses=2) > learnt.seconds(is_first=True, losses=1) > 300
+    assert learnt.seconds(is_starting=False, losses=0) == 40
+    assert learnt.seconds(is_starting=True, losses=2) > learnt.seconds(is_starting=True, losses=1) > 300
 
 
 @pytest.mark.parametrize(
@@ -321,6 +330,19 @@ def test_the_wait_for_a_stuck_worker_can_be_interrupted_and_leaves_no_process(tm
     finally:
         signal.signal(signal.SIGVTALRM, earlier)
     assert time.monotonic() - began < 4 and not is_alive((tmp_path / "worker").read_text())
+
+
+def test_a_stream_whose_wait_was_interrupted_does_not_wait_again(tmp_path, monkeypatch):
+    def interrupt(worker):
+        raise Interrupt
+
+    stream = in_order(Counted(Fault(tmp_path, hang, [2]), tmp_path / "log", False), num_workers=1).stream()
+    lanes = Lanes(stream, StreamLayout(1, "stream", common_reads=0), (0,), rank=0, ranks=1)
+    lanes.take(1)
+    with monkeypatch.context() as patch, pytest.raises(Interrupt):
+        patch.setattr(Worker, "answer", interrupt)
+        lanes.take(1)
+    assert lanes.peek().failure and lanes.places[0].reads == ((2, 1),)
 
 
 def test_persistent_workers_serve_the_pass_after_one_that_was_left():

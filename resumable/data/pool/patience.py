@@ -23,9 +23,10 @@ class Patience:
         self._longest = 0.0
         self._longest_first = 0.0  # Of a worker's first batches, which include its start.
 
-    @property
-    def seconds_to_end(self) -> float:
-        """How long a worker may take to finish its present batch when the loader is closed."""
+    def seconds_to_end(self, is_busy: bool) -> float:
+        """How long a worker may take to end when its loader is closed. One that `is_busy` may be stuck."""
+        if not is_busy:
+            return _MOST_SECONDS_TO_END
         return min(max(2 * self._longest, _LEAST_SECONDS_TO_END), _MOST_SECONDS_TO_END)
 
     def learn(self, seconds: float, is_first: bool) -> None:
@@ -35,19 +36,19 @@ class Patience:
         else:
             self._longest = max(self._longest, seconds)
 
-    def seconds(self, is_first: bool, losses: int) -> float:
+    def seconds(self, is_starting: bool, losses: int) -> float:
         """Return how long a worker may show no sign of life.
 
         Args:
-            is_first: Whether it is at its first batch.
+            is_starting: Whether it has yet to read its first sample.
             losses: How many workers this batch has cost already. Each doubles the time.
         """
         if self._users_timeout:
             usual = max(self._users_timeout, _MARGIN_BESIDE_TIMEOUT * self._longest)
         else:
             usual = max(LEAST_SECONDS, _MARGIN * self._longest)
-        if not is_first:
-            return usual
+        if not is_starting:
+            return usual * 2**losses
         if losses and self._longest_first:
             return usual * 2**losses + 2 * self._longest_first
         # Nothing says how long this worker's start should take. It may fill a cache, or fetch its own files.

@@ -93,12 +93,13 @@ class Pool:
 
 
 def _end_all(workers: list[Worker], launcher: Launcher, patience: Patience) -> None:
-    deadline = time.monotonic() + patience.seconds_to_end
+    began = time.monotonic()
     try:
         for worker in workers:
             worker.hang_up()
         launcher.hang_up()
         for worker in workers:
+            deadline = began + patience.seconds_to_end(is_busy=worker.tasks > 0)
             worker.end(max(0, deadline - time.monotonic()))
     finally:  # Also if the wait is interrupted.
         for worker in workers:

@@ -53,15 +53,18 @@ class Worker:
 
     Attributes:
         losses: How many workers in a row were lost before this one without giving an answer.
+        tasks: How many it has yet to answer.
     """
 
     def __init__(self, start: Callable[[socket.socket], Ending], pulse: Pulse, patience: Patience, pins: bool) -> None:
         self.losses = 0
+        self.tasks = 0
         self._pulse = pulse
         self._patience = patience
         self._has_answered = False
         self._has_ended = False
         pulse.place = NO_SAMPLE
+        pulse.reads = 0
         pulse.long_waits = 0
         pulse.process_id = 0
         ours, theirs = socket.socketpair()
@@ -72,6 +75,7 @@ class Worker:
 
     def ask(self, task: Any) -> None:
         """Give it one more `task`. This never waits, and does not notice a dead worker."""
+        self.tasks += 1
         self._channel.send(Parcel(pickle.dumps(task)))
 
     def answer(self) -> Any:
@@ -86,6 +90,7 @@ class Worker:
             raise self._lost(_how_it_ended(self.end(_SECONDS_TO_EXIT))) from None
         self._patience.learn(seconds, is_first=not self._has_answered)
         self._has_answered = True
+        self.tasks -= 1
         self.losses = 0
         if isinstance(answer, ExceptionWrapper):
             answer.reraise()
@@ -107,11 +112,10 @@ class Worker:
             self._inbox.close()
 
     def _wait(self) -> Any:
-        limit = self._patience.seconds(not self._has_answered, self.losses)
         signs = self._signs_of_life()
         # The looks are counted, and not the clock, which also runs while the whole job is suspended.
         looks = 0
-        while looks * _LOOK_SECONDS < limit:
+        while looks * _LOOK_SECONDS < (limit := self._limit()):
             if answer := self._inbox.take(_LOOK_SECONDS):
                 return answer
             earlier_signs = signs
@@ -123,8 +127,12 @@ class Worker:
             f"was stuck for {limit:.3g} seconds", " If it is only slow, give the loader a longer timeout=."
         )
 
-    def _signs_of_life(self) -> tuple[int, int]:
-        return self._pulse.beats, _bytes_moved(self._pulse.process_id) // _BYTES_OF_PROGRESS
+    def _limit(self) -> float:
+        has_started = self._has_answered or self._pulse.reads > 1
+        return self._patience.seconds(not has_started, self.losses)
+
+    def _signs_of_life(self) -> tuple[int, int, int]:
+        return self._pulse.reads, self._pulse.beats, _bytes_moved(self._pulse.process_id) // _BYTES_OF_PROGRESS
 
     def _lost(self, what: str, advice: str = "") -> WorkerLost:
         place = self._pulse.place

@@ -54,7 +54,12 @@ class LaneWorkers:
         if not self._turns:
             raise StopIteration
         lane = self._turns[0]
-        read = Read(lane, items=0) if lane in self._given_up else self._read(lane)
+        try:
+            read = Read(lane, items=0) if lane in self._given_up else self._read(lane)
+        except BaseException:
+            # The workers' answers may be out of step now, and a save that looks ahead must not wait for them again.
+            self.close()
+            raise
         self._turns.popleft()
         if read.items:
             self._turns.append(lane)
@@ -85,6 +90,8 @@ class LaneWorkers:
 
     def _read(self, lane: int) -> Read:
         """The lane's next read, from as many workers as it takes."""
+        if not self._pool.is_open:
+            return Read(lane, self._stream.batch_size, failure=Failure("The stream's workers were ended.", trace=""))
         lost: WorkerLost | None = None
         failure: Failure | None = None
         for attempt in range(ATTEMPTS):
