@@ -1,33 +1,25 @@
 """Loading batches so that each depends on its position in the run, and not on the process that loads it."""
 
 import contextlib
-import copy
-import itertools
-import weakref
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from typing import Any
-
-from torch.utils.data._utils.pin_memory import pin_memory
 
 from resumable.data import loader_arguments, supervision
 from resumable.data.fetcher import Fetcher
 from resumable.data.fingerprint import Fingerprint, fingerprint, steady_part
 from resumable.data.forked_call import call_in_fork
 from resumable.data.loader_arguments import NOT_GIVEN
+from resumable.data.loading import Loading
 from resumable.data.omissions import Omissions, neighbours_in
 from resumable.data.own_generators import OwnGenerators
-from resumable.data.pool.in_order import Answer, WorkersInOrder
-from resumable.data.pool.pool import Pool
-from resumable.data.shards.read_ahead import ReadAhead, following_windows
 from resumable.data.shards.sharded_data import ShardedData
 from resumable.data.streams.lanes import Lanes
 from resumable.data.streams.records import Key, Stream, StreamLayout
 from resumable.data.users_sampler import UsersSampler
 from resumable.data.worker_options import WorkerOptions
-from resumable.data.worker_start import first_worker_seed
 from resumable.data.workers import BatchRequest, Failure, Keying, Loaded, Order
 from resumable.distributed.seeding import device_for_loading, preserved
-from resumable.samplers import ShardSampler, epoch_receivers, forward_epoch
+from resumable.samplers import epoch_receivers, forward_epoch
 
 _NO_MORE_BATCHES = object()
 
@@ -101,11 +93,8 @@ class Loader:
         self._drop_last = bool(drop_last)
         self._options = WorkerOptions(options, may_persist=not (self.is_stream or self.is_epoch_aware))
         self._fetcher = Fetcher(dataset, self.collate)
-        self._read_ahead = ReadAhead()
-        self._persistent_workers: WorkersInOrder | None = None  # Between two passes.
-        self._is_busy = False
+        self._loading = Loading(self._fetcher, self.collate, self._options)
         self._is_in_child = False
-        weakref.finalize(self, self._read_ahead.cancel)
 
     def __len__(self) -> int:
         """Return how many batches this rank gets in an epoch, outside a run. A stream's loader has no length."""
@@ -217,14 +206,7 @@ class Loader:
         Raises:
             SampleError: If the data set or the collate function keeps raising an error, or keeps killing workers.
         """
-        if self._is_busy:  # It also serves a validation in the middle of its own epoch.
-            yield from self._idle_copy().load(requests, order, omissions)
-            return
-        self._is_busy = True
-        try:
-            yield from self._load(iter(requests), order, omissions)
-        finally:
-            self._is_busy = False
+        yield from self._loading.batches(iter(requests), order, omissions)
 
     def stream_batches(self, key: Key) -> Generator[Any, None, None]:
         """Yield all the batches that a stream gives this process.
@@ -278,10 +260,7 @@ class Loader:
 
     def close(self) -> None:
         """End persistent workers, and the reading ahead of shards. The loader can be used again."""
-        if self._persistent_workers:
-            self._persistent_workers.pool.close()
-        self._persistent_workers = None
-        self._read_ahead.cancel()
+        self._loading.close()
 
     def _sampled_batches(self, omissions: Omissions | None) -> Iterator[Any]:
         seed = self.sampler.seed or 0
@@ -292,71 +271,6 @@ class Loader:
         else:
             requests = (request._replace(step=step, samples=samples) for step, samples in enumerate(self.sampler))
         return (loaded.batch for loaded in self.load(requests, Order(self.sampler, seed), omissions))
-
-    def _idle_copy(self) -> "Loader":
-        idle = copy.copy(self)
-        idle._persistent_workers = None
-        idle._is_busy = False
-        return idle
-
-    def _load(
-        self, requests: Iterator[BatchRequest], order: Order | None, omissions: Omissions | None
-    ) -> Iterator[Loaded]:
-        first = next(requests, None)
-        if first is None:
-            return
-        self._fetcher.forget_generators()
-        requests = itertools.chain([first], requests)
-        if order and isinstance(order.sampler, ShardSampler) and isinstance(self.dataset, ShardedData):
-            requests = following_windows(requests, self.dataset, order, self._read_ahead)
-        if omissions:
-            requests = omissions.applied_to(requests)
-        with self._answering(first) as answers_to:
-            for request, answer in answers_to(requests):
-                if isinstance(answer, Failure):
-                    raise omissions.error_for(answer) if omissions else answer.error()
-                if answer.mended:
-                    supervision.note(supervision.Mishap.READ_AGAIN, answer.mended)
-                if omissions and (request.left_out or answer.failures):
-                    answer = self._with_omissions(request, answer, omissions)
-                yield answer
-
-    def _with_omissions(self, request: BatchRequest, loaded: Loaded, omissions: Omissions) -> Loaded:
-        loaded = omissions.settle(request, loaded)
-        for other in () if loaded.kept else omissions.stand_ins_for(request):
-            (stand_in,) = self._idle_copy().load([other], omissions=omissions.without_stand_ins())
-            if stand_in.kept != []:
-                return stand_in._replace(kept=[])
-        return loaded
-
-    @contextlib.contextmanager
-    def _answering(self, first: BatchRequest) -> Iterator[Callable[[Iterator[BatchRequest]], Iterator[Answer]]]:
-        """Give the function that answers the requests of a pass, and end its workers afterwards unless they persist."""
-        if not self.workers:
-            yield self._answers_here
-            return
-        workers = self._persistent_workers
-        self._persistent_workers = None
-        if not (workers and workers.pool.is_open):
-            seed = first_worker_seed(first.seed, first.purpose, first.epoch)
-            pool = Pool(self._fetcher, self.collate, self.workers, seed, self._options)
-            workers = WorkersInOrder(pool, self._options.prefetch)
-        is_kept = False
-        try:
-            with contextlib.suppress(GeneratorExit):  # Unlike an error, leaving a pass early does the workers no harm.
-                yield workers.answers
-            is_kept = self._options.persists
-        finally:
-            if is_kept:
-                self._persistent_workers = workers
-            else:
-                workers.pool.close()
-
-    def _answers_here(self, requests: Iterator[BatchRequest]) -> Iterator[Answer]:
-        pins = self._options.pins
-        for request in requests:
-            answer = self._fetcher.answer(request)
-            yield request, pin_memory(answer) if pins else answer
 
 
 def omissions_in_steps(loader: Loader, purpose: str, needs_every_batch: bool, occasion: int = 0) -> Omissions | None:

@@ -13,8 +13,6 @@ from torch.utils._pytree import tree_leaves
 
 from resumable.errors import ResumableError, SampleError
 
-_SAMPLES_SHOWN = 64
-
 
 class Keying(enum.Enum):
     """What a sample's random numbers depend on, beside the seed and the epoch. Checkpoints store these values.
@@ -77,10 +75,10 @@ class BatchRequest(NamedTuple):
             return self.seed, *self.position("sample"), place
         return self.seed, self.purpose, "sample", self.epoch, self.samples[place]
 
-    def describe(self) -> str:
-        """Name its samples for a message, such as "train samples [3, 4]"."""
-        shown = str(list(self.samples[:_SAMPLES_SHOWN]))
-        more = len(self.samples) - _SAMPLES_SHOWN
+    def describe(self, most: int | None = None) -> str:
+        """Name its samples for a message, such as "train samples [3, 4]", but no more than the `most`."""
+        shown = list(self.samples[:most])
+        more = len(self.samples) - len(shown)
         return f"{self.purpose} samples {shown}" + (f" and {more:,} more" if more > 0 else "")
 
     def name_sample(self, place: int) -> str:

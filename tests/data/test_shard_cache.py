@@ -98,7 +98,7 @@ def test_a_fork_waits_for_a_thread_to_leave_its_locks(tmp_path, monkeypatch):
     shards = rs.Shards(write_corpus(tmp_path, "tar.gz", [2]), number_of, cache=tmp_path)
     monkeypatch.setattr(ByteRangeFormat, "copy", copy)
     loader = rs.Loader(shards, batch_size=2)
-    loader._read_ahead.add(shards.preparations([0]))
+    loader._loading._read_ahead.add(shards.preparations([0]))
     wait_until(lock.locked)
     if not (child := os.fork()):
         os._exit(lock.locked())

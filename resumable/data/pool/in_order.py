@@ -9,6 +9,8 @@ from resumable.data.pool.pool import Pool
 from resumable.data.pool.worker import WorkerLost
 from resumable.data.workers import BatchRequest, Failure, Loaded
 
+_SAMPLES_SHOWN = 4  # In the note about a replacement. An error lists them all.
+
 Answer = tuple[BatchRequest, Loaded | Failure]
 
 
@@ -70,7 +72,7 @@ class WorkersInOrder:
         fatal: list[Failure] = []  # For each sample that has to be left out.
         places: list[int | None] = []  # Where each replacement was lost.
         while True:
-            self.pool.replace(number, lost, request.describe())
+            self.pool.replace(number, lost, request.describe(_SAMPLES_SHOWN))
             worker = self.pool.workers[number]
             worker.losses = len(places) + 1
             worker.ask(request)
