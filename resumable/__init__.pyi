@@ -30,6 +30,7 @@ from .tools.replay import replay
 from .training.loss_output import Mean, Output, Sum
 from .training.model_setup import Model, Weights
 from .training.run import Run
+from .training.spike_guard import SpikeGuard
 from .training.step import Step
 from .training.validation import Validation
 
@@ -57,6 +58,7 @@ __all__ = [
     "SettingsChanged",
     "ShardMixture",
     "Shards",
+    "SpikeGuard",
     "Step",
     "Sum",
     "Tracker",

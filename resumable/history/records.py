@@ -87,6 +87,7 @@ class StepRecord(TypedDict):
     values: dict[str, float]  # Read back, these are `StoredValues`.
     skipped: NotRequired[Skip]
     idle: NotRequired[Literal[True]]  # The step was not skipped, but updated no optimizer.
+    passed_over: NotRequired[Literal[True]]  # It was idle, as a rollback has left out its data.
     ends_epoch: NotRequired[Literal[True]]
     seconds: float  # Of the whole run so far.
     fingerprint: NotRequired[str]  # See `replay_check`.

@@ -200,6 +200,8 @@ class HistoryWriter:
         if is_scored or progress.step % _RESTATE_EVERY == 0:
             record["progress"] = vars(progress)
         self._ledger.append(encode(record))
+        if "passed_over" in record:  # From here on, the run is meant to differ.
+            self._first_fingerprints.clear()
         if self._first_fingerprints.pop(progress.step, fingerprint) != fingerprint:
             self._report_inexact_replay(progress.step)
 

@@ -10,7 +10,7 @@ from resumable.lifecycle.options import LaunchOptions, Limits, RunPlan, ScoreOpt
 # Options of `Run` and its loop, for which a protected script has code of its own.
 _SCRIPTS_OWN = {
     *("engine", "precision", "loss_scale", "backend"),
-    *("epochs", "max_steps", "micro_batches", "equal_shares", "early_stop", "max_skips"),
+    *("epochs", "max_steps", "micro_batches", "equal_shares", "early_stop", "max_skips", "spike_guard"),
 }
 _OF_LAUNCH = (
     *("seed", "seeds", "config", "resume", "may_change", "deterministic"),

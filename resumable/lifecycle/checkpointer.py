@@ -68,12 +68,17 @@ class Checkpointer:
         retention: Which checkpoints to keep.
         world: The ranks.
         history: Must be durable up to a checkpoint's step before that is committed.
-
-    Attributes:
-        kept_from: If it is set, the run may have to go back to this step or a later one, and keeps what that needs.
+        earliest_way_back: As in `RunPlan`.
     """
 
-    def __init__(self, launch: Launch, retention: Retention, world: World, history: HistoryWriter) -> None:
+    def __init__(
+        self,
+        launch: Launch,
+        retention: Retention,
+        world: World,
+        history: HistoryWriter,
+        earliest_way_back: Callable[[int], int | None],
+    ) -> None:
         origin = launch.origin
         self._folder = launch.folder
         self._console = launch.console
@@ -103,7 +108,7 @@ class Checkpointer:
         # The newest save, and what was kept before it. A failure may keep it from ever being committed.
         self._newest: tuple[CheckpointId, Kept] | None = None
         self.seconds_of_last_save = 0.0  # On rank 0.
-        self.kept_from: int | None = None
+        self._earliest_way_back = earliest_way_back
 
     @property
     def is_writing(self) -> bool:
@@ -317,8 +322,8 @@ class Checkpointer:
         """Add a checkpoint to the kept ones, and return those that make way for it. The `needed` ones never do."""
         candidates = [*self._kept, [checkpoint.start, checkpoint.step, list(standing) if standing else None]]
         selected = self._retention.select(candidates) if delete_old else candidates
-        if self.kept_from is not None:
-            selected = selected + self._retention.select_way_back(candidates, self.kept_from)
+        if (earliest := self._earliest_way_back(checkpoint.step)) is not None:
+            selected = selected + self._retention.select_way_back(candidates, earliest)
         self._kept = [item for item in candidates if item in selected or item[:2] in needed]
         return [CheckpointId(*item[:2]) for item in candidates if item not in self._kept]
 

@@ -154,6 +154,15 @@ def open_checkpoint(folder: Path, world: World) -> Bundle:
     return checkpoint
 
 
+def newest_up_to(run: Path, step: int, world: World) -> Bundle | None:
+    """Open the newest sound checkpoint of a `run` that is not beyond a `step`. Every rank of the `world` calls it."""
+    checkpoints = Checkpoints(run)
+    for candidate in world.on_first(checkpoints.current):
+        if candidate.step <= step and (checkpoint := _try_to_open(checkpoints.path(candidate), world)[0]):
+            return checkpoint
+    return None
+
+
 def _choose(checkpoints: Checkpoints, resume: int | str, ledger: Ledger) -> CheckpointId:
     chosen = checkpoints.find(resume, ledger.progress().best_step)
     if chosen.weights_only:

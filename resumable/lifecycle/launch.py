@@ -23,6 +23,7 @@ from resumable.lifecycle.run_settings import RunSettings
 from resumable.lifecycle.settings import seconds
 from resumable.lifecycle.stop_requests import Listener
 from resumable.samplers import whole_number
+from resumable.storage.bundle.reader import Bundle
 from resumable.storage.files import locate
 from resumable.storage.plain_values import Settings
 from resumable.storage.retry import with_retries
@@ -93,6 +94,11 @@ class Launch:
     def go_back_again(self) -> None:
         """Go back to the checkpoint that `resume=` names, although the run has done so before. Every rank calls it."""
         self.origin = find_origin(self.folder.claim, self._resume, self._world, goes_back_again=True)
+
+    def start_again(self, checkpoint: Bundle) -> None:
+        """Begin the run's next start in this process, from an earlier `checkpoint`. Every rank calls it."""
+        self.folder.claim_next_start(self.listener)
+        self.origin = Origin(self.folder.claim.number, checkpoint, request=self.origin.request, goes_back=True)
 
     def _supervise_loaders(self, cleanup: contextlib.ExitStack) -> None:
         claim = self.folder.claim

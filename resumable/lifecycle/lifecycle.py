@@ -33,21 +33,23 @@ from resumable.errors import Fenced, Preempted, ResumableError
 from resumable.history.ledger import readable, storable
 from resumable.history.progress import Progress
 from resumable.history.records import Skip
-from resumable.history.writer import HistoryWriter, StepTiming
+from resumable.history.writer import StartFacts, StepTiming
 from resumable.lifecycle import ending, resume_check
 from resumable.lifecycle.best_score import forget_scores
 from resumable.lifecycle.check_plan import BY_CHECK, is_checking
 from resumable.lifecycle.check_tracer import CheckTracer
 from resumable.lifecycle.checkpoint_info import CheckpointInfo
-from resumable.lifecycle.checkpointer import Checkpointer, LastStep
-from resumable.lifecycle.ending import Failure, Outcome
+from resumable.lifecycle.checkpointer import LastStep
+from resumable.lifecycle.ending import Outcome
+from resumable.lifecycle.find_checkpoint import newest_up_to
 from resumable.lifecycle.launch import Launch
 from resumable.lifecycle.options import LaunchOptions, RunPlan
-from resumable.lifecycle.recovery.recovery import CHANGED_OWN_STATE, Recovery
+from resumable.lifecycle.recovery.recovery import CHANGED_OWN_STATE
 from resumable.lifecycle.resume_check import ResumeReport
 from resumable.lifecycle.run_state import RunState, saved_progress
 from resumable.lifecycle.save_policy import SavePolicy, choose_retention
 from resumable.lifecycle.scoreboard import Scoreboard
+from resumable.lifecycle.start import Start
 from resumable.lifecycle.step_result import StepResult
 from resumable.lifecycle.stop_requests import SAVE, STOP, Action, Request, preemption_in
 from resumable.storage.bundle.index import CheckpointId
@@ -92,14 +94,12 @@ class Lifecycle:
 
         self._state = RunState(world)
         self._entered = contextlib.ExitStack()
-        self._history: HistoryWriter | None = None
+        self._begun: Start | None = None
         self._own_requests: set[Request] = set()  # This rank's, of which the others have not heard yet.
         self._requests: set[Request] = set()  # Of all ranks, for the end of this step.
         self._was_stopped = False
-        self._latest: CheckpointId | None = None  # The checkpoint that was last saved or restored.
         self._last_skip: Skip | None = None
         self._has_complained = False
-        self._recovery: Recovery | None = None
         self._is_all_saved = False  # From the end of the steps, until another begins.
         self._marked_scores: tuple[dict[str, float], Standing | None] = ({}, None)
 
@@ -128,7 +128,12 @@ class Lifecycle:
     @property
     def scores(self) -> dict[str, float]:
         """What validations have given for the weights as they are now."""
-        return self._scoreboard.scores if self._history else {}
+        return self._scoreboard.scores if self._begun else {}
+
+    @property
+    def _start(self) -> Start:
+        assert self._begun, "begin() comes first"
+        return self._begun
 
     # Starting.
 
@@ -164,7 +169,6 @@ class Lifecycle:
             source.open()
         if launch.origin.goes_back:
             self._was_stopped = False
-            self._latest = None
         if self._scoreboard.is_upset_by(changes):
             forget_scores(self.progress)
         self.outcome = self._finished()
@@ -173,41 +177,28 @@ class Lifecycle:
         self._tell_epoch_for_validation()
         before_history()
 
-        self._facts = resume_check.describe_start(launch, plan, settings, changes, retention, self._state, self.world)
-        self._facts.notes.extend(self._state.notes())
-        self._facts = self._facts._replace(total_steps=plan.last_step(source, self.progress))
-        self._history = HistoryWriter(
-            launch.folder.claim,
-            self.world,
-            launch.console,
-            launch.options.trackers,
-            plan.saving.log_every,
-            self.progress,
-        )
-        self._checkpointer = Checkpointer(launch, retention, self.world, self._history)
+        facts = resume_check.describe_start(launch, plan, settings, changes, retention, self._state, self.world)
+        facts.notes.extend(self._state.notes())
+        start = self._make_start(facts)
         if self._scoreboard.is_upset_by(changes):
-            self._checkpointer.forget_scores()
+            start.checkpointer.forget_scores()
         self._tracer = None
         if is_checking(launch.path):
             self._tracer = CheckTracer(launch.origin.start, self.world.rank, launch.inexact_kernels.names)
-        self._recovery = Recovery(
-            launch, self.world, self._state, plan, self._checkpointer, self._facts, self._end_stuck
-        )
-        self._first_step = self.progress.step
         self.phase = Phase.BETWEEN_STEPS
 
         self._is_relaunch = bool(self.outcome and not changes and self._adopt_ending())
         if self.outcome and self._is_relaunch:  # Launching a finished run again records nothing.
             launch.console.info(f"The run has finished at step {self.progress.step:,}, as {self.outcome.cause}.")
-            for note in resume_check.notes_on_code(launch.origin, self._facts.code):
+            for note in resume_check.notes_on_code(launch.origin, facts.code):
                 launch.console.warning(note)
         else:
-            self._open_history()
+            start.open_history(self.progress)
         if launch.origin.goes_back:
-            self._save(self._checkpointer.newest_standing)
+            self._save(start.checkpointer.newest_standing)
         if self._tracer and not self.owes_validation:
             self._tracer.trace(self._capture(), self.progress, self.scores)
-        return ResumeReport(self.checkpoint is not None, changes, self._facts.notes)
+        return ResumeReport(self.checkpoint is not None, changes, facts.notes)
 
     def restore(self, checkpoint: Bundle, changed: Set[str] = frozenset()) -> None:
         """Put every provider, the data's position and the counters back as they are in a checkpoint.
@@ -227,7 +218,33 @@ class Lifecycle:
         can_validate = self._plan.scoring.validates_between_steps or self._plan.has_code_after_steps
         self.owes_validation = can_validate and bool(info.get("owes_validation"))
         self._was_stopped = info.get("stopped_within") == self._stop_limits()
-        self._latest = CheckpointId(info["start"], info["step"])
+
+    def newest_checkpoint(self, up_to: int) -> Bundle | None:
+        """Open the newest sound checkpoint whose step is `up_to` at most. Every rank calls it."""
+        self._start.wait_for_save()
+        return newest_up_to(self.launch.path, up_to, self.world)
+
+    def go_back(self, checkpoint: Bundle, cause: str, before_restore: Callable[[], None]) -> None:
+        """Between two steps, give up those after a checkpoint, and go on from it as a new start. Every rank calls it.
+
+        What the providers have decided is saved before it returns, so that a kill cannot undo it.
+
+        Args:
+            checkpoint: From `newest_checkpoint`.
+            cause: Why, for the ledger.
+            before_restore: Makes the client's objects as a new process would have built them.
+        """
+        self.give_up_mark("the run was going back to an earlier step")
+        facts = self._start.facts
+        self._source.close()
+        self._start.close(Outcome("interrupted", cause), self.progress, self.scores)
+        self.launch.start_again(checkpoint)
+        before_restore()
+        self.restore(checkpoint)
+        self._tell_epoch_for_validation()
+        self._make_start(resume_check.describe_rollback(facts, self.launch.origin, cause)).open_history(self.progress)
+        self._save(standing=None)
+        self._start.wait_for_save()
 
     # Steps.
 
@@ -235,7 +252,7 @@ class Lifecycle:
         """Begin a step, and return this rank's batches for it."""
         self._step_began = time.perf_counter()
         self.launch.keep_kernels_deterministic()
-        self._watch("first step" if self.progress.step == self._first_step else "step", self.progress.step + 1)
+        self._watch("first step" if self.progress.step == self._start.first_step else "step", self.progress.step + 1)
         self._batches = self._source.next_step()
         self._seconds_validating = 0.0
         self.outcome = None  # After a pause.
@@ -260,17 +277,16 @@ class Lifecycle:
             requests.add(Request(Action.NAME_KERNEL, kernel))
         if self.world.rank == 0 and self._policy.is_time():
             requests.add(SAVE)
-        return requests | self._recovery.requests() if self._recovery else requests
+        return requests | self._start.recovery.requests() if self._begun else requests
 
     def hear(self, requests: Set[Request]) -> None:
         """Note `requests` that the ranks have pooled, for `checkpoint_or_stop` to obey."""
-        assert self._history and self._recovery
         self._requests |= requests
         if CHANGED_OWN_STATE in requests:
-            self._recovery.hear_of_change()
+            self._start.recovery.hear_of_change()
         for request in requests:
             if request.action is Action.NAME_KERNEL:
-                self._history.inexact_kernel(request.cause)
+                self._start.history.inexact_kernel(request.cause)
 
     def record_step(self, result: StepResult) -> float | None:
         """Move the cursor past the step that has this `result`, and put it in the ledger.
@@ -278,7 +294,6 @@ class Lifecycle:
         Returns:
             The score for a scheduler that follows it, if the step has the monitored one.
         """
-        assert self._history
         self.hear(self._pool_requests("the end of the step") if result.requests is None else result.requests)
         self.give_up_mark("the run was recording a step")
         seconds = time.perf_counter() - self._step_began
@@ -294,7 +309,7 @@ class Lifecycle:
 
         score = self._scoreboard.weigh(result.values, self.progress)
         timing = StepTiming(seconds - self._seconds_validating, self._batches.seconds_waited, result.figures)
-        self._history.step(record, self.progress, self.scores, score is not None, timing)
+        self._start.history.step(record, self.progress, self.scores, score is not None, timing)
         if self._tracer:
             self._tracer.see_step(self._batches, result.values)
         if self.progress.skips_in_a_row >= self._plan.limits.max_skips:
@@ -309,16 +324,15 @@ class Lifecycle:
         Args:
             is_on_all_ranks: Whether every rank makes this call, so that they can prepare for the loss of one.
         """
-        assert self._recovery
         self._marked_scores = dict(self.scores), self._scoreboard.standing
-        self._recovery.mark()
+        self._start.recovery.mark()
         if is_on_all_ranks:
-            self._recovery.share_own_state(self.progress.step)
+            self._start.recovery.share_own_state(self.progress.step)
 
     def give_up_mark(self, why: str) -> None:
         """Note that the state is about to change in a way that cannot be taken back. `why` is a clause for the user."""
-        if self._recovery:
-            self._recovery.give_up_mark(why)
+        if self._begun:
+            self._start.recovery.give_up_mark(why)
 
     def record_owed_validation(self, scores: Mapping[str, float], seconds: float) -> float | None:
         """Record the `scores` of the validation that was owed between two steps, and the `seconds` that it took.
@@ -326,7 +340,6 @@ class Lifecycle:
         Returns:
             The score for a scheduler that follows it, if it has the monitored one.
         """
-        assert self._history
         self.hear(self._pool_requests("the end of the validation"))  # Its code may have asked for a stop.
         self.give_up_mark("the run was recording a validation")
         self.owes_validation = False
@@ -334,7 +347,7 @@ class Lifecycle:
         self.scores.update(scores)
         score = self._scoreboard.weigh(scores, self.progress)
         if scores:
-            self._history.scores(scores, self.progress, is_closing=False)
+            self._start.history.scores(scores, self.progress, is_closing=False)
         return score
 
     def record_scores(self, scores: Mapping[str, float], seconds: float = 0.0, is_alone: bool = False) -> None:
@@ -345,7 +358,6 @@ class Lifecycle:
             seconds: How long it took.
             is_alone: Whether the other ranks may not make this call, so that it must not wait for them.
         """
-        assert self._history
         if self.phase is Phase.IN_STEP:
             self.scores.update(scores)
             self._seconds_validating += seconds
@@ -359,10 +371,10 @@ class Lifecycle:
         if self._is_relaunch:  # There is something to record after all, and a new start withdraws the old scores.
             self._is_relaunch = False
             new = self.scores
-            self._open_history()
-        self._history.scores(new, self.progress, is_closing=True)
+            self._start.open_history(self.progress)
+        self._start.history.scores(new, self.progress, is_closing=True)
         if not is_alone:  # The next line may read the best.
-            self.world.together(functools.partial(with_retries, self._history.sync))
+            self.world.together(functools.partial(with_retries, self._start.history.sync))
 
     @property
     def is_preempted(self) -> bool:
@@ -373,7 +385,7 @@ class Lifecycle:
     def has_save_that_can_wait(self) -> bool:
         """Whether `checkpoint_or_stop` would save now, and would still do so if it were called only a step later."""
         is_wanted = self._policy.is_due or SAVE in self._requests or self.is_preempted
-        return is_wanted and not self._checkpointer.would_keep(self._scoreboard.standing)
+        return is_wanted and not self._start.checkpointer.would_keep(self._scoreboard.standing)
 
     def checkpoint_or_stop(self, must_save: bool = False) -> Outcome | None:
         """Between two steps, save if that is due or if the client `must_save`, and decide whether to go on.
@@ -384,7 +396,7 @@ class Lifecycle:
         self._watch("save", self.progress.step)
         if self._tracer and not self.owes_validation:
             self._tracer.trace(self._capture(), self.progress, self.scores)
-            self.hear(self._tracer.follow_plan(self.progress.step, self._checkpointer.wait))
+            self.hear(self._tracer.follow_plan(self.progress.step, self._start.checkpointer.wait))
         requests = self._requests
         self._requests = set()
         self._was_stopped |= STOP in requests
@@ -399,32 +411,34 @@ class Lifecycle:
         must_fail = complaint and self._plan.scoring.validates_between_steps
         standing = self._scoreboard.standing
         is_ending = bool(self.outcome or must_fail or must_save)
-        is_among_best = self._checkpointer.would_keep(standing)
-        if self._checkpointer.needs_memory and not (is_ending or self.progress.skips_in_a_row):
-            self._checkpointer.reserve_memory(self._capture())
-        if self._policy.should_save(is_ending, is_among_best, self._checkpointer.wait_unless_stuck):
+        is_among_best = self._start.checkpointer.would_keep(standing)
+        if self._start.checkpointer.needs_memory and not (is_ending or self.progress.skips_in_a_row):
+            self._start.checkpointer.reserve_memory(self._capture())
+        if self._policy.should_save(is_ending, is_among_best, self._start.checkpointer.wait_unless_stuck):
             self._save(standing)
         else:
-            self._checkpointer.check()
-            self._policy.note_cost(self._checkpointer.seconds_of_last_save)
+            self._start.checkpointer.check()
+            self._policy.note_cost(self._start.checkpointer.seconds_of_last_save)
         if must_fail:
-            self._checkpointer.wait()
+            self._start.checkpointer.wait()
             raise agreed(ResumableError(complaint, kind="unknown_score"))
         if complaint and not self._has_complained:  # A later validation of the user's may still give the score.
             self._has_complained = True
             self.launch.console.warning(complaint)
         return self.outcome
 
+    def wait_for_save(self) -> None:
+        """Wait until the last save is committed. Every rank calls it."""
+        self._start.wait_for_save()
+
     def show(self, method: str, *arguments: Any) -> None:
         """Call the trackers' `method` with the present step's number and the other `arguments`."""
-        assert self._history
         step = self.progress.step + 1 if self.phase is Phase.IN_STEP else self.progress.step
-        self._history.show(method, step, *arguments)
+        self._start.history.show(method, step, *arguments)
 
     def note(self, text: str) -> None:
         """Warn the user of `text`, and keep it for `resumable status`."""
-        assert self._history
-        self._history.note(text)
+        self._start.history.note(text)
 
     def accept_change(self, key: str, description: str) -> None:
         """Refuse a change that shows only in mid-run, unless `may_change` covers its `key`. Takes its `description`."""
@@ -432,7 +446,7 @@ class Lifecycle:
         self.note(f"As intended, {description}.")
         if self._scoreboard.is_upset_by([key]):
             forget_scores(self.progress)
-            self._checkpointer.forget_scores()
+            self._start.checkpointer.forget_scores()
 
     # Ending.
 
@@ -468,7 +482,7 @@ class Lifecycle:
         if self._tracer:
             self._tracer.finish()
         self.launch.listener.signals.act_at_once()
-        return self._latest
+        return self._start.latest
 
     def end_early(self, weights: Callable[[], dict[str, Any]]) -> None:
         """End a run whose loop was left, and keep what `weights` gives on each rank for reading.
@@ -481,10 +495,8 @@ class Lifecycle:
             self.phase = Phase.BETWEEN_STEPS
         cause = "the loop was left early; run.stop() ends it at a step that can be resumed from"
         self.outcome = Outcome("interrupted", cause)
-        if self._has_unsaved_steps():
-            checkpoint = CheckpointId(self._facts.number, self.progress.step, weights_only=True)
-            info = CheckpointInfo(start=checkpoint.start, step=checkpoint.step, seconds=self.progress.seconds)
-            self._checkpointer.save(checkpoint, weights(), {**self._facts.description, **info}, None, delete_old=False)
+        if not self._start.has_saved(self.progress.step):
+            self._start.save_weights(weights(), self.progress)
         self._wait_for_last_save()
         self._end_check()
 
@@ -498,21 +510,21 @@ class Lifecycle:
         Returns:
             The error to raise.
         """
-        launch = self.launch
-        if self._recovery:
-            self._recovery.watchdog.close()
-        writes_ledger = bool(self._history and self._history.is_open)
+        if self._begun:
+            self._start.recovery.watchdog.close()
         failure = ending.explain_failure(
             error,
-            launch.folder.claim,
-            launch.origin.start,
+            self.launch.folder.claim,
+            self.launch.origin.start,
             self.world,
-            launch.settings.redactor,
-            writes_ledger,
-            is_beside_stuck_thread,
+            self.launch.settings.redactor,
+            writes_ledger=bool(self._begun and self._start.history.is_open),
+            is_beside_stuck_thread=is_beside_stuck_thread,
         )
         if self.phase is not Phase.PREPARING and not self._is_all_saved:
-            self._rescue(failure)
+            self.launch.listener.signals.defer()
+            self._was_stopped |= STOP in self._requests and self.phase is Phase.BETWEEN_STEPS
+            self._start.rescue(failure, self._last_step(*self._marked_scores))
         try:
             self._close_history(failure.outcome)
         except Exception as later:
@@ -520,31 +532,17 @@ class Lifecycle:
                 raise
         return failure.error
 
-    def _rescue(self, failure: Failure) -> None:
-        assert self._history and self._recovery
-        began = time.perf_counter()
-        self.launch.listener.signals.defer()
-        self._was_stopped |= STOP in self._requests and self.phase is Phase.BETWEEN_STEPS
-        scores, standing = self._marked_scores
-        report = self._recovery.rescue(failure, LastStep(self.progress, self._checkpoint_info(scores), standing))
-        self._history.count_save(time.perf_counter() - began)
-        if report:
-            failure.error.add_note(report.text)
-        if report and not report.is_saved:
-            self._history.note(report.text)
-
-    def _end_stuck(self, error: BaseException) -> BaseException:
-        return self.handle_failure(error, is_beside_stuck_thread=True)
+    def _make_start(self, facts: StartFacts) -> Start:
+        facts = facts._replace(total_steps=self._plan.last_step(self._source, self.progress))
+        end_run = functools.partial(self.handle_failure, is_beside_stuck_thread=True)
+        self._begun = Start(self.launch, self.world, self._state, self._plan, facts, self.progress, end_run)
+        return self._begun
 
     def _watch(self, phase: str | None, step: int = 0) -> None:
-        assert self._recovery
-        self._recovery.watchdog.enter(phase, step)
+        self._start.recovery.watchdog.enter(phase, step)
 
     def _wait_for_last_save(self) -> None:
-        assert self._history
-        began = time.perf_counter()
-        self._checkpointer.wait()
-        self._history.count_save(time.perf_counter() - began)
+        self._start.wait_for_save()
         self._watch(None)
         self._is_all_saved = True
 
@@ -561,20 +559,9 @@ class Lifecycle:
             raise Preempted(cause)  # It is too late to matter to this run, but the script should not go on to another.
 
     def _close_history(self, outcome: Outcome) -> None:
-        has_begun = self.phase is not Phase.PREPARING
         self.phase = Phase.CLOSED
-        if self._recovery:
-            self._recovery.watchdog.close()
-        if self._history and has_begun:
-            self._checkpointer.close()
-            self._history.close(*outcome, self.progress, self.scores)
-
-    def _open_history(self) -> None:
-        def open_on_rank_0() -> None:
-            assert self._history
-            self._history.open(self._facts, self.progress, take_over=self.launch.folder.begin_writing)
-
-        self.world.on_first(open_on_rank_0)
+        if self._begun:
+            self._start.close(outcome, self.progress, self.scores)
 
     def _adopt_ending(self) -> bool:
         """Whether the run had finished at this very state. If so, take over its closing scores."""
@@ -603,9 +590,6 @@ class Lifecycle:
             return None
         return ending.finished(self.progress, self._plan.limits, self._plan.scoring, self._was_stopped)
 
-    def _has_unsaved_steps(self) -> bool:
-        return self.progress.step > 0 and not (self._latest and self._latest.step == self.progress.step)
-
     def _stop_limits(self) -> list[int | None]:
         return [self._plan.limits.epochs, self._plan.limits.max_steps]
 
@@ -620,9 +604,9 @@ class Lifecycle:
     def _capture(self) -> dict[str, Any]:
         return self._state.capture(self.progress, allows_own_copies=not self._plan.is_rank_independent)
 
-    def _checkpoint_info(self, scores: Mapping[str, float]) -> CheckpointInfo:
-        return CheckpointInfo(
-            start=self._facts.number,
+    def _last_step(self, scores: Mapping[str, float], standing: Standing | None) -> LastStep:
+        info = CheckpointInfo(
+            start=self._start.facts.number,
             step=self.progress.step,
             seconds=self.progress.seconds,
             next_batch=None,
@@ -630,18 +614,8 @@ class Lifecycle:
             stopped_within=self._stop_limits() if self._was_stopped else None,
             owes_validation=self.owes_validation,
         )
+        return LastStep(self.progress, info, standing)
 
     def _save(self, standing: Standing | None) -> None:
-        assert self._history
-        began = time.perf_counter()
-        checkpoint = CheckpointId(self._facts.number, self.progress.step)
-        state = self._capture()
-        info = self._checkpoint_info(self.scores)
-        info["next_batch"] = self._source.fingerprint_next()
-        # After reading ahead, as a new epoch can bring the data a new layout.
-        description = {**self._facts.description, **self._state.describe()}
-        is_sound = not self.progress.skips_in_a_row
-        self._checkpointer.save(checkpoint, state, description | info, standing, delete_old=is_sound)
-        self._latest = checkpoint
+        self._start.save(self._last_step(self.scores, standing), self._capture, self._source.fingerprint_next)
         self._policy.note_save()
-        self._history.count_save(time.perf_counter() - began)

@@ -1,6 +1,6 @@
 """What a client tells the life cycle: how the run is launched, how long it goes, when it saves and how it is scored."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -118,6 +118,7 @@ class RunPlan:
         is_rank_independent: Whether nothing may depend on the number of ranks.
         is_sharded: Whether each rank holds only a part of the weights or of the optimizers' state.
         has_code_after_steps: Whether a script's own code follows an epoch, which counts as its validation.
+        earliest_way_back: From the present step to the earliest one that the client may still go back to, if any.
         notes: For the user, at the start.
     """
 
@@ -130,6 +131,7 @@ class RunPlan:
     is_rank_independent: bool = False
     is_sharded: bool = False
     has_code_after_steps: bool = False
+    earliest_way_back: Callable[[int], int | None] = lambda step: None
     notes: Sequence[str] = ()
 
     def last_step(self, source: BatchSource, progress: Progress) -> int | None:

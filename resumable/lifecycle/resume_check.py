@@ -174,6 +174,18 @@ def describe_start(
     )
 
 
+def describe_rollback(before: StartFacts, origin: Origin, cause: str) -> StartFacts:
+    """The facts of a start with which the process of the one `before` goes back to its `origin`, for a `cause`."""
+    return before._replace(
+        number=origin.start,
+        parent=CheckpointId(origin.past["start"], origin.past["step"]),
+        goes_back=True,
+        is_unchanged=True,
+        notes=[f"{cause.capitalize()}."],
+        description={**before.description, "identity": uuid.uuid4().hex},
+    )
+
+
 def notes_on_code(origin: Origin, code: Mapping[str, str]) -> list[str]:
     """Name the source files in `code` that have been edited since the checkpoint in `origin` was saved."""
     files = source_code.edited_files(origin.code, dict(code))

@@ -48,6 +48,17 @@ class RunFolder:
 
         self.claim = Claim(self._path, *self._world.on_first(take_lease))
 
+    def claim_next_start(self, listener: Listener) -> None:
+        """Take the next start's number for us and the `listener`, holding on to the folder. Every rank calls it."""
+
+        def renew() -> tuple[int, str]:
+            assert self._lease
+            self._lease = self._lease.hand_on()
+            listener.lead(self._lease)
+            return self._lease.claim.number, self._lease.claim.token
+
+        self.claim = Claim(self._path, *self._world.on_first(renew))
+
     def begin_writing(self) -> None:
         """On rank 0, before the first write: fence out earlier writers for good."""
         assert self._lease

@@ -16,6 +16,7 @@ class StepResult:
         weight: The samples, tokens or frames behind its loss. None means its samples.
         skip: If it was skipped, why.
         is_idle: Whether it had nothing to learn from, so that it is neither an update nor a skip.
+        is_passed_over: Whether it was idle because a rollback has left out its data.
         owes_validation: Whether a validation is due before the next step.
         requests: Those of all ranks, if the client has pooled `Lifecycle.poll()` in a collective of its own. With
             None, the life cycle asks the ranks itself.
@@ -26,6 +27,7 @@ class StepResult:
     weight: float | None = None
     skip: Skip | None = None
     is_idle: bool = False
+    is_passed_over: bool = False
     owes_validation: bool = False
     requests: set[Request] | None = None
     figures: list[list[float]] = field(default_factory=list)
@@ -47,6 +49,8 @@ class StepResult:
             record["skipped"] = self.skip
         elif self.is_idle:
             record["idle"] = True
+        if self.is_passed_over:
+            record["passed_over"] = True
         if batches.ends_epoch:
             record["ends_epoch"] = True
         return record

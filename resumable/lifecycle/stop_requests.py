@@ -88,6 +88,8 @@ class Listener:
 
     def lead(self, lease: Lease) -> None:
         """On rank 0, which holds the `lease`: also listen to the folder and to Slurm's clock."""
+        if self._inbox:
+            self._inbox.close()
         self._lease = lease
         self._inbox = Inbox(lease.claim)
         if end := slurm.end_time():

@@ -146,8 +146,12 @@ class TensorWrites:
     def note(self, tensors: list[torch.Tensor]) -> None:
         """Note how some `tensors` are now."""
         self._tensors = tensors
-        self._versions = [tensor._version for tensor in tensors]
+        self.forget_counted()
         self._norms = self._present_norms()
+
+    def forget_counted(self) -> None:
+        """Take no account of the writes that torch has counted so far, as they have been or will be undone."""
+        self._versions = [tensor._version for tensor in self._tensors]
 
     def are_counted(self) -> bool:
         """Whether torch has counted a write since."""

@@ -119,6 +119,13 @@ class Lease:
         if self._why_lost:
             raise Fenced(self._why_lost)
 
+    def hand_on(self) -> "Lease":
+        """End this lease, and return one for the next start, which takes over the kernel's lock."""
+        self.confirm()
+        self._closed.set()
+        self._heartbeat.join()
+        return Lease(_make_claim(self.claim.run, self.claim.number + 1), self._descriptor)
+
     def close(self) -> None:
         """Give the folder back. On a file system, a launch that wrote nothing leaves no claim behind."""
         self._closed.set()

@@ -10,7 +10,7 @@ from resumable.data.choose_source import choose_source
 from resumable.data.device_transfer import BatchMover
 from resumable.data.loader import Loader
 from resumable.data.own_data import notice_own_data
-from resumable.data.source import Sharing, Training
+from resumable.data.source import BatchSource, Sharing, StepBatches, Training
 from resumable.data.step_sizes import MicroBatches
 from resumable.data.users_sampler import UsersSampler
 from resumable.data.validation_batches import require_repeatable
@@ -24,10 +24,13 @@ from resumable.lifecycle.options import RunPlan, ScoreOptions, saving_in
 from resumable.lifecycle.state.validation_data import ValidationData
 from resumable.lifecycle.stop_requests import BY_CLOCK, preemption_in
 from resumable.training.interrupt_check import InterruptCheck, Preemption
-from resumable.training.options import Options, limits_in
+from resumable.training.options import Options, limits_in, spike_guard_in
+from resumable.training.rollback import Rollback
+from resumable.training.spike_guard import SpikeHistory
+from resumable.training.spot_check import SpotCheck
 from resumable.training.step import Step
 from resumable.training.step_attributes import RankIndependentAttributes, StepAttributes
-from resumable.training.step_runner import StepRunner
+from resumable.training.step_runner import Guards, StepRunner
 from resumable.training.step_start import StepStart
 from resumable.training.training_setup import TrainingSetup
 from resumable.training.validation import Loss, Validation
@@ -44,16 +47,23 @@ class Loop:
         validation: What to validate between steps, if anything.
         uniform: Whether every step is one backward for each batch and then one update.
         begins_with_batches: Whether no code comes before a step's batches, so that nothing needs seeding for it.
+        spot_check_every: The steps between two that are computed twice, or None. Only `fit` can repeat a step.
     """
 
     def __init__(
-        self, setup: TrainingSetup, validation: Validation | None, uniform: bool, begins_with_batches: bool
+        self,
+        setup: TrainingSetup,
+        validation: Validation | None,
+        uniform: bool,
+        begins_with_batches: bool,
+        spot_check_every: int | None,
     ) -> None:
         self._setup = setup
         self._lifecycle = setup.lifecycle
         self._validation = validation
         self._uniform = uniform
         self._begins_with_batches = begins_with_batches
+        self._spot_check_every = spot_check_every
         self._runner: StepRunner | None = None  # Of the step in progress.
         self._was_left = False
         self._checked_sets = set(validation.sets if validation else ())
@@ -101,6 +111,12 @@ class Loop:
         self._validation_data = ValidationData(sets, train, setup.validation_streams, setup.world)
         lifecycle.register("validation data", self._validation_data)
 
+        sampler = [train.sampler.sampler] if isinstance(train.sampler, UsersSampler) else []
+        spikes = self._guard_against_spikes(options, source, [train.dataset] if train.is_stream else sampler)
+        if spikes:
+            plan.earliest_way_back = spikes.earliest_way_back
+        spot_check = self._make_spot_check()
+
         batching = Batching(micro_batches.counts[-1], train.settings().get("batch_size"), self._equal_shares)
         lifecycle.begin(source, plan, before_history=lambda: lifecycle.cleanup.enter_context(engine.training(batching)))
         lifecycle.cleanup.push(lambda kind, error, trace: self._close(error))
@@ -110,8 +126,25 @@ class Loop:
         self._attributes = StepAttributes(setup.found.forward)
         if engine.is_rank_independent:
             self._attributes = RankIndependentAttributes(setup.found.forward, setup.world.rank)
-        self._step_start = StepStart(setup, [train.sampler.sampler] if isinstance(train.sampler, UsersSampler) else [])
-        lifecycle.register("step start", self._step_start)
+        self._guards = Guards(StepStart(setup, sampler), spikes, spot_check)
+        lifecycle.register("step start", self._guards.start)
+
+    def _guard_against_spikes(self, options: Options, source: BatchSource, data: list[Any]) -> SpikeHistory | None:
+        self._rollback: Rollback | None = None
+        if not (guard := spike_guard_in(options)):
+            return None
+        spikes = SpikeHistory(guard)
+        self._lifecycle.register("spike guard", spikes)
+        if guard.max_rollbacks:
+            self._rollback = Rollback(self._setup, spikes, source, data)
+        return spikes
+
+    def _make_spot_check(self) -> SpotCheck | None:
+        if not self._spot_check_every:
+            return None
+        spot_check = SpotCheck(self._setup, self._spot_check_every)
+        self._lifecycle.cleanup.callback(spot_check.close)
+        return spot_check
 
     def _look_for_state(self, loaders: Mapping[str, Loader], loss: Loss | None, own_loop: FrameType | None) -> None:
         setup = self._setup
@@ -132,28 +165,20 @@ class Loop:
     def steps(self) -> Generator[Step, None, None]:
         """Yield each step that remains, and do all that comes between two of them."""
         lifecycle = self._lifecycle
-        for schedule in self._setup.schedules:
-            schedule.refuse_extra_step()  # Notes where each scheduler is.
-        lifecycle.mark(is_on_all_ranks=False)
-        if lifecycle.owes_validation:
-            self._validate_between_steps()
-            lifecycle.checkpoint_or_stop()
-
+        self._take_up()
         while not lifecycle.outcome:
-            batches = lifecycle.next_step()
-            is_first = lifecycle.progress.step == self._first_step
-            self._runner = StepRunner(
-                self._setup, batches, self._mover, self._attributes, self._step_start, self._uniform, is_first
-            )
-            if not self._begins_with_batches:
-                self._runner.seed_all_ranks_alike()
-            yield from self._hand_to_user(self._runner)
-            was_given_none = self._runner.was_given_none
-            self._record(self._runner, owes_validation=self._is_validation_due(self._runner))
+            if self._rollback and self._rollback.is_due:
+                self._rollback.go_back()
+                self._take_up()
+                continue
+            runner = yield from self._compute(lifecycle.next_step())
+            must_save = self._record(runner, owes_validation=self._is_validation_due(runner))
             if lifecycle.owes_validation:
                 self._validate_between_steps()
-            lifecycle.checkpoint_or_stop()
-            if was_given_none:
+            lifecycle.checkpoint_or_stop(must_save)
+            if must_save:
+                lifecycle.wait_for_save()
+            if runner.was_given_none:
                 self._require_some_loss()
 
         lifecycle.finish()
@@ -176,6 +201,34 @@ class Loop:
         self._lifecycle.record_scores(scores, time.perf_counter() - began)
         return scores
 
+    def _take_up(self) -> None:
+        """Go on from a state that has just been built or restored."""
+        lifecycle = self._lifecycle
+        for schedule in self._setup.schedules:
+            schedule.refuse_extra_step()  # Notes where each scheduler is.
+        lifecycle.mark(is_on_all_ranks=False)
+        if lifecycle.owes_validation:
+            self._validate_between_steps()
+            lifecycle.checkpoint_or_stop()
+
+    def _compute(self, batches: StepBatches) -> Generator[Step, None, StepRunner]:
+        """Let the script compute a step: usually once, twice for a spot check, and never if its data is passed over."""
+        spikes = self._guards.spikes
+        spot_check = self._guards.spot_check
+        is_first = self._lifecycle.progress.step == self._first_step
+        runner = StepRunner(self._setup, batches, self._mover, self._attributes, self._guards, self._uniform, is_first)
+        self._runner = runner
+        if spikes and spikes.is_passed_over(runner.number):
+            runner.is_passed_over = True
+            return runner
+        if not self._begins_with_batches:
+            runner.seed_all_ranks_alike()
+        yield from self._hand_to_user(runner)
+        if spot_check and spot_check.wants_repeat:
+            runner.take_back()
+            return (yield from self._compute(batches))
+        return runner
+
     def _hand_to_user(self, runner: StepRunner) -> Generator[Step, None, None]:
         try:
             yield Step(runner)
@@ -189,7 +242,8 @@ class Loop:
                 "The run has ended, so it has no more steps. Take them inside `with rs.Run(...)`.", kind="run_ended"
             )
 
-    def _record(self, runner: StepRunner, owes_validation: bool) -> None:
+    def _record(self, runner: StepRunner, owes_validation: bool) -> bool:
+        """Returns whether the step must be saved, as a rollback may need it."""
         result = runner.finish()
         result.owes_validation = owes_validation
         self._runner = None
@@ -197,7 +251,12 @@ class Loop:
         self._feed_back(self._lifecycle.record_step(result))
         if self._lifecycle.progress.updates and not had_update:
             self._setup.found.check()
+        must_save = False
+        if spikes := self._guards.spikes:
+            is_bad = runner.skip is not None and not runner.has_overflowed
+            must_save = spikes.observe(runner.number, runner.measured, is_bad)
         self._lifecycle.mark()
+        return must_save
 
     def _require_some_loss(self) -> None:
         """A loss function that has forgotten its `return` must not seem to train."""
@@ -230,7 +289,7 @@ class Loop:
         began = time.perf_counter()
         interrupts = InterruptCheck(self._setup, may_give_up=True)
         try:
-            with self._step_start.validating():
+            with self._guards.start.changing_weights():
                 scores = Validator(self._setup, self._validation, self._equal_shares, interrupts).run()
         except Preemption:
             if preemption_in(interrupts.requests) == BY_CLOCK and lifecycle.progress.step == self._first_step:

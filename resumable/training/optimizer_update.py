@@ -13,6 +13,7 @@ class SkipCause(enum.Enum):
 
     LOSS = "the loss is not finite"
     GRADIENT = "the gradient is not finite"
+    SPIKE = "the loss or the gradient's norm is a spike"
     NO_UPDATE = "step.update() was not called"
 
 

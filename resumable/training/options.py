@@ -6,6 +6,7 @@ from typing import Any, TypedDict
 from resumable.errors import ResumableError
 from resumable.lifecycle.best_score import EarlyStop
 from resumable.lifecycle.options import Limits, given_in
+from resumable.training.spike_guard import SpikeGuard
 
 
 class Options(TypedDict, total=False):
@@ -22,6 +23,7 @@ class Options(TypedDict, total=False):
     mode: str
     early_stop: EarlyStop | None
     max_skips: int
+    spike_guard: SpikeGuard | None
     log_every: int
     settings: Mapping[str, Any] | None
 
@@ -41,3 +43,18 @@ def limits_in(options: Options) -> Limits:
     if not (limits.epochs or limits.max_steps or options.get("early_stop")):
         limits.epochs = 1
     return limits
+
+
+def spike_guard_in(options: Options) -> SpikeGuard | None:
+    """Read the spike guard from `options`."""
+    guard = options.get("spike_guard")
+    if not isinstance(guard, SpikeGuard | None):
+        raise ResumableError(f"spike_guard must be an rs.SpikeGuard(), but got {guard!r}.", kind="bad_spike_guard")
+    max_skips = limits_in(options).max_skips
+    if guard and guard.max_rollbacks and guard.patience >= max_skips:
+        raise ResumableError(
+            f"SpikeGuard.patience is {guard.patience}, so max_skips={max_skips} would end the run before it could go "
+            "back. Lower the one, or raise the other.",
+            kind="bad_spike_guard",
+        )
+    return guard

@@ -23,7 +23,7 @@ from resumable.history.progress import Progress
 from resumable.history.trackers.base import Tracker, media
 from resumable.lifecycle.find_checkpoint import open_checkpoint
 from resumable.lifecycle.lifecycle import Lifecycle
-from resumable.lifecycle.options import LaunchOptions
+from resumable.lifecycle.options import LaunchOptions, optional_count
 from resumable.lifecycle.settings import seconds
 from resumable.lifecycle.state.schedule import Pace
 from resumable.lifecycle.stop_requests import BY_CALL, SAVE, STOP, Action, Request
@@ -203,6 +203,7 @@ class Run:
         after_validation: After | None = None,
         clip_norm: float | None = None,
         norm_type: float = 2,
+        spot_check_every: int | None = None,
         **options: Unpack[Options],
     ) -> nn.Module:
         """Train a model, from wherever the run has got to. It replaces your whole training loop.
@@ -222,6 +223,8 @@ class Run:
             after_validation: A function that gets the scores, on every rank.
             clip_norm: The largest norm that a step's gradient may have, or None for no clipping.
             norm_type: Which norm, from 1 up to `math.inf`.
+            spot_check_every: Computes one step in so many twice, and also each that would be skipped. Other bits then
+                mean faulty hardware, and the run names the rank.
             **options: Those of `steps`, such as `epochs`, `micro_batches`, `save_every` and `early_stop`.
 
         Returns:
@@ -260,7 +263,9 @@ class Run:
             for batch in step:
                 step.backward(loss(trained, batch))
 
-        for step in self._begin_steps(train, validation, options, uniform=True, loss=loss):
+        for step in self._begin_steps(
+            train, validation, options, uniform=True, loss=loss, spot_check_every=spot_check_every
+        ):
             backward(step)
             closure = functools.partial(backward, step)
             step.update(clip_norm=clip_norm, norm_type=norm_type, closure=closure, ends_step=True)
@@ -341,6 +346,7 @@ class Run:
             mode: "min", the default, or "max".
             early_stop: An `rs.EarlyStop`.
             max_skips: This many skipped steps in a row, by default 50, raise `rs.Diverged`.
+            spike_guard: An `rs.SpikeGuard`, which skips unusual updates and goes back after a divergence.
             log_every: The steps between the points of the training curves. The ledger has every step.
             settings: A dict of further values that a resume must not change unasked.
 
@@ -431,13 +437,16 @@ class Run:
         uniform: bool,
         loss: Loss | None = None,
         own_loop: FrameType | None = None,
+        spot_check_every: int | None = None,
     ) -> Iterator[Step]:
         self._require_before_steps("steps or fit")
         loader = as_loader("Training", train)
         check_names(options)
         if validation:
             self._validation_loaders.update(validation.sets.values())
-        loop = Loop(self._setup, validation, uniform, begins_with_batches=own_loop is None)
+        loop = Loop(
+            self._setup, validation, uniform, own_loop is None, optional_count("spot_check_every", spot_check_every)
+        )
         loop.begin(loader, options, self._option_values, loss, own_loop)
         self._loop = loop
         return loop.steps()

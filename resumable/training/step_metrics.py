@@ -85,6 +85,10 @@ class StepMetrics:
         for key, amount in meeting.totals.items():
             self.totals[key] = self.totals.get(key, 0.0) + amount
 
+    def own_losses(self) -> list[float]:
+        """This rank's losses so far, once the ranks have met."""
+        return [float(loss) for loss, _, _ in self._losses]
+
     def samples_of_nonfinite_losses(self) -> list[int]:
         """The samples of every rank's batches whose loss was NaN or infinite. Every rank calls it."""
         own = []

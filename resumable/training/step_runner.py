@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
@@ -17,7 +17,7 @@ from resumable.distributed.metric_reduction import results
 from resumable.distributed.process_group import agreed
 from resumable.distributed.seeding import seed_all
 from resumable.engines import OtherClip, Update
-from resumable.errors import ResumableError
+from resumable.errors import ResumableError, StateGone
 from resumable.history.records import Skip
 from resumable.lifecycle.state.schedule import Schedule
 from resumable.lifecycle.step_result import StepResult
@@ -26,7 +26,16 @@ from resumable.training.gradient_guard import GradientGuard
 from resumable.training.loss_output import Mean, Sum, normalize_loss, require_loss_is_optional
 from resumable.training.loss_rules import FIRST_RULES
 from resumable.training.metrics import Noted
-from resumable.training.optimizer_update import Clip, SkipCause, StepNumbers, check_clipping, decide_update
+from resumable.training.optimizer_update import (
+    Clip,
+    SkipCause,
+    StepNumbers,
+    UpdateDecision,
+    check_clipping,
+    decide_update,
+)
+from resumable.training.spike_guard import SpikeHistory
+from resumable.training.spot_check import SpotCheck
 from resumable.training.step_attributes import StepAttributes
 from resumable.training.step_metrics import StepMetrics
 from resumable.training.step_start import StepStart
@@ -34,6 +43,20 @@ from resumable.training.training_setup import TrainingSetup
 
 # Hashing tracked state in every step would cost too much. Saves compare the ranks' copies too.
 _STEPS_CHECKED = 3
+
+
+class Guards(NamedTuple):
+    """What watches over the steps.
+
+    Args:
+        start: Takes half a step back.
+        spikes: Knows which losses and gradient norms are spikes, if the user has asked for that.
+        spot_check: Has steps computed twice, if the user has asked for that.
+    """
+
+    start: StepStart
+    spikes: SpikeHistory | None
+    spot_check: SpotCheck | None
 
 
 class _NotFinite(Exception):
@@ -48,7 +71,7 @@ class StepRunner:
         batches: This rank's share of the step.
         mover: Puts the batches on the device.
         attributes: Takes back what the step does to plain attributes.
-        start: What an error in the step goes back to.
+        guards: What an error in the step goes back to, and what may hold its update back.
         uniform: Whether the step is one backward for each batch and then one update.
         is_first: Whether it is this start's first step.
     """
@@ -59,7 +82,7 @@ class StepRunner:
         batches: StepBatches,
         mover: BatchMover,
         attributes: StepAttributes,
-        start: StepStart,
+        guards: Guards,
         uniform: bool,
         is_first: bool,
     ) -> None:
@@ -69,11 +92,16 @@ class StepRunner:
         self.samples = [index for batch in batches.all_samples for index in batch]
         self.skip: Skip | None = None
         self.was_given_none = False  # In place of a loss.
+        self.measured: dict[str, float] = {}  # By tag, each loss and gradient norm that an update was decided on.
+        self.is_passed_over = False  # After a rollback. The script never sees such a step.
+        self.has_overflowed = False  # At a loss scale that was still being lowered.
         self._setup = setup
         self._engine = setup.engine
         self._mover = mover
         self._attributes = attributes
-        self._start = start
+        self._start = guards.start
+        self._spot_check = guards.spot_check
+        self._spike_limits = guards.spikes.limits() if guards.spikes else {}
         self._runs_ahead = has_streams(setup.world.device)  # Whether the host queues work, and waits for it later.
         self._uniform = uniform
         self._is_first = is_first
@@ -99,7 +127,9 @@ class StepRunner:
         self._is_closed = False
 
         self._engine.begin_step(len(batches.all_samples))
-        start.begin_step()
+        self._start.begin_step()
+        if self._spot_check:
+            self._spot_check.begin_pass(self.number)
         attributes.begin_step()
 
     @property
@@ -123,7 +153,8 @@ class StepRunner:
         try:
             for number, request in enumerate(self.batches.requests):
                 self.leave_autocast()
-                self._batch = self._mover.move(self.batches.batch(number))
+                batch = self.batches.batch(number)
+                self._batch = self._mover.move(self._spot_check.batch(number, batch) if self._spot_check else batch)
                 self._request = request
                 self._batch_number = number
                 self._engine.enter_batch(request.slot)
@@ -246,7 +277,9 @@ class StepRunner:
             for schedule in self._done:
                 if f"{schedule.tag}/loss/nonfinite" in values:
                     values[f"{schedule.tag}/loss"] = math.nan  # The mean of the finite rest would hide the event.
-                values[f"{schedule.tag}/grad_norm"] = math.nan
+                norm_tag = f"{schedule.tag}/grad_norm"
+                is_spike = self.skip["cause"] == SkipCause.SPIKE.value
+                values[norm_tag] = self.measured.get(norm_tag, math.nan) if is_spike else math.nan
         elif self._stepped:
             self._engine.after_update(self.progress.updates)
             for schedule in self._stepped:
@@ -261,9 +294,22 @@ class StepRunner:
             weight=self._metrics.totals.get(("train/loss", "weight"), 0.0),
             skip=self.skip,
             is_idle=not self._stepped,
+            is_passed_over=self.is_passed_over,
             requests=self._metrics.requests,
             figures=self._metrics.figures,
         )
+
+    def take_back(self) -> None:
+        """Undo a step whose update has been held back, so that it can be computed again."""
+        self._guard.release()
+        self._setup.lifecycle.hear(self._metrics.requests)
+        try:
+            self._start.rewind(contextlib.ExitStack())  # It is never closed, so all stays rewound.
+        except StateGone as obstacle:
+            raise ResumableError(
+                f"Step {self.number:,} cannot be computed a second time, as {obstacle}. Leave out spot_check_every.",
+                kind="cannot_repeat_step",
+            ) from None
 
     def abandon(self) -> None:
         """Take the step back because the loop was left in it, unless it has had all its updates."""
@@ -288,7 +334,8 @@ class StepRunner:
         return samples, len(samples)
 
     def _roll_back(self) -> None:
-        self._engine.roll_back()
+        with self._start.changing_weights():
+            self._engine.roll_back()
         self._attributes.roll_back()
 
     def _apply(self, schedules: list[Schedule], clip: Clip | None, repeat: Callable[[], None] | None) -> list[Schedule]:
@@ -309,7 +356,7 @@ class StepRunner:
         )
 
         def decide(summed_norms: dict[Optimizer, float]) -> dict[Optimizer, float]:
-            factors = self._decide(schedules, clip, summed_norms)
+            factors = self._decide(schedules, clip, summed_norms, is_repeat=False)
             if factors and not update.is_revocable:
                 self._setup.lifecycle.give_up_mark("the optimizer had begun its update")
             return factors
@@ -325,9 +372,12 @@ class StepRunner:
         return OtherClip(*clip, is_for_each_alone=self._setup.loss_rules.version == FIRST_RULES)
 
     def _decide(
-        self, schedules: list[Schedule], clip: Clip | None, summed_norms: dict[Optimizer, float]
+        self, schedules: list[Schedule], clip: Clip | None, summed_norms: dict[Optimizer, float], is_repeat: bool
     ) -> dict[Optimizer, float]:
-        """The engine's one call back. Returns the factor for each optimizer that is to take a step."""
+        """The engine's one call back. Returns the factor for each optimizer that is to take a step.
+
+        It `is_repeat` in a closure's later passes, which only have to be finite.
+        """
         if self._runs_ahead:
             self._metrics.meet(self._update_occasion())
         totals = self._metrics.totals
@@ -337,10 +387,14 @@ class StepRunner:
             has_nonfinite_loss=any(totals.get((f"{each.tag}/loss", "nonfinite")) for each in schedules),
         )
         decision = decide_update(numbers, clip)
+        if not is_repeat:
+            decision = self._guarded(decision, schedules, numbers)
         if decision.skip is SkipCause.LOSS:
             self.skip = Skip(cause=decision.skip.value, samples=self._metrics.samples_of_nonfinite_losses())
         elif decision.skip:
             self.skip = Skip(cause=decision.skip.value, samples=sorted(self.samples))
+        if decision.skip is SkipCause.GRADIENT:
+            self.has_overflowed = self._engine.precision.scale > 1
             self._engine.precision.after_overflow()
         factors = {}
         for schedule in schedules:
@@ -349,6 +403,19 @@ class StepRunner:
                 # A closure's later passes do not count.
                 self._values.setdefault(f"{schedule.tag}/grad_norm", decision.norms[schedule.name])
         return factors
+
+    def _guarded(self, decision: UpdateDecision, schedules: list[Schedule], numbers: StepNumbers) -> UpdateDecision:
+        """Let the spike guard and the spot check overrule a decision."""
+        totals = self._metrics.totals
+        for schedule in (each for each in schedules if each.name in decision.norms):
+            loss = totals[f"{schedule.tag}/loss", "sum"] / numbers.weights[schedule.name]
+            self.measured |= {f"{schedule.tag}/loss": loss, f"{schedule.tag}/grad_norm": decision.norms[schedule.name]}
+        if any(self.measured.get(tag, limit) > limit for tag, limit in self._spike_limits.items()):
+            decision = UpdateDecision({}, {}, SkipCause.SPIKE)
+        check = self._spot_check
+        if check and check.holds_back(self._metrics.own_losses(), numbers.summed_norms.values(), bool(decision.skip)):
+            return UpdateDecision({}, {})
+        return decision
 
     def _closure(
         self, schedules: list[Schedule], clip: Clip | None, repeat: Callable[[], None] | None
@@ -383,7 +450,7 @@ class StepRunner:
                 self._guard.check()
                 self._meet_for_update()
                 update = Update([schedule.optimizer], self._other_clip(clip), takes_step=False)
-                self._engine.update(update, decide=lambda norms: self._decide(schedules, clip, norms))
+                self._engine.update(update, decide=lambda norms: self._decide(schedules, clip, norms, is_repeat=True))
                 if self.skip:
                     raise _NotFinite
                 return results(self._metrics.totals)[tag]

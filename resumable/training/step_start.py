@@ -57,8 +57,8 @@ class StepStart(StateProvider):
         with self._models.changing_weights() if is_revocable else contextlib.nullcontext():
             yield
 
-    def validating(self) -> contextlib.AbstractContextManager[None]:
-        """Return a context for a validation, which may swap other weights in."""
+    def changing_weights(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context after which the weights are as at the mark, such as a validation with other weights."""
         return self._models.changing_weights()
 
     def rewind(self, undo: contextlib.ExitStack) -> None:
@@ -67,7 +67,8 @@ class StepStart(StateProvider):
         for point in self._points:
             point.rewind(undo)
         if self._has_engine_begun:
-            self._setup.engine.roll_back()
+            with self.changing_weights():
+                self._setup.engine.roll_back()
 
     def has_own_changes(self) -> bool:
         """Whether this rank's attributes, tracked objects or unshared buffers may have changed since the mark."""

@@ -109,7 +109,7 @@ def run_file_with_signal(file, out, number, at_step, *arguments):
         if step == at_step - 2:
             lifecycle.request(SAVE)
         if step == at_step and number == signal.SIGKILL:
-            lifecycle._checkpointer.wait()
+            lifecycle.wait_for_save()
             os.kill(os.getpid(), number)
         if step == at_step and rank() == lifecycle.world.size - 1:
             os.kill(os.getpid(), number)

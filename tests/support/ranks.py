@@ -17,6 +17,7 @@ from pathlib import Path
 import resumable as rs
 
 KILLED = "killed"
+EXITED_1 = "exited with 1 at once"
 EXITED_75 = "exited with 75 at once"
 # Each of pytest's workers has a block of ports to itself.
 _PORTS_EACH = 1000
@@ -40,7 +41,7 @@ def die_at_call(number):
     sys.setprofile(lambda *_: next(calls, None) is None and os.getpid() == process and die())
 
 
-def attempt(ranks, function, *args, timeout=120, meanwhile=lambda pids: None, **kwargs):
+def attempt(ranks, function, *args, timeout=120, meanwhile=lambda pids: None, may_crash=False, **kwargs):
     """What each rank returned or raised, or KILLED. A hang fails the test."""
     with tempfile.TemporaryDirectory() as scratch:
         port, outputs = free_port(), [Path(scratch, str(number)) for number in range(ranks)]
@@ -59,11 +60,12 @@ def attempt(ranks, function, *args, timeout=120, meanwhile=lambda pids: None, **
         finally:
             for process in processes:
                 process.kill()
-        assert {process.exitcode for process in processes} <= {0, 75, -signal.SIGKILL, -signal.SIGTERM}, (
-            "a rank crashed"
-        )
+        expected = {0, 75, -signal.SIGKILL, -signal.SIGTERM, *([1] if may_crash else [])}
+        assert {process.exitcode for process in processes} <= expected, "a rank crashed"
         return [
-            {75: EXITED_75}.get(process.exitcode, KILLED) if process.exitcode else pickle.loads(output.read_bytes())
+            {1: EXITED_1, 75: EXITED_75}.get(process.exitcode, KILLED)
+            if process.exitcode
+            else pickle.loads(output.read_bytes())
             for process, output in zip(processes, outputs, strict=True)
         ]
 

@@ -95,7 +95,7 @@ class Watchdog:
     def _follow(self, phase: _Phase) -> BaseException | None:
         """Watch a slow phase until it is over, or return the error for its hang."""
         looks = _Looks(self._training_thread, trusts_cpu=self._world.device.type == "cpu" or self._is_new(phase))
-        others = _OtherRanks(self._files, self._world, every=min(5.0, self._world.timeout / 10))
+        others = _OtherRanks(self._files, self._world, every=min(_LEAST_PATIENCE, self._world.timeout, 50) / 10)
         while self._phase is phase and not self._closed.wait(_TICK):
             looks.look(is_excused=self._is_saving())
             others.exchange(is_moving=looks.seconds_idle < _TICK * 2)

@@ -75,7 +75,7 @@ class ModelMark:
             yield
         finally:
             self._were_written = were_written
-            self._writes.note(self._weights)
+            self._writes.forget_counted()
 
     def rewind(self, undo: contextlib.ExitStack) -> None:
         """Go back to the last `take`, until `undo` is closed.

@@ -231,7 +231,7 @@ class ModelState:
         evaluating = {plain_name(name) for name, module in self.model.named_modules() if not module.training}
         return {
             "frozen": self._frozen_names(),
-            "late_buffers": sorted(self._late_buffer_names()),
+            "late_buffers": sorted(self.late_buffer_names()),
             "eval": sorted(evaluating),
         }
 
@@ -263,8 +263,8 @@ class ModelState:
         """Where the other buffers live."""
         return list(filter(_is_scratch, self._buffer_slots().values()))
 
-    def _late_buffer_names(self) -> list[str]:
-        """Those that the loop has added. Pruning's masks and parametrizations' buffers come back with the structure."""
+    def late_buffer_names(self) -> list[str]:
+        """The buffers that the loop has added, apart from pruning's masks and parametrizations' buffers."""
         names = []
         for name, (module, attribute) in self._buffer_slots().items():
             is_mask = attribute.endswith("_mask") and f"{attribute.removesuffix('_mask')}_orig" in module._parameters

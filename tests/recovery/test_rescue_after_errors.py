@@ -1,0 +1,203 @@
+"""An error on one process saves the last finished step, and never half of the next."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+import resumable as rs
+from resumable.integrations.process_end import _open_runs
+from tests.recovery import jobs
+from tests.support import toy
+from tests.support.cases import exhaustive, on_devices, slow
+from tests.support.faults import Fault, Once, fail, never
+
+
+def fail_at_every_point(job, folder, **options):
+    """For each call of `fault` in turn, fail there and resume. Yields each run's path and what the job returned."""
+    for point in itertools.count(1):
+        path = folder / str(point)
+        try:
+            job(path, Once(point), **options)
+        except Fault as error:
+            error_notes = getattr(error, "__notes__", [])
+        else:
+            return
+        view = rs.read(path)
+        if step := view.progress.step:
+            assert view.bundles[-1].startswith(f"step-{step:08d}"), error_notes
+        assert view.status == "failed"
+        yield path, job(path, **options)
+        assert not [note for start in rs.read(path).starts for note in start["notes"] if "NOT EXACT" in note]
+
+
+CASES = [("indexed", "fp32"), slow("stream", "fp32"), slow("sampler", "fp32"), exhaustive("indexed", "fp16")]
+
+
+@pytest.mark.parametrize(("data", "precision"), on_devices(CASES, ("indexed", "fp16")))
+def test_fit_fails_anywhere(tmp_path, data, precision):
+    options = {"data": data, "run": {"precision": precision}}
+    jobs.fitting(tmp_path / "unbroken", **options)
+    expected = toy.outcome(tmp_path / "unbroken")
+    outcomes = [toy.outcome(path) for path, _ in fail_at_every_point(jobs.fitting, tmp_path, **options)]
+    assert outcomes == [expected] * 40
+
+
+@pytest.mark.slow
+def test_an_own_loop_fails_anywhere(tmp_path):
+    jobs.own_loop(tmp_path / "unbroken")
+    expected = toy.outcome(tmp_path / "unbroken"), jobs.written(tmp_path / "unbroken")
+    outcomes = [(toy.outcome(path), jobs.written(path)) for path, _ in fail_at_every_point(jobs.own_loop, tmp_path)]
+    assert outcomes == [expected] * 40
+
+
+@pytest.mark.device
+def test_a_protected_script_fails_anywhere(tmp_path):
+    def launch(path, fault=never):
+        try:
+            return jobs.protected(path, fault)
+        except Fault as error:
+            _open_runs.close_all(error)  # As when nothing catches it.
+            raise
+
+    expected = launch(tmp_path / "unbroken"), jobs.written(tmp_path / "unbroken")
+    results = [(result, jobs.written(path)) for path, result in fail_at_every_point(launch, tmp_path)]
+    assert results == [expected] * 26
+
+
+def test_the_script_keeps_its_objects_as_the_error_left_them(tmp_path):
+    calls = []
+
+    def loss(model, batch):
+        calls.append("call")
+        return toy.loss(model, batch)
+
+    with pytest.raises(Fault) as caught:
+        toy.train(tmp_path, loss=loss, before=Once(4), run={"leave_out": "*.before"})
+    assert len(calls) == 3
+    assert caught.value.__notes__ == ["The last finished step, 1, has been saved. A resume goes on from there."]
+
+
+def write_counted(model, kept):
+    with torch.no_grad():
+        model.weight.mul_(0.5)
+
+
+def write_uncounted(model, kept):
+    model.weight.data.mul_(0.5)
+
+
+def write_large_array(model, kept):
+    kept["array"][70_000] += 1
+
+
+def write_large_tensor(model, kept):
+    kept["tensor"][5] += 1
+
+
+def write_into_long_list(model, kept):
+    kept["list"][3] += 1
+
+
+def add_layer(model, kept):
+    model.extra = nn.Linear(1, 1)
+
+
+@pytest.mark.parametrize(
+    "change", [write_counted, write_uncounted, write_large_array, write_large_tensor, write_into_long_list, add_layer]
+)
+def test_half_a_step_that_cannot_go_back_is_not_saved(tmp_path, change):
+    with pytest.raises(Fault) as caught, toy.open_run(tmp_path) as run:
+        model, _ = run.prepare(nn.Linear(4, 1), jobs.adam)
+        kept = run.track("kept", {"array": np.zeros(10**5), "tensor": torch.zeros(10**5), "list": [0] * 100})
+        for step in run.steps(rs.Loader(jobs.rows(), batch_size=3), save_every=2):
+            if step.number == 4:
+                # The run reads the code of the functions that a loop names.
+                write_uncounted(model, kept) if change is write_uncounted else change(model, kept)
+                fail()
+            for batch in step:
+                step.backward(model(batch).square().mean())
+            step.update()
+    view = rs.read(tmp_path)
+    assert view.bundles == ["step-00000002-start-1"]
+    (note,) = view.starts[0]["notes"]
+    assert note.startswith("The run could not save its last finished step, 3, as the step")
+    assert caught.value.__notes__ == [note]
+
+
+def test_an_error_inside_the_update_saves_nothing(tmp_path):
+    def optimizer(model):
+        adam = jobs.adam(model)
+        adam.register_step_post_hook(Once(3))
+        return adam
+
+    with pytest.raises(Fault, match="could not save its last finished step, 2, as the optimizer had begun its update"):
+        jobs.fitting(tmp_path, optimizer=optimizer)
+    assert rs.read(tmp_path).bundles == []
+
+
+def accumulating(path, fault):
+    run = rs.protect(path, seed=1, verbose=False, leave_out=jobs.LEAVE_OUT)
+    model = nn.Linear(4, 1)
+    optimizer = jobs.adam(model)
+    for number, x in enumerate(run.loop(DataLoader(jobs.rows(), batch_size=3))):
+        loss = model(x).square().mean()
+        fault()
+        loss.backward()
+        fault()
+        if number % 2:
+            optimizer.step()
+            fault()
+            optimizer.zero_grad()
+    return rs.bundle.digest(model.state_dict())
+
+
+@pytest.mark.parametrize(("point", "reason"), [(8, None), (9, "added to the gradients"), (10, "begun its update")])
+def test_a_protected_script_that_accumulates_gradients(tmp_path, point, reason):
+    with pytest.raises(Fault) as caught:
+        accumulating(tmp_path / "run", Once(point))
+    _open_runs.close_all(caught.value)
+    assert rs.read(tmp_path / "run").bundles == ([] if reason else ["step-00000003-start-1"])
+    assert (reason or "has been saved") in caught.value.__notes__[0]
+    assert accumulating(tmp_path / "run", never) == accumulating(tmp_path / "unbroken", never)
+
+
+class Unreadable(torch.utils.data.Dataset):
+    def __len__(self):
+        return 24
+
+    def __getitem__(self, index):
+        if index == 13 and BROKEN:
+            raise ValueError("it is corrupt")
+        return jobs.rows()[index]
+
+
+BROKEN = []
+
+
+def reading(path):
+    run = rs.protect(path, seed=1, verbose=False, leave_out="BROKEN")
+    model = nn.Linear(4, 1)
+    optimizer = jobs.adam(model)
+    batches = iter(run.loop(DataLoader(jobs.rows(9), batch_size=3, shuffle=True)))
+    for x in run.loop(DataLoader(Unreadable(), batch_size=3)):
+        try:
+            other = next(batches)
+        except StopIteration:
+            batches = iter(run.loop(DataLoader(jobs.rows(9), batch_size=3, shuffle=True)))
+            other = next(batches)
+        optimizer.zero_grad()
+        model(x + other).square().mean().backward()
+        optimizer.step()
+    return rs.bundle.digest(model.state_dict())
+
+
+def test_a_sample_that_a_protected_script_cannot_read(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(rs.SampleError):
+        patch.setitem(globals(), "BROKEN", [True])
+        reading(tmp_path / "run")
+    assert rs.read(tmp_path / "run").bundles == ["step-00000004-start-1"]
+    assert reading(tmp_path / "run") == reading(tmp_path / "unbroken")
