@@ -16,6 +16,7 @@ import resumable as rs
 from tests.integrations.test_loop_shapes import rows, shuffled
 from tests.support import protected
 from tests.support.errors import in_order, raises
+from tests.support.faults import Fault, Once
 from tests.support.protected import launch, same, stop_at
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
@@ -142,3 +143,12 @@ def test_a_resume_under_other_settings_is_refused(tmp_path):
     with raises(rs.SettingsChanged, in_order("lr", 0.05, 0.1)):
         launch(lambda path: fit(path, module=(0.1,)), tmp_path)
     assert rs.read(tmp_path).status == "preempted"
+
+
+@pytest.mark.parametrize("call", [3, 4])
+def test_an_error_after_the_logging_saves_the_last_finished_step(tmp_path, monkeypatch, call):
+    with monkeypatch.context() as patch, pytest.raises(Fault):
+        patch.setattr(lightning.LightningModule, "on_after_backward", Once(call))
+        launch(fit, tmp_path / "failed")
+    assert rs.read(tmp_path / "failed").bundles[-1] == f"step-{call - 1:08d}-start-1"
+    assert same(launch(fit, tmp_path / "failed"), launch(fit, tmp_path / "unbroken"))

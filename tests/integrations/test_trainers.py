@@ -14,6 +14,7 @@ import resumable as rs
 from tests.support import protected
 from tests.support.cases import exhaustive
 from tests.support.errors import in_order, raises
+from tests.support.faults import Fault, Once
 from tests.support.protected import crash_at, launch, same, stop_at
 
 pytestmark = pytest.mark.slow
@@ -168,3 +169,13 @@ def test_a_resume_under_other_settings_is_refused(tmp_path, change, shown):
     launch(train, tmp_path, act=stop_at(2))
     with raises(rs.SettingsChanged, in_order(*shown)):
         launch(lambda path: train(path, **change), tmp_path)
+
+
+def test_an_error_between_two_backward_passes_saves_the_last_finished_step(tmp_path, monkeypatch):
+    script = lambda path: train(path, gradient_accumulation_steps=2, save_steps=100)  # noqa: E731
+    with monkeypatch.context() as patch, pytest.raises(Fault):
+        fault, training_step = Once(7), transformers.Trainer.training_step
+        patch.setattr(transformers.Trainer, "training_step", lambda *args: fault() or training_step(*args))
+        launch(script, tmp_path / "failed")
+    assert rs.read(tmp_path / "failed").bundles == ["step-00000003-start-1"]
+    assert same(launch(script, tmp_path / "failed"), launch(script, tmp_path / "unbroken"))

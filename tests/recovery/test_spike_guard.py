@@ -14,7 +14,7 @@ from tests.support.errors import raises
 from tests.support.faults import Fault, Once, without_rescue
 from tests.support.ranks import on_ranks
 
-GUARD = rs.SpikeGuard(window=8, patience=3, go_back=4, deviations=50)
+GUARD = rs.SpikeGuard(window=8, patience=3, go_back=4, deviations=20)
 
 
 def train(path, spikes=(), poisons=(), stops=False, data="indexed", run=None, **options):
@@ -23,7 +23,7 @@ def train(path, spikes=(), poisons=(), stops=False, data="indexed", run=None, **
 
         def loss(model, batch):
             step = opened.progress.step + 1
-            value = model(batch).square().mean() + 1
+            value = model(batch).mean() + 10
             is_spike = model.training and (step in spikes or getattr(model, "spoilt_in", step) < step)
             if model.training and stops:
                 opened.preempt()
@@ -65,7 +65,7 @@ def test_a_lasting_rise_becomes_the_usual_if_the_run_may_not_go_back(tmp_path):
     train(
         tmp_path,
         spikes=range(10, 99),
-        spike_guard=rs.SpikeGuard(window=8, deviations=50, max_rollbacks=0),
+        spike_guard=rs.SpikeGuard(window=8, deviations=20, max_rollbacks=0),
         max_steps=40,
     )
     view = rs.read(tmp_path)
@@ -124,7 +124,7 @@ def test_a_kill_during_the_rollback(tmp_path, method, call):
 
 
 def test_the_rollbacks_are_bounded(tmp_path):
-    guard = rs.SpikeGuard(window=8, patience=3, go_back=4, deviations=50, max_rollbacks=1)
+    guard = rs.SpikeGuard(window=8, patience=3, go_back=4, deviations=20, max_rollbacks=1)
     with raises(rs.Diverged, "used up max_rollbacks=1"):
         train(tmp_path, poisons={11, 19}, spike_guard=guard)
 
