@@ -151,14 +151,17 @@ class StepRunner:
         self._tracked_before = self._setup.hash_of_tracked(is_thorough=False) if is_checked else None
         self._attributes.begin_pass()
         try:
-            for number, request in enumerate(self.batches.requests):
+            for number in range(len(self.batches.requests)):
                 self.leave_autocast()
                 batch = self.batches.batch(number)
                 self._batch = self._mover.move(self._spot_check.batch(number, batch) if self._spot_check else batch)
+                request = self.batches.request(number)
                 self._request = request
                 self._batch_number = number
                 self._engine.enter_batch(request.slot)
                 self._attributes.enter_batch(request.slot)
+                if not request.samples:  # All were left out.
+                    continue
                 if self._runs_ahead and self._guard.is_watching:
                     self._secure_gradients()
                 seed_all(device, self._setup.seeds.dropout, *request.position("forward"), self._passes)
@@ -330,7 +333,8 @@ class StepRunner:
         if self._request:
             samples = self._request.samples
             return samples, self._setup.loss_rules.sample_count(len(samples), self.batches.size(self._batch_number))
-        samples = [index for request in self.batches.requests if request.counts for index in request.samples]
+        requests = map(self.batches.request, range(len(self.batches.requests)))
+        samples = [index for request in requests if request.counts for index in request.samples]
         return samples, len(samples)
 
     def _roll_back(self) -> None:
