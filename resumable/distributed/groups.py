@@ -19,6 +19,7 @@ from torch.distributed.distributed_c10d import _world as torchs_groups
 
 from resumable.distributed import rendezvous
 from resumable.distributed.failure_alarm import FailureAlarm, Process
+from resumable.distributed.own_sockets import kept_from_forks
 
 # When all ranks raise the same error, the user's own group stays usable. They get this long to do so.
 _PATIENCE_WITH_USERS_GROUP = 5.0
@@ -67,7 +68,8 @@ class Groups:
             # As patient as the default group, whose timeout may be the user's own.
             options = getattr(default._get_backend(wire), "options", None)
             patience = options._timeout if options else timedelta(seconds=timeout)
-            self.control = dist.new_group(backend="gloo", timeout=patience)
+            with kept_from_forks():
+                self.control = dist.new_group(backend="gloo", timeout=patience)
         self._alarm = None
         if not _is_all_gloo():
             self._alarm = FailureAlarm(_get_default_store(), names[0], processes, dist.get_rank())

@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from resumable.devices.traits import unique_id
 from resumable.distributed.launcher_link import MUST_RESUME
+from resumable.distributed.own_sockets import kept_from_forks
 from resumable.errors import ResumableError
 
 _REQUIRED_VARIABLES = ("RANK", "MASTER_ADDR", "MASTER_PORT")
@@ -48,7 +49,8 @@ def join(backend: str | None, device: torch.device, timeout: timedelta) -> None:
     backend = backend or _choose_backend(device, fresh_store, rank, size)
     # Once NCCL has seen a rank go, torch keeps the process alive for four times this long, by default a minute.
     os.environ.setdefault("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "2000")
-    dist.init_process_group(backend, store=fresh_store, rank=rank, world_size=size, timeout=timeout)
+    with kept_from_forks():
+        dist.init_process_group(backend, store=fresh_store, rank=rank, world_size=size, timeout=timeout)
 
 
 def restarted_by() -> str | None:
