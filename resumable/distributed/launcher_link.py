@@ -30,6 +30,7 @@ _FINAL_KINDS = (
     "ranks_may_vary",
     "run_exists",
     "settings_changed",
+    "too_many_bad_samples",
     "unknown_score",
     "unstorable_state",
 )
@@ -49,6 +50,7 @@ class Report:
         has_steps: Whether this process has finished a step of any run, and so may have something to save.
         is_final: Whether it has met an error that no restart can mend.
         is_bystander: Whether its error only says that another rank has failed.
+        has_rescued: Whether it has saved the last finished step after a failure, so that no other rank needs to.
     """
 
     pid: int = 0
@@ -58,6 +60,7 @@ class Report:
     has_steps: bool = False
     is_final: bool = False
     is_bystander: bool = False
+    has_rescued: bool = False
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -80,6 +83,7 @@ def report_opening(step: int) -> None:
     _own.step = step
     _own.is_final = False  # The script has caught any earlier run's error.
     _own.is_bystander = False
+    _own.has_rescued = False
     _send()
 
 
@@ -87,6 +91,12 @@ def report_step(step: int) -> None:
     """Tell the launcher that `step` is finished."""
     _own.step = step
     _own.has_steps = True
+    _send()
+
+
+def report_rescue() -> None:
+    """Tell the launcher that the last finished step has been saved after a failure."""
+    _own.has_rescued = True
     _send()
 
 

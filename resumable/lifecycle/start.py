@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from resumable.distributed import launcher_link
 from resumable.distributed.process_group import World
 from resumable.history.progress import Progress
 from resumable.history.writer import HistoryWriter, StartFacts
@@ -101,6 +102,8 @@ class Start:
             report = self.recovery.rescue(failure, last)
         if report:
             failure.error.add_note(report.text)
+        if report and report.is_saved:
+            launcher_link.report_rescue()
         if report and not report.is_saved:
             self.history.note(report.text)
 

@@ -41,6 +41,7 @@ from resumable.tools.launcher.restart_policy import Decision, NodeEnding, Restar
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.1  # A rank's end and a signal are noticed at once, whatever this is.
+_SECONDS_AFTER_RESCUE = 10.0  # For the ranks that are left, which have nothing to save any more.
 _FAREWELL_SECONDS = 3.0
 _ASKS_FOR_REQUEUE = {signal.SIGUSR1, signal.SIGUSR2}
 _MEETING_ERRORS = (RendezvousError, dist.DistError, TimeoutError)
@@ -264,6 +265,8 @@ class Agent(SimpleElasticAgent):
         self._ranks.update()
         if self._ranks.has_failure:
             self._ranks.note_start_is_over(self._options.shutdown_timeout)
+            if self._ranks.has_rescue:
+                self._ranks.note_start_is_over(_SECONDS_AFTER_RESCUE)
         elif not (self._ranks.endings or self._signals):
             self._starter.learn()
         if not self._ranks.have_ended:
@@ -283,9 +286,9 @@ class Agent(SimpleElasticAgent):
         assert group.store and group.group_world_size
         peers = nodes.Peers(group.store, self._handler, self._node, group.group_world_size, self._patience.silence)
         while WorkerState.is_running(self._monitor_workers(group).state):
-            peers.has_failure = self._ranks.has_failure
+            self._tell(peers)
             self._heed(peers)
-        peers.has_failure = self._ranks.has_failure
+        self._tell(peers)
         own = NodeEnding(self._ranks.endings, is_leaving=bool(self._signals), wants_new_group=self._ranks.were_asked)
         peers.ending = own
 
@@ -303,10 +306,17 @@ class Agent(SimpleElasticAgent):
         endpoint = self._options.rdzv_endpoint
         return Decision(1, f"The nodes' meeting place, {endpoint}, is out of reach. Launch again to resume.")
 
+    def _tell(self, peers: nodes.Peers) -> None:
+        peers.has_failure = self._ranks.has_failure
+        if self._ranks.has_rescue:
+            peers.has_rescue = True
+
     def _heed(self, peers: nodes.Peers) -> None:
         """End this node's ranks if what has happened elsewhere calls for it."""
         if peers.has_failure_elsewhere:
             self._ranks.note_start_is_over(self._options.shutdown_timeout)
+            if peers.has_rescue:
+                self._ranks.note_start_is_over(_SECONDS_AFTER_RESCUE)
         is_judged_lost = peers.endings is not None
         if is_judged_lost:  # The others are going on, and a late save from here would take the run from them.
             self._ranks.note_start_is_over(0.0)

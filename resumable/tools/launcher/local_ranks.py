@@ -70,6 +70,11 @@ class LocalRanks:
         """Whether one has ended in any other way than by finishing or by a preemption."""
         return any(ending.code not in (0, EXIT_PREEMPTED) and not ending.is_by_signal for ending in self.endings)
 
+    @property
+    def has_rescue(self) -> bool:
+        """Whether one has ended after saving the last finished step."""
+        return any(ending.report.has_rescued for ending in self.endings)
+
     def pass_on(self, number: int) -> None:
         """Send them the signal `number`, which the launcher has got. It starts no timer."""
         self._signals_sent.add(number)
@@ -121,6 +126,8 @@ class LocalRanks:
             self._note_exit(rank)
         else:
             self._end(rank, *ended)
+            if ended.code < 0 and not is_by_our_signal:  # Its forks may hold connections, on which the others wait.
+                self._children.signal_group(rank.group, signal.SIGKILL)
 
     def _is_adopted(self, pid: int, group: int) -> bool:
         if not (pid and self._children.adopts_orphans):

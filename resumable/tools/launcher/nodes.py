@@ -109,6 +109,7 @@ class Peers:
 
     Attributes:
         has_failure: Set it when a rank of this node has failed.
+        has_rescue: Whether a rank of any node has saved the last finished step and ended. Set it for this node's.
         ending: Set it when all of them have ended.
         has_failure_elsewhere: Whether another node has had a failure.
         wants_new_group: Whether any node has seen one fall silent, or one wait to join.
@@ -118,6 +119,7 @@ class Peers:
 
     def __init__(self, store: dist.Store, handler: RendezvousHandler, node: int, nodes: int, silence: float) -> None:
         self.has_failure = False
+        self.has_rescue = False
         self.ending: NodeEnding | None = None
         self.has_failure_elsewhere = False
         self.wants_new_group = False
@@ -155,6 +157,7 @@ class Peers:
         own = {
             "beat": time.monotonic(),
             "has_failure": self.has_failure,
+            "has_rescue": self.has_rescue,
             "wants_new_group": self.wants_new_group,
             "ending": self.ending and dataclasses.asdict(self.ending),
         }
@@ -172,6 +175,7 @@ class Peers:
                 self._last_heard[key] = (text, now)
             state = json.loads(text)
             self.has_failure_elsewhere |= state.get("has_failure", False)
+            self.has_rescue |= state.get("has_rescue", False)
             self.wants_new_group |= state.get("wants_new_group", False)
             if state.get("ending"):
                 endings.append(state["ending"])

@@ -1,6 +1,7 @@
 """The toy job with faults, each of which strikes once. Steps are slow while the file `--slow-while` exists."""
 
 import argparse
+import ctypes
 import os
 import signal
 import sys
@@ -16,6 +17,7 @@ FAULTS = {
     "exit": lambda: sys.exit(3),
     "freeze": lambda: os.kill(os.getpid(), signal.SIGSTOP),
     "hang": lambda: time.sleep(3600),
+    "stick": lambda: ctypes.PyDLL(None).sleep(3600),  # In C and with the GIL, so that no thread of its own can help.
 }
 
 parser = argparse.ArgumentParser()

@@ -1,5 +1,6 @@
 """Real runs under the launcher on one node, which end on the bits of an unbroken run."""
 
+import re
 import signal
 import sys
 
@@ -20,14 +21,16 @@ pytestmark = pytest.mark.slow
     [
         (2, ["kill:1:3", "error:1:8", "kill:0:14", "exit:0:22"], []),
         exhaustive(2, ["freeze:1:8", "freeze:0:14"], ["--timeout=5s"]),
-        exhaustive(1, ["kill:0:8", "error:0:14"], []),
+        exhaustive(2, ["hang:1:8", "stick:1:13", "stick:0:22"], ["--timeout=5s"]),
+        exhaustive(1, ["error:0:8", "hang:0:14"], ["--timeout=5s"]),
     ],
 )
-def test_faults_change_no_bit(tmp_path, ranks, faults, more):
+def test_faults_lose_no_finished_step_and_change_no_bit(tmp_path, ranks, faults, more):
     path = tmp_path / "run"
     code, output = launch(tmp_path, f"--nproc-per-node={ranks}", "--", *JOB, path, *more, "--faults", *faults)
     assert code == 0
     assert output.count("Starting again") == len(faults)
+    assert re.findall(r"Resuming .* after step (\d+)", output) == [fault.rpartition(":")[2] for fault in faults]
     assert "anew" not in output  # The warm process has taken all of torch and of this library.
     assert_job_ends_as_unbroken(path, ranks)
 
