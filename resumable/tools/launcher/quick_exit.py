@@ -7,14 +7,14 @@ import gc
 import io
 import os
 import sys
-import threading
+from threading import _shutdown as wait_for_threads  # type: ignore[attr-defined]
 from typing import NoReturn
 
 
 def exit_quickly(code: int) -> NoReturn:
     """Do what Python promises at its end, and exit with `code`. Objects that are still alive get no `__del__`."""
     try:
-        threading._shutdown()  # type: ignore[attr-defined]  # It waits for the threads that are no daemons.
+        wait_for_threads()  # Those that are no daemons.
         atexit._run_exitfuncs()
         _close_files()
         ctypes.CDLL(None).fflush(None)  # What libraries have printed from C.
