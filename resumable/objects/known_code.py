@@ -24,6 +24,7 @@ _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _NAMED = ("_ATTR", "_METHOD", "_DEREF", "_GLOBAL", "_NAME")
 _BY_STRING = {"getattr", "hasattr", "vars", "__dict__"}
 _DRAWING = {"next", "__next__", "send", "islice", "zip"}
+_SHARING_MEMORY = {"numpy", "all_reduce", "broadcast"}
 _FILLING_METHODS = {"append", "appendleft", "extend", "clear"}
 _ACCUMULATING_METHODS = {"add", "add_", "update"}
 
@@ -84,7 +85,9 @@ class KnownCode:
 
     def may_write_uncounted(self) -> bool:
         """Whether the code may write to a tensor in a way that torch does not count, as through `.data`."""
-        return any(_takes_data(each) for code in self._code() if not _only_builds(code) for each in nested_code(code))
+        return any(
+            _writes_through_data(each) for code in self._code() if not _only_builds(code) for each in nested_code(code)
+        )
 
     def draws_from(self, name: str) -> bool:
         """Whether any code but a constructor may take the next item of the iterator `name`."""
@@ -153,14 +156,21 @@ def _only_builds(code: types.CodeType) -> bool:
 
 
 @functools.lru_cache(4096)
-def _takes_data(code: types.CodeType) -> bool:
+def _writes_through_data(code: types.CodeType) -> bool:
+    """Whether some `code` takes a `.data`, and also has a way to write to it. `args.data` is mostly a path."""
     if "data" not in code.co_names:
         return False
-    pairs = itertools.pairwise(dis.get_instructions(code))
-    return any(
-        each.argval == "data" and each.opname.endswith("_ATTR") and before.argval not in ("self", "utils")
-        for before, each in pairs
-    )
+    instructions = list(dis.get_instructions(code))
+    uses = [
+        each
+        for before, each in itertools.pairwise(instructions)
+        if each.argval == "data" and each.opname.endswith("_ATTR") and before.argval not in ("self", "utils")
+    ]
+    in_place = (name for name in code.co_names if name.endswith("_") and not name.startswith(("__", "clip_grad")))
+    has_other_ways = any(in_place) or not _SHARING_MEMORY.isdisjoint(code.co_names) or ("out",) in code.co_consts
+    # `p.data[0] = 1` and `p.data += 1` begin where their target does.
+    targets = _writes_by_start(instructions)
+    return any(has_other_ways or (span := _span(each)) is None or span[:2] in targets for each in uses)
 
 
 def uses_in(code: types.CodeType, name: str) -> set[Use]:

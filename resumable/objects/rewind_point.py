@@ -6,6 +6,7 @@ point also keeps a trace of all that it does not copy, and refuses to go back if
 
 import contextlib
 import dataclasses
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -20,6 +21,7 @@ from resumable.objects.snapshot import Roots, Snapshot
 from resumable.objects.walk import LONGEST_CONTAINER, Node, Scope, walk
 from resumable.objects.watch import are_identical
 
+_VERSION = operator.attrgetter("_version")
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _LONGEST_DICT = 1000
@@ -42,13 +44,31 @@ class RewindPoint(Snapshot):
         self._trusts_versions = trusts_versions
         self._uncopied: dict[int, _Uncopied] = {}
         self._uncopied_before: dict[int, _Uncopied] = {}
+        self._summary: list[int] | None = None
 
     def take(self) -> None:
         """Note everything as it is now, in place of the last time."""
+        if self._summary is not None and self._summary == self._summarize() and not self._watch.has_changed():
+            return
         self._uncopied_before = self._uncopied
         self._uncopied = {}
         super().take()
         self._uncopied_before = {}
+        self._prepare_summary()
+
+    def _prepare_summary(self) -> None:
+        """Mostly all that `take` would look at is tensors and long containers, and one glance at them will do."""
+        nodes = [copy.node for copy in self.copies[len(self._steady_copies) :]]
+        nodes += [each.node for each in self._uncopied.values()]
+        self._tensors = [node.value for node in nodes if version_of(node.value) is not None]
+        self._containers = [node.value for node in nodes if self._is_long(node)]
+        arrays = [node for node in nodes if node.kind is Kind.ARRAY and not self._is_small(node)]
+        is_enough = self._trusts_versions and len(self._tensors) + len(self._containers) + len(arrays) == len(nodes)
+        self._summary = self._summarize() if is_enough else None
+
+    def _summarize(self) -> list[int]:
+        last_items = [id(each[-1]) for each in self._containers if type(each) is list and each]
+        return [*map(_VERSION, self._tensors), *map(len, self._containers), *last_items]
 
     def rewind(self, undo: contextlib.ExitStack) -> None:
         """Make everything as it was at the last `take`. Closing `undo` makes it as it is now again.
@@ -68,6 +88,7 @@ class RewindPoint(Snapshot):
                 copy.put_back()
         for each in self._uncopied.values():
             each.go_back(undo)
+        self._summary = None
 
     def has_changed(self) -> bool:
         """Whether anything may differ from how it was at the last `take`."""
@@ -151,11 +172,11 @@ class TensorWrites:
 
     def forget_counted(self) -> None:
         """Take no account of the writes that torch has counted so far, as they have been or will be undone."""
-        self._versions = [tensor._version for tensor in self._tensors]
+        self._versions = list(map(_VERSION, self._tensors))
 
     def are_counted(self) -> bool:
         """Whether torch has counted a write since."""
-        return self._versions != [tensor._version for tensor in self._tensors]
+        return self._versions != list(map(_VERSION, self._tensors))
 
     def have_happened(self) -> bool:
         """Whether any of the tensors has been written to since. This may wait for the device."""

@@ -1,7 +1,7 @@
 """The run's models and objects as they were when the step in progress began, for a save after an error."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from typing import Any
 
 from resumable.lifecycle.state.found.inventory import without
@@ -10,6 +10,7 @@ from resumable.objects.copies import version_of
 from resumable.objects.rewind_point import RewindPoint, data_scope
 from resumable.objects.snapshot import Roots
 from resumable.objects.walk import Scope
+from resumable.storage.bundle.reader import Bundle
 from resumable.storage.provider import StateProvider
 from resumable.training.training_setup import TrainingSetup
 
@@ -25,17 +26,14 @@ class StepStart(StateProvider):
     def __init__(self, setup: TrainingSetup, samplers: Sequence[Any]) -> None:
         self._setup = setup
         self._inventory = setup.found.inventory
-        self._has_engine_begun = False
-        trusts_versions = not setup.found.forward.baseline.code.may_write_uncounted()
-        schedulers = [part for schedule in setup.schedules for part in scheduler_parts(schedule.scheduler)]
-        self._models = ModelMark([setup.engine.models], [setup.engine.precision, *schedulers], trusts_versions)
-        self._points = [RewindPoint(self._survey, trusts_versions)]
-        data = [(tracked.name, tracked.value) for tracked in setup.tracked if tracked.is_data_set]
-        data += [("sampler", sampler) for sampler in samplers]
-        if data:
-            scope = data_scope(self._inventory.scope(self._elsewhere_but([value for _, value in data])))
-            self._points.append(RewindPoint(lambda: (data, scope), trusts_versions))
+        self._samplers = samplers
         self._is_shared = setup.world.size > 1
+        self._has_engine_begun = False
+        self._begin_anew()
+
+    def restore(self, checkpoint: Bundle, changed: Set[str]) -> None:
+        """Forget all copies, as torch does not count the writes that a `checkpoint` makes, whatever has `changed`."""
+        self._begin_anew()
 
     def mark(self) -> None:
         """Note how all is between two steps. The engine copies the buffers itself, when the next begins."""
@@ -73,6 +71,19 @@ class StepStart(StateProvider):
     def has_own_changes(self) -> bool:
         """Whether this rank's attributes, tracked objects or unshared buffers may have changed since the mark."""
         return self._present_scratch() != self._scratch or self._points[0].has_changed()
+
+    def _begin_anew(self) -> None:
+        setup = self._setup
+        trusts_versions = not setup.found.forward.baseline.code.may_write_uncounted()
+        schedulers = [part for schedule in setup.schedules for part in scheduler_parts(schedule.scheduler)]
+        self._models = ModelMark([setup.engine.models], [setup.engine.precision, *schedulers], trusts_versions)
+        trusts_versions &= not setup.engine.is_rank_independent  # That engine writes rank 0's values to attributes.
+        self._points = [RewindPoint(self._survey, trusts_versions)]
+        data = [(tracked.name, tracked.value) for tracked in setup.tracked if tracked.is_data_set]
+        data += [("sampler", sampler) for sampler in self._samplers]
+        if data:
+            scope = data_scope(self._inventory.scope(self._elsewhere_but([value for _, value in data])))
+            self._points.append(RewindPoint(lambda: (data, scope), trusts_versions))
 
     def _survey(self) -> tuple[Roots, Scope]:
         self._models.look_again()
