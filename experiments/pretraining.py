@@ -59,7 +59,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--width", type=int, default=64, help="a multiple of 8")
     parser.add_argument("--layers", type=int, default=2)
     parser.add_argument("--workers", type=int, default=0)
-    parser.add_argument("--save-every", default="10min", help="steps, or a time")
+    parser.add_argument("--save-every", default="auto", help="steps, or a time")
     return parser.parse_args()
 
 

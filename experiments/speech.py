@@ -120,7 +120,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--engine", choices=["ddp", "elastic", "fsdp", "deepspeed"], default="ddp")
     parser.add_argument("--precision", choices=["fp32", "bf16", "fp16"], default="fp32")
     parser.add_argument("--workers", type=int, default=0)
-    parser.add_argument("--save-every", default="10min", help="steps, or a time")
+    parser.add_argument("--save-every", default="auto", help="steps, or a time")
     return parser.parse_args()
 
 

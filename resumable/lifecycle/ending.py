@@ -93,8 +93,8 @@ def divergence(progress: Progress, last_cause: str | None) -> Diverged:
     return Diverged(
         f"Training diverged: {skipped} steps in a row were skipped, from step {progress.step - skipped + 1:,} to "
         f"{progress.step:,}{why}. rs.read(path).skips names their samples. To retry from a checkpoint before them with "
-        'a lower learning rate: Run(..., resume=STEP, may_change=["lr"]). If so many skips are expected, raise '
-        "max_skips."
+        'a lower learning rate: Run(..., resume=STEP, may_change=["lr"]). With spike_guard=rs.SpikeGuard(), a '
+        "run goes back by itself. If so many skips are expected, raise max_skips."
     )
 
 

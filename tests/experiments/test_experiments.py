@@ -10,9 +10,13 @@ import numpy as np
 import pytest
 
 import resumable as rs
-from experiments import language_model, speech, speech_ctc
+from experiments import divergence, language_model, speech, speech_ctc
+from resumable.lifecycle.lifecycle import Lifecycle
+from tests.support import toy
 from tests.support.cases import exhaustive
+from tests.support.faults import Once
 from tests.support.launchers import ROOT
+from tests.support.ranks import KILLED, attempt, die, on_ranks
 
 
 def demo(folder, *args):
@@ -119,3 +123,26 @@ def test_the_recipes_run_and_survive_sigkill(tmp_path, recipe):
     assert not view.inexact_kernels
     losses = [value for _, value in view.history("train/loss")]
     assert sum(losses[-5:]) < sum(losses[:5]) and view.starts[-1]["progress"]["step"] > 0
+
+
+def diverging(path, *flags, dies_in=None):
+    if dies_in:
+        method, call = dies_in
+        fault, original = Once(call, die), getattr(Lifecycle, method)
+        setattr(Lifecycle, method, lambda *args, **kwargs: fault() or original(*args, **kwargs))
+    sys.argv = ["divergence.py", "--out", str(path), "--resume", *flags]
+    divergence.main()
+
+
+@pytest.mark.exhaustive
+def test_the_spike_guard_saves_a_run_that_diverges_also_when_it_is_killed_in_the_rollback(tmp_path):
+    (error,) = attempt(1, diverging, tmp_path / "unguarded")
+    assert isinstance(error, rs.Diverged)
+    on_ranks(1, diverging, tmp_path / "guarded", "--guard")
+    scores = dict(rs.read(tmp_path / "guarded").history("valid/loss"))
+    assert scores[400] < scores[150]
+
+    for dies_in in ("restore", 1), ("next_step", 20):
+        assert attempt(1, diverging, tmp_path / "killed", "--guard", dies_in=dies_in) == [KILLED]
+    on_ranks(1, diverging, tmp_path / "killed", "--guard")
+    assert toy.outcome(tmp_path / "killed") == toy.outcome(tmp_path / "guarded")
