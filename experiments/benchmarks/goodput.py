@@ -5,6 +5,7 @@ own run without faults and without saves, from the first step to the last, so th
 """
 
 import dataclasses
+import itertools
 import json
 import math
 import os
@@ -24,8 +25,9 @@ SEED = 0
 # In each round, every kind of fault strikes once.
 ROUNDS = int(os.environ.get("GOODPUT_ROUNDS", "1"))
 
-_TRIAL_STEPS = 300
-_TRIAL_SAVE_EVERY = 3
+_TRIAL_STEPS = 500
+_TRIAL_SAVE_EVERY = 10
+_STEPS_TO_WARM_UP = 100
 # A dead worker shows only once its batches are used up, and a new process's first steps are slow.
 _STEPS_TO_SETTLE = 20
 
@@ -83,16 +85,9 @@ class Result(NamedTuple):
         """From the first step to the last."""
         return self.marks[-1].time - self.marks[0].time
 
-    @property
-    def warm_step(self) -> float:
-        """The mean time of a step in the second half, when all that a start does once is over."""
-        half = self.marks[len(self.marks) // 2 :]
-        return (half[-1].time - half[0].time) / (len(half) - 1)
-
     def lost_at(self, kind: str) -> float:
         """The mean seconds that a fault of this kind has cost, by the run's own clock and its own usual step."""
-        pairs = zip(self.marks, self.marks[1:], strict=False)
-        usual = statistics.median(later.time - mark.time for mark, later in pairs)
+        usual = statistics.median(later.time - mark.time for mark, later in itertools.pairwise(self.marks))
         losses = []
         for _, step, moment in (fault for fault in self.faults if fault[0] == kind):
             settled = next(mark for mark in self.marks if mark.step == step + _STEPS_TO_SETTLE)
@@ -140,9 +135,15 @@ def try_out(contender: Contender, data: str, scratch: Path) -> tuple[float, int]
 
     That is Young's interval: the root of twice a save's cost times the time between the faults that lose steps.
     """
-    step = run_job(contender, Plan(data, _TRIAL_STEPS, None), scratch).warm_step
-    step_with_saves = run_job(contender, Plan(data, _TRIAL_STEPS, _TRIAL_SAVE_EVERY), scratch).warm_step
-    save = max(step_with_saves - step, step / 100) * _TRIAL_SAVE_EVERY
+    marks = run_job(contender, Plan(data, _TRIAL_STEPS, _TRIAL_SAVE_EVERY), scratch).marks[_STEPS_TO_WARM_UP:]
+    # The steps at and after a save are compared with the others of the same run, as a machine's speed drifts.
+    near: list[float] = []
+    far: list[float] = []
+    for mark, later in itertools.pairwise(marks):
+        is_near = later.step % _TRIAL_SAVE_EVERY < _TRIAL_SAVE_EVERY / 2
+        (near if is_near else far).append(later.time - mark.time)
+    step = statistics.mean(far)
+    save = max(statistics.mean(near) - step, step / 100) * _TRIAL_SAVE_EVERY / 2
     between_losses = SECONDS_BETWEEN_FAULTS * len(KINDS) / contender.costly_kinds
     best = max(round(math.sqrt(2 * save * between_losses) / step), 2)
     print(f"  {contender.name}: a step takes {step * 1e3:.1f} ms, and a save costs {save * 1e3:.1f} ms", flush=True)
@@ -152,7 +153,8 @@ def try_out(contender: Contender, data: str, scratch: Path) -> tuple[float, int]
 def show_row(label: str, result: Result, unbroken: Result) -> None:
     kept = unbroken.seconds / result.seconds
     bits = "same" if result.digest == unbroken.digest else "OTHER"
-    by_kind = "".join(f"{result.lost_at(kind):11.2f} s" for kind in KINDS)
+    losses = [result.lost_at(kind) for kind in KINDS]
+    by_kind = "".join(f"{loss:11.2f} s" for loss in [*losses, ROUNDS * sum(losses)])
     lost = result.seconds - unbroken.seconds
     print(f"  {label:<42}{kept:7.1%}{lost:8.1f} s{result.death_to_step():13.2f} s{bits:>7}{by_kind}", flush=True)
 
@@ -169,7 +171,7 @@ def goodput(scratch: Path) -> None:
     steps = steps_between * len(faults)
     print(f"  {steps:,} steps. Faults: " + ", ".join(f"{kind} at {at:,} (rank {rank})" for at, kind, rank in faults))
 
-    heads = "".join(f"{kind:>13}" for kind in KINDS)
+    heads = "".join(f"{kind:>13}" for kind in [*KINDS, "all faults"])
     print(f"\n  {'':<42}{'kept':>7}{'lost':>10}{'death to step':>15}{'bits':>7}{heads}")
     # The peer also gets a cadence on each side of its best, in case the estimate is off.
     for contender, cadences in (OURS, [0, our_best]), (PEER, [peers_best // 2, peers_best, peers_best * 2]):
@@ -178,4 +180,7 @@ def goodput(scratch: Path) -> None:
         for cadence in cadences:
             label = f"saving every {cadence} steps ({cadence * step:.1f} s)" if cadence else "default cadence"
             show_row(f"  {label}", run_job(contender, Plan(data, steps, cadence, faults), scratch), unbroken)
-    print("  The last four columns give the time lost at one fault of each kind, repeated steps included.")
+    print(
+        "  The last five columns give the time lost at faults, repeated steps included, by each run's own speed.\n"
+        "  Unlike the first two, they leave out the cost of saving, and any drift of the machine's speed."
+    )

@@ -1,6 +1,7 @@
 """The same job with DDP and torch.distributed.checkpoint, written to resume exactly. It runs under torchrun.
 
 It borrows our sampler, so that it has the same kind of batches and finds its place in an epoch at no cost.
+It saves with `dcp.save`, as `async_save` costs more for so small a model when the ranks leave no core idle.
 """
 
 import os
