@@ -18,10 +18,11 @@ from resumable.history.ledger import readable
 from resumable.history.progress import Progress
 from resumable.history.writer import HistoryWriter, StartFacts
 from resumable.lifecycle.checkpoint_info import CheckpointInfo
+from resumable.lifecycle.kept_checkpoints import KeptCheckpoints
 from resumable.lifecycle.launch import Launch
 from resumable.storage.bundle import manifest
 from resumable.storage.bundle.index import CheckpointId
-from resumable.storage.bundle.retention import Kept, Retention, Standing, ranked
+from resumable.storage.bundle.retention import Retention, Standing
 from resumable.storage.bundle.snapshot import Snapshot
 from resumable.storage.bundle.writer import Part, Receipt, collect, commit, hand_in, require_whole
 from resumable.storage.folder_lock import Lease
@@ -83,18 +84,12 @@ class Checkpointer:
         self._folder = launch.folder
         self._console = launch.console
         self._listener = launch.listener
-        self._retention = retention
         self._world = world
         self._history = history
         self._checkpoints = Checkpoints(launch.path)
 
         present, committed = world.on_first(lambda: (self._checkpoints.folders(), self._checkpoints.committed()))
-        self._kept: Kept = [item for item in origin.past.get("kept", []) if CheckpointId(*item[:2]) in committed]
-        # What a kill has left: checkpoints that were due to be pruned, and ones that were never committed.
-        self._litter = [CheckpointId(*item) for item in origin.past.get("pruned", [])]
-        for checkpoint in present:
-            if checkpoint.start < origin.start and (checkpoint not in committed or checkpoint.weights_only):
-                self._litter.append(checkpoint)
+        self.kept = KeptCheckpoints(origin, present, committed, retention, earliest_way_back)
         # Files that a later checkpoint may name again. They are known to be sound: just verified, or written by us.
         self._sound_files = origin.checkpoint.manifest.files if origin.checkpoint else {}
 
@@ -105,30 +100,13 @@ class Checkpointer:
         self._pending: tuple[Path, Future[None]] | None = None
         self._start = origin.start
         self._first_step = origin.past["step"] if origin.checkpoint else 0
-        # The newest save, and what was kept before it. A failure may keep it from ever being committed.
-        self._newest: tuple[CheckpointId, Kept] | None = None
         self.seconds_of_last_save = 0.0  # On rank 0.
-        self._earliest_way_back = earliest_way_back
 
     @property
     def is_writing(self) -> bool:
         """Whether this rank's thread is at work on a save."""
         pending = self._pending
         return pending is not None and not pending[1].done()
-
-    @property
-    def newest_standing(self) -> Standing | None:
-        """The standing of the newest kept checkpoint, if it has a score."""
-        standing = self._kept[-1][2] if self._kept else None
-        return (standing[0], standing[1]) if standing else None
-
-    def would_keep(self, standing: Standing | None) -> bool:
-        """Whether a checkpoint with this `standing` would be among the best."""
-        return standing is not None and self._retention.admits(self._kept, standing)
-
-    def forget_scores(self) -> None:
-        """Treat the kept checkpoints as unscored, as later scores cannot be compared with theirs."""
-        self._kept = [[start, step, None] for start, step, _ in self._kept]
 
     def reserve_memory(self, state: dict[str, Any]) -> None:
         """Pin the memory for copies of this rank's `state`, after the first update. Call it on every rank.
@@ -266,20 +244,14 @@ class Checkpointer:
         writers: list[int],
     ) -> _Save:
         committed = self._checkpoints.committed()
-        if self._newest and self._newest[0] not in committed:
-            lost, kept_before = self._newest
-            is_among_best = any(
-                item[:2] == [lost.start, lost.step] for item in ranked(self._kept)[: self._retention.best]
-            )
+        if (lost := self.kept.last_added) and lost not in committed:
             if lost.step == checkpoint.step and len(writers) > 1:
                 raise StateGone("its save had been broken off")
-            if is_among_best and lost.step != checkpoint.step:
+            if lost.step != checkpoint.step and self.kept.is_among_best(lost):
                 raise StateGone(f"the save of the best step, {lost.step:,}, was broken off, and must be made again")
-            self._kept = kept_before
+            self.kept.take_back_last()
         part = Part(state, self._world.rank, label=f"{checkpoint.start}_{checkpoint.step}")
-        newest = next(
-            (each for each in committed if [each.start, each.step] in [item[:2] for item in self._kept]), None
-        )
+        newest = next((each for each in committed if each in self.kept), None)
         part.reuse(manifest.Manifest.read(self._checkpoints.path(newest)).files if newest else {})
         info = {**description, **last.info, "start": checkpoint.start}
         delete_old = not last.progress.skips_in_a_row
@@ -309,23 +281,9 @@ class Checkpointer:
         info = dict(info)
         to_delete: list[CheckpointId] = []
         if not checkpoint.weights_only:
-            self._newest = checkpoint, self._kept
-            pruned = self._keep(checkpoint, standing, delete_old, info.get("needs", []))
-            info |= {"kept": self._kept, "pruned": pruned}
-            to_delete = self._litter + pruned
-            self._litter = []
+            kept, pruned, to_delete = self.kept.add(checkpoint, standing, delete_old, info.get("needs", []))
+            info |= {"kept": kept, "pruned": pruned}
         return _Save(checkpoint, self._checkpoints.path(checkpoint), part, writers, info, to_delete, began)
-
-    def _keep(
-        self, checkpoint: CheckpointId, standing: Standing | None, delete_old: bool, needed: list[list[int]]
-    ) -> list[CheckpointId]:
-        """Add a checkpoint to the kept ones, and return those that make way for it. The `needed` ones never do."""
-        candidates = [*self._kept, [checkpoint.start, checkpoint.step, list(standing) if standing else None]]
-        selected = self._retention.select(candidates) if delete_old else candidates
-        if (earliest := self._earliest_way_back(checkpoint.step)) is not None:
-            selected = selected + self._retention.select_way_back(candidates, earliest)
-        self._kept = [item for item in candidates if item in selected or item[:2] in needed]
-        return [CheckpointId(*item[:2]) for item in candidates if item not in self._kept]
 
     def _is_any_rank_busy(self, patience: float) -> bool:
         def is_busy() -> bool:
@@ -393,4 +351,4 @@ class Checkpointer:
             except Exception as error:
                 if not is_storage_fault(error):
                     raise
-                self._litter.append(checkpoint)
+                self.kept.delete_later(checkpoint)

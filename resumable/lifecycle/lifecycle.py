@@ -181,7 +181,7 @@ class Lifecycle:
         facts.notes.extend(self._state.notes())
         start = self._make_start(facts)
         if self._scoreboard.is_upset_by(changes):
-            start.checkpointer.forget_scores()
+            start.checkpointer.kept.forget_scores()
         self._tracer = None
         if is_checking(launch.path):
             self._tracer = CheckTracer(launch.origin.start, self.world.rank, launch.inexact_kernels.names)
@@ -195,7 +195,7 @@ class Lifecycle:
         else:
             start.open_history(self.progress)
         if launch.origin.goes_back:
-            self._save(start.checkpointer.newest_standing)
+            self._save(start.checkpointer.kept.newest_standing)
         if self._tracer and not self.owes_validation:
             self._tracer.trace(self._capture(), self.progress, self.scores)
         return ResumeReport(self.checkpoint is not None, changes, facts.notes)
@@ -385,7 +385,7 @@ class Lifecycle:
     def has_save_that_can_wait(self) -> bool:
         """Whether `checkpoint_or_stop` would save now, and would still do so if it were called only a step later."""
         is_wanted = self._policy.is_due or SAVE in self._requests or self.is_preempted
-        return is_wanted and not self._start.checkpointer.would_keep(self._scoreboard.standing)
+        return is_wanted and not self._start.checkpointer.kept.admits(self._scoreboard.standing)
 
     def checkpoint_or_stop(self, must_save: bool = False) -> Outcome | None:
         """Between two steps, save if that is due or if the client `must_save`, and decide whether to go on.
@@ -411,7 +411,7 @@ class Lifecycle:
         must_fail = complaint and self._plan.scoring.validates_between_steps
         standing = self._scoreboard.standing
         is_ending = bool(self.outcome or must_fail or must_save)
-        is_among_best = self._start.checkpointer.would_keep(standing)
+        is_among_best = self._start.checkpointer.kept.admits(standing)
         if self._start.checkpointer.needs_memory and not (is_ending or self.progress.skips_in_a_row):
             self._start.checkpointer.reserve_memory(self._capture())
         if self._policy.should_save(is_ending, is_among_best, self._start.checkpointer.wait_unless_stuck):
@@ -446,7 +446,7 @@ class Lifecycle:
         self.note(f"As intended, {description}.")
         if self._scoreboard.is_upset_by([key]):
             forget_scores(self.progress)
-            self._start.checkpointer.forget_scores()
+            self._start.checkpointer.kept.forget_scores()
 
     # Ending.
 

@@ -53,3 +53,15 @@ def test_time_is_counted_from_the_last_save(monkeypatch):
 def test_a_senseless_interval_is_refused(save_every):
     with raises("bad_time", "save_every", repr(save_every)):
         SavePolicy(save_every)
+
+
+@pytest.mark.parametrize(("cost", "interval"), [(0.01, 30), (2, 200), (60, 600)])
+def test_the_default_interval_follows_the_cost_of_a_save(monkeypatch, cost, interval):
+    now = 1000.0
+    monkeypatch.setattr(time, "monotonic", lambda: now)
+    policy = SavePolicy("auto")
+    policy.note_cost(cost)
+    now += interval - 1
+    assert not policy.is_time()
+    now += 1
+    assert policy.is_time()

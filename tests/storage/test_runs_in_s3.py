@@ -18,13 +18,16 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import resumable as rs
 from resumable.lifecycle import stop_requests
+from resumable.lifecycle.recovery import mirror
 from resumable.storage import append_only_file, folder_lock, request_files, retry
 from resumable.storage.bundle import writer
 from resumable.storage.files import locate
+from tests.recovery import jobs
 from tests.support import protected, servers, toy
 from tests.support.cases import exhaustive
 from tests.support.constants import set_constant
 from tests.support.errors import all_fail, raises
+from tests.support.faults import Once, fail
 from tests.support.launchers import running
 from tests.support.ranks import EXITED_75, KILLED, attempt, die, on_ranks
 
@@ -57,6 +60,22 @@ def on_an_empty_machine(home, url, options, stop_at):
     os.environ.update(HOME=str(home), TMPDIR=str(home))
     set_constant(append_only_file, "_PIECE_BYTES", 2000)
     train(url, options, stop_at=stop_at, save_every=2)
+
+
+def fail_once(url, act, victim, run):
+    set_constant(mirror, "_SECONDS_IN_RESERVE", 1000)
+    jobs.fitting(url, Once(16, act, victim), run=run, keep_best=0)
+
+
+@pytest.mark.parametrize(("act", "victim"), [(die, 0), exhaustive(die, 1), exhaustive(fail, 1)])
+def test_a_rescue_into_the_bucket(tmp_path, url, options, act, victim):
+    in_bucket = {"storage_options": options}
+    errors = attempt(2, fail_once, url, act, victim, in_bucket)
+    assert rs.read(url, options).progress.step == 6, errors
+    assert rs.read(url, options).bundles[-1].startswith("step-00000006")
+    on_ranks(2, jobs.fitting, url, run=in_bucket, keep_best=0)
+    on_ranks(2, jobs.fitting, tmp_path, keep_best=0)
+    assert toy.outcome(locate(url, options)) == toy.outcome(tmp_path)
 
 
 @pytest.mark.parametrize("ranks", [1, exhaustive(2)])

@@ -77,6 +77,7 @@ def s3():
     """Yields the storage options for a SeaweedFS server with a bucket named `runs`."""
     require("S3", ["weed"])
     import s3fs
+    from botocore.exceptions import EndpointConnectionError
 
     with tempfile.TemporaryDirectory() as home:
         user = {
@@ -95,7 +96,8 @@ def s3():
         options = {"endpoint_url": f"http://127.0.0.1:{ports['s3.port']}", "key": ACCESS_KEY, "secret": SECRET_KEY}
 
         def is_ready():
-            with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", ports["s3.port"])):
+            not_yet = contextlib.suppress(OSError, EndpointConnectionError)
+            with not_yet, socket.create_connection(("127.0.0.1", ports["s3.port"])):
                 store = s3fs.S3FileSystem(**options, skip_instance_cache=True)
                 store.makedirs("runs", exist_ok=True)
                 store.pipe_file("runs/ready", b"ready" * 1000)
