@@ -21,6 +21,7 @@ from resumable.objects.copies import (
     assign,
     flat_items,
     next_hook,
+    opaque_traces,
     shallow_copies,
 )
 from resumable.objects.kinds import Kind, kind_of
@@ -100,6 +101,9 @@ class Baseline:
                 self._traces.append(hashed := ValuesHash(node, is_sampled=is_data))
                 if keeps_constants:
                     self._constants.append(hashed)
+            elif traces := opaque_traces(node):
+                self._traces += traces
+                self._owned.discard(id(node.value))  # It is probably data, so it is packed only if it has changed.
             else:
                 self._traces += [LengthCopy(node)] if is_data else shallow_copies(node, scope)
 

@@ -8,6 +8,7 @@ Each change is a dict under the path of its thing:
     {"order": array}                              a long list that was only shuffled: where each item was at first
     {"values": tensor}                            a tensor or an array that was written in place
     {"table": parts}                              a table of pandas
+    {"bytes": array}                              a bytearray, or an array of Python's
     {"contents": contents}                        an array of objects or records, or one that is mapped from a file
     {"state": state}                              a generator
 """
@@ -19,7 +20,7 @@ from typing import Any
 
 import torch
 
-from resumable.objects import generators, odd_arrays, tables
+from resumable.objects import byte_buffers, generators, odd_arrays, tables
 from resumable.objects.blanks import Classes
 from resumable.objects.copies import ABSENT, ItemsCopy, SlotsCopy, Trace, assign, flat_items, has_new_hooks, refill
 from resumable.objects.kinds import TORCH_OBJECTS, Kind, kind_of
@@ -96,6 +97,9 @@ class ChangePacker:
                 if not (parts := tables.take_apart(node.value)):
                     raise Unpackable(node.value)
                 change = {"table": parts}
+        elif isinstance(copy, byte_buffers.BufferHash):
+            with self._attempt(node.path, node.name, is_needed=True):
+                change = {"bytes": byte_buffers.bytes_in(node.value)}
         elif isinstance(copy, odd_arrays.OddArrayTrace):
             with self._attempt(node.path, node.name, is_needed=True):
                 change = {"contents": odd_arrays.contents_of(node.value, self._packer.pack)}
@@ -256,6 +260,8 @@ class ChangeApplier:
             odd_arrays.fill(node.value, change["contents"], self._unpacker.unpack)
         if "table" in change:
             tables.fill(node.value, change["table"])
+        if "bytes" in change:
+            byte_buffers.fill(node.value, change["bytes"])
         if "state" in change:
             generators.set_state(node.value, change["state"])
         if "values" in change:
@@ -294,6 +300,8 @@ def _fits(node: Node, change: Mapping[str, Any]) -> bool:
         return odd_arrays.is_odd_array(node.value) and node.value.size == change["contents"]["size"]
     if "table" in change:
         return tables.is_table(node.value)
+    if "bytes" in change:
+        return byte_buffers.is_byte_buffer(node.value)
     if "state" in change:
         return node.kind is Kind.GENERATOR
     if "unchanged" in change:

@@ -14,8 +14,10 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from resumable.objects import generators
+from resumable.objects.byte_buffers import BufferHash, is_byte_buffer
 from resumable.objects.kinds import Kind
 from resumable.objects.slots import ModuleAttributes, is_scripts_hook
+from resumable.objects.tables import TableHash, is_table
 from resumable.objects.tensor_packing import plain_tensor
 from resumable.objects.walk import Node, Scope
 from resumable.objects.watch import are_identical
@@ -289,6 +291,18 @@ def shallow_copies(node: Node, scope: Scope) -> list[Copy]:
     if node.kind is Kind.GENERATOR:
         copies.append(GeneratorCopy(node))
     return copies
+
+
+def is_opaque_state(value: Any) -> bool:
+    """Whether `value` is one of the few things that a walk does not look into, but that a checkpoint holds."""
+    return is_table(value) or is_byte_buffer(value)
+
+
+def opaque_traces(node: Node) -> list[Trace]:
+    """A trace of a `node` that is such a thing."""
+    if is_table(node.value):
+        return [TableHash(node)]
+    return [BufferHash(node)] if is_byte_buffer(node.value) else []
 
 
 def flat_items(container: Any) -> list[Any]:

@@ -5,6 +5,7 @@ only watches, and a restless part, which has changed before and is looked into a
 """
 
 import contextlib
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -153,8 +154,8 @@ class Snapshot:
         self._steady_nodes = list(walk(roots, self._scope, self._steady_ids, skips_outputs=self.skips_outputs))
         self._steady_ids -= self._changed_names.keys()
 
-        self._with_values = [node for node in self._steady_nodes if node.kind in _WITH_VALUES]
-        others = [node for node in self._steady_nodes if node.kind not in _WITH_VALUES]
+        self._with_values = [node for node in self._steady_nodes if self._has_values(node)]
+        others = [node for node in self._steady_nodes if not self._has_values(node)]
         self._steady_copies: list[Copy] = [copy for node in others for copy in shallow_copies(node, self._scope)]
         holder_copies = [SlotsCopy(node, self._scope) for node in holders]
         self._begin_watching([*self._steady_copies, *holder_copies])
@@ -186,7 +187,7 @@ class Snapshot:
                 left_out = {name for name in copy.entries if self._scope.leaves_out(f"{copy.node.path}.{name}")}
                 copy.slots.add_to(self._watch, apart_from=self._changed_names.get(id(value), set()) | left_out)
             elif isinstance(value, dict):
-                self._watch.add_items(dict.keys(value))
+                self._watch.add_items(OrderedDict.keys(value) if isinstance(value, OrderedDict) else dict.keys(value))
                 self._watch.add_items(dict.values(value))
             else:
                 self._watch.add_items(value)
@@ -216,6 +217,9 @@ class Snapshot:
     def _is_small(self, node: Node) -> bool:
         count = node.value.numel() if node.kind is Kind.TENSOR else node.value.size
         return self._is_thorough or count * node.value.itemsize <= _SMALL_BYTES
+
+    def _has_values(self, node: Node) -> bool:
+        return node.kind in _WITH_VALUES
 
     def _is_long(self, node: Node) -> bool:
         return node.kind is Kind.CONTAINER and self._scope.is_long(node.value)

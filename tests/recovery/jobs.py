@@ -82,10 +82,10 @@ def adam(model):
     return torch.optim.Adam(model.parameters(), 0.02)
 
 
-def fitting(path, fault=never, data="indexed", model=Restless, run=None, **options):
+def fitting(path, fault=never, data="indexed", model=Restless, run=None, loss=None, **options):
     """Eight steps. `fault` is called before and after each forward pass, also in the two validations."""
 
-    def loss(model, batch):
+    def usual_loss(model, batch):
         fault()
         value = model(batch).square().mean()
         fault()
@@ -93,7 +93,7 @@ def fitting(path, fault=never, data="indexed", model=Restless, run=None, **optio
 
     with toy.open_run(path, leave_out=LEAVE_OUT, **run or {}) as opened:
         defaults = {"valid": rs.Loader(rows(6), batch_size=3), "epochs": 2, "micro_batches": 2, "optimizer": adam}
-        opened.fit(model(), loss, train=data_of(data, opened.ranks), **defaults | options)
+        opened.fit(model(), loss or usual_loss, train=data_of(data, opened.ranks), **defaults | options)
 
 
 def own_loop(path, fault=never, run=None):

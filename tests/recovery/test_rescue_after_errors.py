@@ -1,8 +1,11 @@
 """An error on one process saves the last finished step, and never half of the next."""
 
+import array
+import collections
 import itertools
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch import nn
@@ -201,3 +204,116 @@ def test_a_sample_that_a_protected_script_cannot_read(tmp_path, monkeypatch):
         reading(tmp_path / "run")
     assert rs.read(tmp_path / "run").bundles == ["step-00000004-start-1"]
     assert reading(tmp_path / "run") == reading(tmp_path / "unbroken")
+
+
+class Changing:
+    """State that a step changes before its update, in a way that is easy to miss."""
+
+    def __init__(self):
+        self.mean, self.variance = torch.zeros(4), torch.ones(4)
+        self.large = torch.zeros(10**5)
+        self.integers = torch.zeros(10**5, dtype=torch.long)
+        self.order = collections.OrderedDict.fromkeys(range(5))
+        self.counts = dict.fromkeys(range(30_000), 0)
+        self.array = np.zeros(5_000_000, np.int8)
+        self.table = pd.DataFrame({"n": [0.0] * 4})
+        self.bytes, self.numbers = bytearray(4), array.array("d")
+
+    def by_a_kernel_that_does_not_count(self, x):
+        nn.functional.batch_norm(x, self.mean, self.variance, training=True)
+        return self.mean.sum()
+
+    def through_numpy(self, x):
+        np.add.at(self.large.numpy(), 7, 1)
+        return self.large[7].item()
+
+    def through_data(self, x):
+        self.integers.data[7] += 1
+        return self.integers[7].item()
+
+    def in_order(self, x):
+        self.order.move_to_end(first := next(iter(self.order)))
+        return first
+
+    def in_a_long_dict(self, x):
+        self.counts[25_001] += 1
+        return self.counts[25_001]
+
+    def in_a_large_array(self, x):
+        self.array[1] += 1
+        return int(self.array[1])
+
+    def in_a_table(self, x):
+        self.table.loc[0, "n"] += 1
+        return self.table.n.sum()
+
+    def in_pythons_arrays(self, x):
+        self.bytes[0] += 1
+        self.numbers.append(0.5)
+        return self.bytes[0] * sum(self.numbers)
+
+
+WAYS = [name for name in vars(Changing) if not name.startswith("_")]
+
+
+def closing_after_error(job, *arguments):
+    with pytest.raises(Fault) as caught:
+        job(*arguments)
+    _open_runs.close_all(caught.value)
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("is_protected", [False, exhaustive(True)])
+def test_a_change_that_is_easy_to_miss_is_taken_back_or_not_saved(tmp_path, way, is_protected):
+    def job(path, fault=never):
+        run = rs.protect(path, seed=1, verbose=False, leave_out=jobs.LEAVE_OUT, save_every=2) if is_protected else None
+        change = getattr(Changing(), way)
+
+        def loss(model, x):
+            value = (model(x) - change(x)).square().mean()
+            fault()
+            return value
+
+        if not is_protected:
+            jobs.fitting(path, model=lambda: nn.Linear(4, 1), loss=loss, valid=None, micro_batches=1, save_every=2)
+            return toy.outcome(path)
+        model = nn.Linear(4, 1)
+        optimizer = jobs.adam(model)
+        for x in run.loop(DataLoader(jobs.rows(), batch_size=3)):
+            optimizer.zero_grad()
+            loss(model, x).backward()
+            optimizer.step()
+        run.close()
+        return rs.bundle.digest(model.state_dict())
+
+    closing_after_error(job, tmp_path / "run", Once(6))
+    is_copied = way in ("by_a_kernel_that_does_not_count", "in_order")
+    assert rs.read(tmp_path / "run").bundles[-1].startswith("step-00000005" if is_copied else "step-00000004")
+    assert job(tmp_path / "run") == job(tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize(("habit", "step"), [("rate", 5), ("momentum", 4), ("old gradient", 5), ("loose gradient", 4)])
+def test_what_a_protected_step_does_to_its_optimizer_and_gradients(tmp_path, habit, step):
+    def job(path, fault=never):
+        run = rs.protect(path, seed=1, verbose=False, leave_out=jobs.LEAVE_OUT, save_every=2)
+        model = nn.Linear(4, 1)
+        optimizer = torch.optim.Adam(model.parameters(), torch.tensor(0.1))
+        shift = torch.zeros(4, requires_grad=True)
+        norms = []
+        for x in run.loop(DataLoader(jobs.rows(), batch_size=3)):
+            if habit == "rate":
+                optimizer.param_groups[0]["lr"].mul_(0.9)
+            for state in optimizer.state.values() if habit == "momentum" else ():
+                state["exp_avg"].mul_(0.5)
+            if model.weight.grad is not None:
+                norms.append(model.weight.grad.norm().item())
+            optimizer.zero_grad()
+            model(x + shift if habit == "loose gradient" else x).square().mean().backward()
+            fault()
+            optimizer.step()
+        run.close()
+        return rs.bundle.digest([model.state_dict(), norms, shift.grad])
+
+    closing_after_error(job, tmp_path / "run", Once(6))
+    assert rs.read(tmp_path / "run").bundles[-1].startswith(f"step-{step:08d}")
+    assert job(tmp_path / "run") == job(tmp_path / "unbroken")

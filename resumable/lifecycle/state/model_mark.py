@@ -5,12 +5,13 @@ import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from resumable.errors import StateGone
 from resumable.lifecycle.state.models import Models
-from resumable.objects.rewind_point import TensorWrites
+from resumable.objects.copies import assign
+from resumable.objects.uncopied import TensorWrites
 from resumable.objects.watch import are_identical
 
 _IS_TRAINING = operator.attrgetter("training")
@@ -18,7 +19,9 @@ _REQUIRES_GRAD = operator.attrgetter("requires_grad")
 
 
 class ModelMark:
-    """The modes of some models and the settings of their optimizers, when a step began. Weights are only watched.
+    """The modes of some models and the settings of their optimizers, when a step began.
+
+    The weights and the optimizers' state are only watched.
 
     Args:
         models: The models and their optimizers.
@@ -54,7 +57,10 @@ class ModelMark:
         self._trained = list(map(_REQUIRES_GRAD, self._parameters))
         self._tables = self._present_tables()
         self._table_copies = list(map(dict, self._tables))
+        settings = (value for group in self._groups() for value in group.values())
+        self._tensor_settings = [(each, each.detach().clone()) for each in settings if isinstance(each, Tensor)]
         self._writes.note(self._weights)
+        self._note_optimizer_state()
         self._were_written = False
 
     def end_trial(self) -> None:
@@ -69,13 +75,14 @@ class ModelMark:
     @contextlib.contextmanager
     def changing_weights(self) -> Iterator[None]:
         """Surround a change of the weights that the caller can take back, and will before `rewind`."""
-        were_written = self._were_written or self._writes.are_counted()
+        were_written = self._were_written or self._writes.are_counted() or self._has_other_optimizer_state()
         self._were_written = True  # For another thread that wants to save meanwhile.
         try:
             yield
         finally:
             self._were_written = were_written
             self._writes.forget_counted()
+            self._note_optimizer_state()
 
     def rewind(self, undo: contextlib.ExitStack) -> None:
         """Go back to the last `take`, until `undo` is closed.
@@ -85,6 +92,8 @@ class ModelMark:
         """
         if self._were_written or self._writes.have_happened():
             raise StateGone("the step had changed the weights already")
+        if self._has_other_optimizer_state():
+            raise StateGone("the step had changed the optimizer's state already")
         is_same_structure = are_identical(self._present_weights(), self._weights)
         if not (is_same_structure and are_identical(self._present_tables(), self._tables)):
             raise StateGone("the step had changed which parameters are trained")
@@ -99,13 +108,31 @@ class ModelMark:
         for table, copy in zip(self._tables, self._table_copies, strict=True):
             undo.callback(table.update, dict(table))
             table.update(copy)
+        for tensor, values in self._tensor_settings:  # Such as a compiled optimizer's learning rate.
+            undo.callback(assign, tensor, tensor.detach().clone())
+            assign(tensor, values)
+
+    def _note_optimizer_state(self) -> None:
+        # Not the tensors themselves, which an update may replace to free them.
+        self._optimizer_state = self._summarize_optimizer_state()
+
+    def _has_other_optimizer_state(self) -> bool:
+        return self._optimizer_state != self._summarize_optimizer_state()
+
+    def _summarize_optimizer_state(self) -> list[int]:
+        states = (state for optimizer in self._optimizers for state in getattr(optimizer, "state", {}).values())
+        values = [value for state in states if isinstance(state, dict) for value in state.values()]
+        return [*map(id, values), *[each._version for each in values if type(each) is Tensor]]
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self._optimizers for group in optimizer.param_groups]
 
     def _present_weights(self) -> list[Any]:
         states = [state for models in self._models for state in models.states.values()]
         return [weight for state in states for weight in state.stepped().values() if not is_lazy(weight)]
 
     def _present_tables(self) -> list[dict[str, Any]]:
-        return [group for optimizer in self._optimizers for group in optimizer.param_groups] + self._holders
+        return self._groups() + self._holders
 
 
 def scheduler_parts(scheduler: Any) -> Iterator[Any]:

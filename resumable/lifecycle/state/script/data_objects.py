@@ -8,10 +8,10 @@ from torch.utils.data import DataLoader
 
 from resumable.data.pass_start import attributes_of, parts_of
 from resumable.distributed import signals
-from resumable.objects.copies import Trace, ValuesHash, shallow_copies
+from resumable.objects.copies import Trace, ValuesHash, opaque_traces, shallow_copies
 from resumable.objects.kinds import Kind
 from resumable.objects.odd_arrays import OddArrayTrace, is_odd_array
-from resumable.objects.tables import TableHash, is_table
+from resumable.objects.tables import is_table
 from resumable.objects.walk import LONGEST_CONTAINER, Node, Scope
 from resumable.storage.plain_values import Settings
 
@@ -27,13 +27,11 @@ def is_large(node: Node) -> bool:
 
 def trace_of_variable(node: Node, scope: Scope) -> list[Trace]:
     """What to note of a `node` within a `scope`. A large tensor is probably data, and torch counts the writes to it."""
-    if is_table(node.value):
-        return [TableHash(node)]
     if is_odd_array(node.value):
         return [OddArrayTrace(node)]
     if node.kind in (Kind.TENSOR, Kind.ARRAY):
         return [ValuesHash(node, is_sampled=node.kind is Kind.TENSOR and is_large(node))]
-    return list(shallow_copies(node, scope))
+    return [*shallow_copies(node, scope), *opaque_traces(node)]
 
 
 def trace_of_data(node: Node, scope: Scope, is_whole: bool) -> list[Trace]:

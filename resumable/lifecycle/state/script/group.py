@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
+import torch
 from torch import nn
 from torch.utils.data import Dataset
 
@@ -136,6 +137,11 @@ class Group:
         """The ids of its models' layers."""
         return set(map(id, self._inventory.modules().values()))
 
+    def loose_leaves(self) -> dict[str, torch.Tensor]:
+        """By path, its tensors that gather a gradient, and that no model or optimizer has."""
+        tensors = {node.path: node.value for node in self.baseline.nodes if node.kind is Kind.TENSOR}
+        return {path: each for path, each in tensors.items() if each.requires_grad and each.is_leaf}
+
     def packer(self, others: Mapping[str, Any]) -> ChangePacker:
         """Pack the changes in its ordinary objects. They may refer to those of `others`, which are by name."""
         packer = self.baseline.packer(self._elsewhere(others), is_whole=self.is_whole)
@@ -156,6 +162,7 @@ class Group:
             "objects": packer.packed(),
             "constants": self.baseline.constants(packer.changes),
             "parts": parts,
+            "gradients": {path: each.grad for path, each in self.loose_leaves().items() if each.grad is not None},
             "grafts": self._grafts.capture(packer.findings.unstorable),
             "scalers": {path: scaler.state_dict() for path, scaler in self.found.scalers.items()},
             "syncs_buffers": {path: ddp.require_forward_param_sync for path, ddp in self.found.ddp_wrappers.items()},
@@ -189,6 +196,9 @@ class Group:
         if not changed:
             self.baseline.restore_constants(stored["constants"])
 
+        for path, tensor in self.loose_leaves().items():
+            gradient = stored.get("gradients", {}).get(path)
+            tensor.grad = None if gradient is None else gradient.to(tensor.device)
         for path, scaler in self.found.scalers.items():
             if stored["scalers"].get(path):
                 scaler.load_state_dict(stored["scalers"][path])

@@ -2,18 +2,16 @@
 
 import contextlib
 import types
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
-
-import torch
 
 from resumable.errors import StateGone
 from resumable.lifecycle.state.buffers import BufferCopy
 from resumable.lifecycle.state.model_mark import ModelMark, scheduler_parts
 from resumable.lifecycle.state.optimizer_state import wrapped_optimizers
+from resumable.lifecycle.state.script.gradient_mark import GradientMark
 from resumable.lifecycle.state.script.group import Group
-from resumable.objects.known_code import KnownCode
+from resumable.objects.known_code import KnownCode, Use, uses_in
 from resumable.objects.ownership import package_of
 from resumable.objects.rewind_point import RewindPoint, data_scope
 from resumable.objects.snapshot import Roots
@@ -40,6 +38,7 @@ class ScriptMark:
         self._variables = types.SimpleNamespace()
         self._has_updated = False
 
+        self._reads_gradients = any(Use.READ in uses_in(each, "grad") for each, _ in code.users_code())
         trusts_versions = not code.may_write_uncounted()
         self._models = ModelMark([group.models for group in groups], _holders_in(groups), trusts_versions)
         self._points = [RewindPoint(self._survey, trusts_versions)]
@@ -59,9 +58,7 @@ class ScriptMark:
             point.take()
         self._models.take()
         self._buffers.take()
-        gradients = (parameter.grad for parameter in self._models.parameters)
-        # Weakly, as the step may drop them to have room for its activations.
-        self._gradients = [None if each is None else (weakref.ref(each), each._version) for each in gradients]
+        self._gradients.take()
         self._has_updated = False
 
     def before_optimizer_step(self, optimizer: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
@@ -80,7 +77,7 @@ class ScriptMark:
         if self._has_updated:
             raise StateGone("the optimizer had begun its update")
         self._models.rewind(undo)
-        self._rewind_gradients(undo)
+        self._gradients.rewind(undo)
         for point in self._points:
             point.rewind(undo)
         present = self._new_buffer_copy()
@@ -100,27 +97,11 @@ class ScriptMark:
 
         return evaluate
 
-    def _rewind_gradients(self, undo: contextlib.ExitStack) -> None:
-        """Those that the step has cleared do not matter, as it will clear them again."""
-        for parameter, marked in zip(self._models.parameters, self._gradients, strict=True):
-            gradient = parameter.grad
-            if gradient is None:
-                continue
-            if marked is None:
-                _drop_gradient(parameter, undo)
-                continue
-            reference, version = marked
-            if reference() is gradient:
-                was_added_to = gradient._version != version and bool(gradient.any())
-            else:
-                was_added_to = gradient.is_sparse or gradient.requires_grad  # autograd adds to these out of place.
-                _drop_gradient(parameter, undo)
-            if was_added_to:
-                raise StateGone("the step had added to the gradients of an earlier one")
-
     def _survey(self) -> tuple[Roots, Scope]:
         self._models.look_again()
         self._buffers = self._new_buffer_copy()
+        loose = [tensor for group in self.groups for tensor in group.loose_leaves().values()]
+        self._gradients = GradientMark(self._models.parameters + loose, self._reads_gradients)
         roots = [root for group in self.groups for root in group.other_roots]
         return [*roots, ("the script", self._variables)], self._scope()
 
@@ -142,8 +123,3 @@ def _holders_in(groups: Sequence[Group]) -> list[Any]:
         holders += found.ddp_wrappers.values()
         holders += [part for each in found.accelerators.values() for part in (each, each.gradient_state)]
     return holders
-
-
-def _drop_gradient(parameter: torch.Tensor, undo: contextlib.ExitStack) -> None:
-    undo.callback(setattr, parameter, "grad", parameter.grad)
-    parameter.grad = None

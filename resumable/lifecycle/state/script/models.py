@@ -12,7 +12,7 @@ from resumable.lifecycle.state.models import Models
 from resumable.lifecycle.state.optimizer_state import parameters_of, storable_part, wrapped_optimizers
 from resumable.lifecycle.state.script import rank_state, sharding
 from resumable.lifecycle.state.script.discovery import Discovered
-from resumable.objects.rewind_point import norms_of
+from resumable.objects.uncopied import norms_of
 from resumable.storage.bundle.content_hash import state_hash
 from resumable.storage.bundle.reader import Bundle
 from resumable.storage.bundle.state_tree import is_storable
