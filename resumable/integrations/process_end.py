@@ -4,6 +4,7 @@ import contextlib
 import multiprocessing.util
 import os
 import sys
+import threading
 from types import TracebackType
 from typing import Any, Protocol
 
@@ -21,6 +22,10 @@ class Closable(Protocol):
     def has_unfinished_loop(self) -> bool:
         """Whether one of its loops has begun, and has not come to its end."""
 
+    @property
+    def is_in_own_thread(self) -> bool:
+        """Whether the caller's thread is the one that runs its loops."""
+
     def close(self, error: BaseException | None = None) -> None:
         """End it, perhaps by an `error`."""
 
@@ -37,6 +42,8 @@ class _OpenRuns:
             self.runs = []
             # Unlike a function of atexit, this also runs in a child of multiprocessing.
             multiprocessing.util.Finalize(None, self.close_all, exitpriority=100)
+            # That is too late for a rescue, as concurrent.futures takes no more work then. This comes before.
+            threading._register_atexit(self._close_unfinished)  # type: ignore[attr-defined]
             if shell := getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)():
                 shell.events.register("post_run_cell", self._after_cell)
         if sys.excepthook != self._on_uncaught:
@@ -48,6 +55,12 @@ class _OpenRuns:
         for run in self.runs[::-1]:
             with contextlib.suppress(Preempted):  # A late signal asks for what is happening anyway.
                 run.close(error)
+
+    def _close_unfinished(self) -> None:
+        for run in self.runs[::-1]:
+            if run.has_unfinished_loop and run.is_in_own_thread:
+                with contextlib.suppress(Preempted):
+                    run.close()
 
     def _on_uncaught(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         hook = self._earlier_hook

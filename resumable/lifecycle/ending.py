@@ -23,6 +23,7 @@ from resumable.storage.secrets import Redactor
 _LONGEST_CAUSE = 10_000  # An error may quote a whole batch, and the ledger's lines have a limit.
 _RANK_0_GOES_FIRST = 5.0
 _FEW_SKIPS = 5
+_LOOKS_FOR_DEAD_RANKS = 10
 _SIGNS_OF_LOST_RANK = ("Another rank has died", "Another rank has not answered", "does not answer at all")
 _WRONG_DEVICE_FOR_LENGTHS = "'lengths' argument should be a 1D CPU int64 tensor"  # From pack_padded_sequence.
 _NEVER_REQUEUED = (BY_COMMAND, BY_CHECK, BY_CTRL_C)
@@ -178,6 +179,15 @@ def _outcome_of(error: BaseException, clearer: BaseException) -> Outcome:
     return Outcome("failed", f"{type(error).__name__}: {error}" if clearer is error else str(clearer))
 
 
+def _dead_ranks(world: World) -> list[int]:
+    """Those on this machine. A process closes its connections a moment before it counts as ended."""
+    for _ in range(_LOOKS_FOR_DEAD_RANKS):
+        if dead := [rank for rank in range(world.size) if world.is_seen_dead(rank)]:
+            return dead
+        time.sleep(0.005)
+    return []
+
+
 def _clearer(error: BaseException, world: World) -> BaseException:
     if is_device_error(error):  # Also where NCCL reports it, it is this rank's own.
         return error
@@ -190,7 +200,7 @@ def _clearer(error: BaseException, world: World) -> BaseException:
     if _is_broken_connection(error):
         has_hung = "timed out" in str(error).lower() or "timeout" in str(error).lower()
         what = f"has not answered within timeout={world.timeout:g}s" if has_hung else "has died, or cannot be reached"
-        gone = "".join(f" Rank {rank} is gone." for rank in range(world.size) if world.is_seen_dead(rank))
+        gone = "".join(f" Rank {rank} is gone." for rank in _dead_ranks(world))
         return ResumableError(
             f"Another rank {what}.{gone} Start the job again to resume. If that happens again, "
             "check that all ranks make the same calls: of run.validate(), and of a sharded model's layers.",

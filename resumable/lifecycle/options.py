@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any
 
 from resumable.data.source import BatchSource, Position
@@ -119,6 +120,7 @@ class RunPlan:
         is_sharded: Whether each rank holds only a part of the weights or of the optimizers' state.
         has_code_after_steps: Whether a script's own code follows an epoch, which counts as its validation.
         earliest_way_back: From the present step to the earliest one that the client may still go back to, if any.
+        has_left_loop: From the training thread's frames to whether the script has left its loop without a word.
         notes: For the user, at the start.
     """
 
@@ -132,6 +134,7 @@ class RunPlan:
     is_sharded: bool = False
     has_code_after_steps: bool = False
     earliest_way_back: Callable[[int], int | None] = lambda step: None
+    has_left_loop: Callable[[set[FrameType]], bool] = lambda frames: False
     notes: Sequence[str] = ()
 
     def last_step(self, source: BatchSource, progress: Progress) -> int | None:

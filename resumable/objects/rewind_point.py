@@ -18,7 +18,7 @@ from resumable.objects import generators
 from resumable.objects.copies import Copy, SlotsCopy, ValuesCopy, is_opaque_state, shallow_copies, version_of
 from resumable.objects.kinds import Kind
 from resumable.objects.snapshot import Roots, Snapshot
-from resumable.objects.uncopied import Bulk, Counter, LargeTensor, Uncopied
+from resumable.objects.uncopied import Bulk, Counter, InferenceTensor, LargeTensor, Uncopied, is_small_mapped_file
 from resumable.objects.walk import Node, Scope
 
 _VERSION = operator.attrgetter("_version")
@@ -156,9 +156,11 @@ class RewindPoint(Snapshot):
             return is_activation or node.value.layout != torch.strided or not self._is_small(node)
         if node.kind is Kind.ARRAY:
             return not self._is_small(node)
-        return self._is_long(node) or generators.is_counter(node.value) or is_opaque_state(node.value)
+        return self._is_long(node) or generators.is_counter(node.value) or _is_opaque_with_values(node)
 
     def _trace(self, node: Node) -> Uncopied:
+        if node.kind is Kind.TENSOR and node.value.is_inference():
+            return InferenceTensor(node)
         if node.kind is Kind.TENSOR and node.value.grad_fn:
             return LargeTensor(node, trusts_versions=True, is_hashed=False)
         if node.kind is Kind.TENSOR:
@@ -168,7 +170,7 @@ class RewindPoint(Snapshot):
         return Bulk(node, self._scope)
 
     def _has_values(self, node: Node) -> bool:
-        return super()._has_values(node) or is_opaque_state(node.value)
+        return super()._has_values(node) or _is_opaque_with_values(node)
 
 
 def data_scope(scope: Scope) -> Scope:
@@ -186,6 +188,10 @@ class _ShortContainers(Scope):
 def _with_short_containers(roots: Roots, scope: Scope) -> tuple[Roots, Scope]:
     fields = {field.name: getattr(scope, field.name) for field in dataclasses.fields(scope)}
     return roots, _ShortContainers(**fields)
+
+
+def _is_opaque_with_values(node: Node) -> bool:
+    return node.kind is Kind.OPAQUE and (is_opaque_state(node.value) or is_small_mapped_file(node.value))
 
 
 def _same_kind_of_copy(copy: Copy, scope: Scope) -> Copy:

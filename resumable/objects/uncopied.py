@@ -5,6 +5,7 @@ import operator
 from collections.abc import Iterable
 from typing import Protocol
 
+import numpy as np
 import torch
 
 from resumable.objects import generators
@@ -28,6 +29,20 @@ def norms_of(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
         return list(torch._foreach_norm(ordinary)) if ordinary else []
 
 
+def is_small_mapped_file(value: object) -> bool:
+    """Whether `value` is a NumPy array in a file that can be written to, and is quick to read as a whole."""
+    return type(value) is np.memmap and is_odd_array(value) and value.size <= _LARGEST_HASHED
+
+
+def _fingerprints_of(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    whole_numbers = [each for each in tensors if each.dtype in _INTEGERS and type(each) is torch.Tensor]
+    return norms_of(tensors) + [each.sum() for each in whole_numbers]
+
+
+def _are_equal(earlier: list[torch.Tensor], present: list[torch.Tensor]) -> bool:
+    return all(torch.equal(then.nan_to_num(), now.nan_to_num()) for then, now in zip(earlier, present, strict=True))
+
+
 class TensorWrites:
     """Notices a write to any of some tensors, without copying them and without waiting for their device.
 
@@ -38,33 +53,35 @@ class TensorWrites:
     def __init__(self, trusts_versions: bool) -> None:
         self._trusts_versions = trusts_versions
         self._tensors: list[torch.Tensor] = []
+        self._with_memory: list[torch.Tensor] = []
         self._versions: list[int] = []
         self._fingerprints: list[torch.Tensor] = []
 
     def note(self, tensors: list[torch.Tensor]) -> None:
         """Note how some `tensors` are now."""
         self._tensors = tensors
+        self._with_memory = [each for each in tensors if type(each) in _PLAIN and each.layout is torch.strided]
         self.forget_counted()
         self._fingerprints = self._present_fingerprints()
 
     def forget_counted(self) -> None:
         """Take no account of the writes that torch has counted so far, as they have been or will be undone."""
-        self._versions = list(map(_VERSION, self._tensors))
+        self._versions = self._present_versions()
 
     def are_counted(self) -> bool:
         """Whether torch has counted a write since."""
-        return self._versions != list(map(_VERSION, self._tensors))
+        return self._versions != self._present_versions()
 
     def have_happened(self) -> bool:
         """Whether any of the tensors has been written to since. This may wait for the device."""
-        pairs = zip(self._fingerprints, self._present_fingerprints(), strict=True)
-        return self.are_counted() or not all(torch.equal(then.nan_to_num(), now.nan_to_num()) for then, now in pairs)
+        return self.are_counted() or not _are_equal(self._fingerprints, self._present_fingerprints())
+
+    def _present_versions(self) -> list[int]:
+        # `model.half()` is no write, but gives the tensors other memory.
+        return [*map(_VERSION, self._tensors), *map(torch.Tensor.data_ptr, self._with_memory)]
 
     def _present_fingerprints(self) -> list[torch.Tensor]:
-        if self._trusts_versions:
-            return []
-        whole_numbers = [each for each in self._tensors if each.dtype in _INTEGERS and type(each) is torch.Tensor]
-        return norms_of(self._tensors) + [each.sum() for each in whole_numbers]
+        return [] if self._trusts_versions else _fingerprints_of(self._tensors)
 
 
 class Uncopied(Protocol):
@@ -105,7 +122,7 @@ class LargeTensor(Uncopied):
 
     def note(self) -> None:
         """Note how it is when a step begins."""
-        self._writes.note([] if self.node.value.is_inference() else [self.node.value])
+        self._writes.note([self.node.value])
 
     def may_have_changed(self) -> bool:
         """Whether torch has counted a write since `note`, or might have missed one."""
@@ -117,6 +134,29 @@ class LargeTensor(Uncopied):
         if self._hash and has_had_no_counted_write and self._hash.differs():
             return False
         return not self._writes.have_happened()
+
+
+class InferenceTensor(Uncopied):
+    """A large tensor from `inference_mode`, whose writes torch never counts. It must be as it was first seen.
+
+    Args:
+        node: The tensor.
+    """
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+        self._fingerprints = _fingerprints_of([node.value])
+
+    def note(self) -> None:
+        """Nothing is noted in each step, as it may be a whole data set's features."""
+
+    def may_have_changed(self) -> bool:
+        """False, as only the device could tell. A rank that rescues another would see the change in its own."""
+        return False
+
+    def can_go_back(self) -> bool:
+        """Whether it is as it was first seen."""
+        return _are_equal(self._fingerprints, _fingerprints_of([self.node.value]))
 
 
 class Counter(Uncopied):
@@ -196,7 +236,7 @@ class _Version:
 
 
 def _traces_of(node: Node, scope: Scope, is_data: bool) -> list[Trace]:
-    if is_odd_array(node.value):
+    if is_odd_array(node.value) and (node.kind is Kind.ARRAY or (is_small_mapped_file(node.value) and not is_data)):
         return [OddArrayTrace(node, may_be_data=True)]
     if node.kind is Kind.TENSOR:
         return [_Version(node)]

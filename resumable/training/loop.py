@@ -1,6 +1,7 @@
 """Our training loop, as a client of the life cycle. Read `Loop.steps` first."""
 
 import functools
+import sys
 import time
 from collections.abc import Generator, Mapping
 from types import FrameType
@@ -23,6 +24,8 @@ from resumable.lifecycle.ending import is_failure
 from resumable.lifecycle.options import RunPlan, ScoreOptions, saving_in
 from resumable.lifecycle.state.validation_data import ValidationData
 from resumable.lifecycle.stop_requests import BY_CLOCK, preemption_in
+from resumable.objects.control_flow import ForLoop, for_loop_at, instruction_of
+from resumable.objects.frames import is_generator
 from resumable.training.interrupt_check import InterruptCheck, Preemption
 from resumable.training.options import Options, limits_in, spike_guard_in
 from resumable.training.rollback import Rollback
@@ -66,6 +69,7 @@ class Loop:
         self._spot_check_every = spot_check_every
         self._runner: StepRunner | None = None  # Of the step in progress.
         self._was_left = False
+        self._for_statement: tuple[FrameType, ForLoop] | None = None  # The one that takes the steps.
         self._checked_sets = set(validation.sets if validation else ())
 
     def begin(
@@ -104,6 +108,7 @@ class Loop:
 
         workers = [loader.workers for loader in (train, *sets.values())]
         plan = self._plan(options, {**option_values, "workers": workers, "num_workers": workers})
+        plan.has_left_loop = self._has_left_loop
         for schedule in setup.schedules:
             schedule.learn_length(plan.last_step(source, Progress()), plan.limits.epochs)
             schedule.check_mode(plan.scoring.mode)
@@ -165,6 +170,9 @@ class Loop:
     def steps(self) -> Generator[Step, None, None]:
         """Yield each step that remains, and do all that comes between two of them."""
         lifecycle = self._lifecycle
+        caller = sys._getframe(1)
+        if not is_generator(caller) and (statement := for_loop_at(caller.f_code, caller.f_lasti)):
+            self._for_statement = caller, statement
         self._take_up()
         while not lifecycle.outcome:
             if self._rollback and self._rollback.is_due:
@@ -200,6 +208,13 @@ class Loop:
         scores = Validator(self._setup, validation, self._equal_shares, seen=seen).run()
         self._lifecycle.record_scores(scores, time.perf_counter() - began)
         return scores
+
+    def _has_left_loop(self, stack: set[FrameType]) -> bool:
+        """A `break` goes unheard while the script still has the steps in a variable."""
+        if self._was_left or not self._for_statement:
+            return self._was_left
+        frame, statement = self._for_statement
+        return frame not in stack or instruction_of(frame) not in {statement.head, *statement.inside}
 
     def _take_up(self) -> None:
         """Go on from a state that has just been built or restored."""

@@ -1,13 +1,16 @@
 """A step that stands still ends the run, with the last finished step saved. One that is only slow does not."""
 
+import contextlib
 import ctypes
 import os
 import signal
 import subprocess
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 import resumable as rs
 from resumable.lifecycle.recovery import watchdog
@@ -41,6 +44,7 @@ def launch(path, act=None, victim=0, point=10, patience=1.0, **options):
     """The tenth call is in step 3 on one rank, and the first of the validation on two."""
     set_constant(watchdog, "_LEAST_PATIENCE", patience)
     set_constant(watchdog, "_MARGIN", 1)
+    set_constant(watchdog, "_FACTOR_FOR_VALIDATIONS", 1)
     set_constant(watchdog, "_PATIENCE_AFTER_SIGNAL", 0.5)
     set_constant(watchdog, "_SECONDS_TO_OBEY", 0.5)
     jobs.fitting(path, Once(point, act, victim) if act else never, **options)
@@ -124,14 +128,57 @@ def wait_for_a_program():
     subprocess.run(["sleep", "2.5"], check=True)
 
 
+def wait_for_a_shell():
+    os.system("sleep 2")
+
+
+def wait_for_a_pool():
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(time.sleep, 2).result()
+
+
 def be_slow_in_every_way():
-    for act in keep_moving, compute_in_c, wait_for_a_program:
+    for act in keep_moving, compute_in_c, wait_for_a_program, wait_for_a_shell, wait_for_a_pool:
         act()
 
 
 def test_slow_work_on_one_rank_is_no_hang_for_any(tmp_path):
     on_ranks(2, launch, tmp_path, be_slow_in_every_way, 1, point=8)
     assert rs.read(tmp_path).status == "completed"
+
+
+def break_from_own_loop(path):
+    with toy.open_run(path) as run:
+        model, _ = run.prepare(torch.nn.Linear(4, 1), jobs.adam)
+        steps = run.steps(rs.Loader(jobs.rows(), batch_size=3))
+        for step in steps:
+            for batch in step:
+                step.backward(model(batch).mean())
+            step.update()
+            if step.number == 4:
+                break
+        time.sleep(2)
+
+
+def catch_error_from_protected_loop(path):
+    run = rs.protect(path, verbose=False)
+    with contextlib.suppress(ZeroDivisionError):
+        for number in run.loop(range(9)):
+            run.log(ratio=1 / (number - 4))
+    time.sleep(2)
+    run.close()
+
+
+def impatiently(job, path):
+    set_constant(watchdog, "_LEAST_PATIENCE", 0.5)
+    set_constant(watchdog, "_MARGIN", 1)
+    job(path)
+
+
+@pytest.mark.parametrize("job", [break_from_own_loop, catch_error_from_protected_loop])
+def test_a_wait_after_a_loop_that_was_left_is_no_hang(tmp_path, job):
+    on_ranks(1, impatiently, job, tmp_path)
+    assert "has hung" not in rs.read(tmp_path).cause
 
 
 def sleep_a_while():

@@ -3,6 +3,8 @@
 import array
 import collections
 import itertools
+import subprocess
+import sys
 
 import numpy as np
 import pandas as pd
@@ -217,6 +219,8 @@ class Changing:
         self.counts = dict.fromkeys(range(30_000), 0)
         self.array = np.zeros(5_000_000, np.int8)
         self.table = pd.DataFrame({"n": [0.0] * 4})
+        with torch.inference_mode():
+            self.inferred = torch.zeros(10**5)
         self.bytes, self.numbers = bytearray(4), array.array("d")
 
     def by_a_kernel_that_does_not_count(self, x):
@@ -230,6 +234,10 @@ class Changing:
     def through_data(self, x):
         self.integers.data[7] += 1
         return self.integers[7].item()
+
+    def in_inference_mode(self, x):
+        with torch.inference_mode():
+            return self.inferred.add_(1)[7].item()
 
     def in_order(self, x):
         self.order.move_to_end(first := next(iter(self.order)))
@@ -317,3 +325,42 @@ def test_what_a_protected_step_does_to_its_optimizer_and_gradients(tmp_path, hab
     closing_after_error(job, tmp_path / "run", Once(6))
     assert rs.read(tmp_path / "run").bundles[-1].startswith(f"step-{step:08d}")
     assert job(tmp_path / "run") == job(tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize(("handler", "step"), [("frees gradients", 5), ("rounds the weights", 4)])
+def test_a_handler_of_the_scripts_own_runs_before_the_rescue(tmp_path, handler, step):
+    def job(path, fault=never):
+        run = rs.protect(path, seed=1, verbose=False, leave_out=jobs.LEAVE_OUT, save_every=2)
+        model = nn.Linear(4, 1)
+        optimizer = jobs.adam(model)
+        for number, x in enumerate(run.loop(DataLoader(jobs.rows(), batch_size=3))):
+            try:
+                fault()
+            except Fault:
+                optimizer.zero_grad() if handler == "frees gradients" else model.half()
+                raise
+            model(x).square().mean().backward()
+            if number % 2:
+                optimizer.step()
+                optimizer.zero_grad()
+        run.close()
+        return rs.bundle.digest(model.state_dict())
+
+    closing_after_error(job, tmp_path / "run", Once(6))
+    assert rs.read(tmp_path / "run").bundles[-1].startswith(f"step-{step:08d}")
+    assert job(tmp_path / "run") == job(tmp_path / "unbroken")
+
+
+@pytest.mark.slow
+def test_a_script_that_exits_in_a_step_is_saved(tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text(
+        "import sys, torch, resumable as rs\n"
+        "run = rs.protect(sys.argv[1])\n"
+        "model = torch.nn.Linear(4, 1)\n"
+        "for number in run.loop(range(9)):\n"
+        "    if number == 5:\n"
+        "        sys.exit(3)\n"
+    )
+    assert subprocess.run([sys.executable, script, tmp_path / "run"], check=False).returncode == 3
+    assert rs.read(tmp_path / "run").bundles == ["step-00000005-start-1"]

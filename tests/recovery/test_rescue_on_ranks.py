@@ -34,8 +34,21 @@ def protected(path, fault):
         raise
 
 
+def commit_each_save_at_once():
+    """So that a rank does not die, by chance, while the best checkpoint is being written."""
+    save = checkpointer.Checkpointer.save
+
+    def save_and_wait(self, *arguments, **options):
+        save(self, *arguments, **options)
+        self.wait()
+
+    checkpointer.Checkpointer.save = save_and_wait
+
+
 def launch(job, path, point=None, act=None, victim=0, seconds_for_mirror=1000, **options):
     set_constant(mirror, "_SECONDS_IN_RESERVE", seconds_for_mirror)
+    if job is not losing_the_best_save:
+        commit_each_save_at_once()
     return job(path, Once(point, act, victim) if point else never, **options)
 
 

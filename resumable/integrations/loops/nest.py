@@ -39,6 +39,7 @@ class Nest:
         self.levels: list[Level] = []
         self.side_readers = SideReaders(session, self.levels)
         self.has_trained = False
+        session.plan.has_left_loop = self._has_left_loop
         self._stage = Stage(session, self.levels, patterns_in(options), self.side_readers)
         self._ended = EndedStages(session)
         self._checked_sites: set[tuple[types.CodeType, int]] = set()
@@ -49,6 +50,10 @@ class Nest:
     def is_in_step(self) -> bool:
         """Whether the script is in an iteration, and not below a loop inside it."""
         return self.session.is_in_step and not self.levels[-1].inner
+
+    def _has_left_loop(self, stack: set[types.FrameType]) -> bool:
+        """After an error that the script has caught, or a `break` that has not dropped the iterator."""
+        return any(not (level.is_running(stack) or level.site.is_asking) for level in self.levels[:1])
 
     def enter(self, iterable: Any, iterator_id: int, site: Site) -> Level | None:
         """Begin a loop, and draw its first item.

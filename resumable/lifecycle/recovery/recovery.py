@@ -70,7 +70,9 @@ class Recovery:
         self._own_description = copy.deepcopy(facts.description)
         self._facts = world.on_first(lambda: facts)  # Only rank 0 knows all of them.
         self._why_gone: str | None = "no step had finished"
-        self.watchdog = Watchdog(launch, world, self._end_process, lambda: checkpointer.is_writing)
+        self.watchdog = Watchdog(
+            launch, world, self._end_process, lambda frames: checkpointer.is_writing or plan.has_left_loop(frames)
+        )
         if world.rank == 0:
             HandOver(launch.path, facts.number).clear_earlier_starts()
 

@@ -2,6 +2,7 @@
 
 import linecache
 import os
+import re
 import sys
 import sysconfig
 import threading
@@ -23,6 +24,8 @@ _TAKING_THEIR_TIME = (
     *("/torch/_inductor/", "/torch/utils/cpp_extension.py", "/triton/", "/op_builder/"),
     *("/subprocess.py", "/bdb.py", "/debugpy/", "/pydevd"),
 )
+_POOLS = ("/multiprocessing/", "/multiprocess/", "/concurrent/futures/", "/joblib/")
+_CALL_OF_PROGRAM = re.compile(r"\b(system|popen|waitpid)\(")  # These have no frame of their own.
 
 
 class Stack:
@@ -33,7 +36,7 @@ class Stack:
     """
 
     def __init__(self, frames: list[types.FrameType]) -> None:
-        self._frames = frames
+        self.frames = frames
         self._lines = [frame.f_lineno or 0 for frame in frames]
         self._own = [frame for frame in frames if not _is_standard(frame)]
         # Library code that waits mostly polls, so its own frames come and go.
@@ -60,9 +63,19 @@ class Stack:
     def takes_its_time(self) -> bool:
         """Whether it waits for something that may rightly take any time."""
         # What Inductor has compiled runs from its output_code.py, which is no sign of compiling.
-        files = [_file_of(frame) for frame in self._frames if "/output_code.py" not in _file_of(frame)]
+        files = [_file_of(frame) for frame in self.frames if "/output_code.py" not in _file_of(frame)]
         files = [file for file in files if not file.endswith("/_inductor/utils.py")]
-        return any(part in file for file in files for part in _TAKING_THEIR_TIME)
+        return self._waits_for_processes() or any(part in file for file in files for part in _TAKING_THEIR_TIME)
+
+    def _waits_for_processes(self) -> bool:
+        """Whether the script has handed work to a shell or to a pool. A loader's own pool does not count."""
+        if not self._own or _file_of(self._own[-1]).startswith((_OURS, _TORCH)):
+            return False
+        innermost = linecache.getline(_file_of(self.frames[-1]), self._lines[-1])
+        # Only below the script's code, as a rank may itself be a process of multiprocessing.
+        called = self.frames[self.frames.index(self._own[-1]) :]
+        is_in_pool = any(part in _file_of(frame) for frame in called for part in _POOLS)
+        return is_in_pool or _CALL_OF_PROGRAM.search(innermost) is not None
 
     @property
     def waits_for_loader(self) -> bool:
@@ -72,9 +85,9 @@ class Stack:
     @property
     def waits_for_ranks(self) -> bool:
         """Whether it seems to be in a collective."""
-        if not self._frames:
+        if not self.frames:
             return False
-        file = _file_of(self._frames[-1])
+        file = _file_of(self.frames[-1])
         is_waiting_engine = file.startswith(f"{_OURS}engines/") and ".wait()" in linecache.getline(
             file, self._lines[-1]
         )
@@ -86,7 +99,7 @@ class Stack:
         if not self._own:
             return "an unknown place"
         frame = self._own[-1]
-        return f"line {self._lines[self._frames.index(frame)]} of {_file_of(frame)}"
+        return f"line {self._lines[self.frames.index(frame)]} of {_file_of(frame)}"
 
 
 def of_all_threads() -> str:

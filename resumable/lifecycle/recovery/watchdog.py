@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from types import FrameType
 from typing import NamedTuple
 
 from resumable.distributed.process_group import World
@@ -20,6 +21,7 @@ from resumable.lifecycle.recovery.hand_over import HandOver
 from resumable.lifecycle.recovery.stacks import Stack
 
 _LEAST_PATIENCE = 120.0
+_FACTOR_FOR_VALIDATIONS = 5  # A script may upload files there, or wait for a service that scores its model.
 _MARGIN = 10  # Times the longest that the phase has taken.
 _PATIENCE_AFTER_SIGNAL = 10.0  # Most schedulers kill after 30 s, and the save needs some of that.
 _TICK = 0.25
@@ -43,20 +45,24 @@ class Watchdog:
         launch: Has the run's folder, and hears the signals.
         world: The ranks.
         end_process: Saves and exits in this thread, with the error that the training thread is too stuck to raise.
-        is_saving: Whether a checkpoint is being written, for which training may wait as long as the storage needs.
+        is_excused: From the training thread's frames to whether it may wait for any time, as it does for a save.
 
     Attributes:
         verdict: The error with which it has ended the start, if it has.
     """
 
     def __init__(
-        self, launch: Launch, world: World, end_process: Callable[[BaseException], None], is_saving: Callable[[], bool]
+        self,
+        launch: Launch,
+        world: World,
+        end_process: Callable[[BaseException], None],
+        is_excused: Callable[[set[FrameType]], bool],
     ) -> None:
         self.verdict: BaseException | None = None
         self._launch = launch
         self._world = world
         self._end_process = end_process
-        self._is_saving = is_saving
+        self._is_excused = is_excused
         self._files = HandOver(launch.path, launch.origin.start)
         self._training_thread = threading.get_ident()
         self._phase: _Phase | None = None
@@ -97,7 +103,7 @@ class Watchdog:
         looks = _Looks(self._training_thread, trusts_cpu=self._world.device.type == "cpu" or self._is_new(phase))
         others = _OtherRanks(self._files, self._world, every=min(_LEAST_PATIENCE, self._world.timeout, 50) / 10)
         while self._phase is phase and not self._closed.wait(_TICK):
-            looks.look(is_excused=self._is_saving())
+            looks.look(self._is_excused)
             others.exchange(is_moving=looks.seconds_idle < _TICK * 2)
             if cause := self._overdue_preemption(phase, looks, others):
                 return Preempted(cause)
@@ -121,7 +127,8 @@ class Watchdog:
         longest_wait = self._world.timeout * (1 if self._world.size == 1 else 0.6)
         if self._is_new(phase) or stack.waits_for_loader:
             return seconds >= longest_wait
-        patience = max(_LEAST_PATIENCE, _MARGIN * self._longest[phase.name])
+        least = _LEAST_PATIENCE * (_FACTOR_FOR_VALIDATIONS if phase.name == "validation" else 1)
+        patience = max(least, _MARGIN * self._longest[phase.name])
         if seconds < min(patience, longest_wait):
             return False
         # If the step has been ended before, it may only be slow.
@@ -181,10 +188,10 @@ class _Looks:
         self._clock = time.pthread_getcpuclockid(thread) if trusts_cpu and sys.platform == "linux" else None
         self._cpu_seconds = self._read_clock()
 
-    def look(self, is_excused: bool) -> None:
+    def look(self, is_excused: Callable[[set[FrameType]], bool]) -> None:
         stack = Stack.of(self._thread)
         cpu_seconds = self._read_clock()
-        is_still = stack.is_same_as(self.stack) and not is_excused
+        is_still = stack.is_same_as(self.stack) and not is_excused(set(stack.frames))
         is_working = cpu_seconds - self._cpu_seconds > _TICK / 10 or stack.takes_its_time
         self.seconds_still = self.seconds_still + _TICK if is_still else 0.0
         self.seconds_idle = self.seconds_idle + _TICK if is_still and not is_working else 0.0

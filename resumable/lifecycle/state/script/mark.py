@@ -33,7 +33,9 @@ class ScriptMark:
         self.groups = list(groups)
         found = [group.found for group in groups]
         optimizers = [optimizer for each in found for optimizer in each.optimizers.values()]
-        self._optimizers = {id(level) for optimizer in optimizers for level in wrapped_optimizers(optimizer)}
+        # From the id of an optimizer, or of one that it wraps, to its own.
+        self._optimizers = {id(level): id(each) for each in optimizers for level in wrapped_optimizers(each)}
+        self._not_updated: set[int] = set()
         self._scalers = [scaler for each in found for scaler in each.scalers.values()]
         self._variables = types.SimpleNamespace()
         self._has_updated = False
@@ -58,13 +60,15 @@ class ScriptMark:
             point.take()
         self._models.take()
         self._buffers.take()
-        self._gradients.take()
+        self._gradients.take(may_be_pending=not self._has_updated or bool(self._not_updated))
+        self._not_updated = set(self._optimizers.values())
         self._has_updated = False
 
     def before_optimizer_step(self, optimizer: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         """As torch's hook, note that an `optimizer` is called with some `arguments` and `keywords`."""
         if id(optimizer) not in self._optimizers:
             return None
+        self._not_updated.discard(self._optimizers[id(optimizer)])
         closure = keywords.get("closure") or next(iter(arguments[1:]), None)
         if not (callable(closure) and package_of(type(optimizer)) == "torch"):
             self._note_update()
