@@ -97,7 +97,8 @@ def main() -> None:
         if plan.save_every and state.step % plan.save_every == 0:
             save(state, saboteur.folder, planner)
     saboteur.finish(model.module)
-    dist.destroy_process_group()
+    dist.barrier()
+    os._exit(0)  # The usual way out now and then hangs, and is no part of what is timed.
 
 
 if __name__ == "__main__":
