@@ -56,5 +56,11 @@ def is_device_error(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and any(words in str(error) for words in _FAULT_WORDS)
 
 
+def is_device_broken(error: BaseException) -> bool:
+    """Whether after this `error` nothing on the device can be trusted. A lack of memory leaves it sound."""
+    lacks_memory = isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error) or "ALLOC" in str(error)
+    return is_device_error(error) and not lacks_memory
+
+
 def _properties(device: torch.device) -> Any:
     return module_of(device).get_device_properties(device) if has_streams(device) else None

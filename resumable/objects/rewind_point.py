@@ -16,7 +16,7 @@ import torch
 from resumable.errors import StateGone
 from resumable.objects import generators
 from resumable.objects.copies import Copy, SlotsCopy, ValuesCopy, is_opaque_state, shallow_copies, version_of
-from resumable.objects.kinds import Kind
+from resumable.objects.kinds import Kind, kind_of
 from resumable.objects.snapshot import Roots, Snapshot
 from resumable.objects.uncopied import Bulk, Counter, InferenceTensor, LargeTensor, Uncopied, is_small_mapped_file
 from resumable.objects.walk import Node, Scope
@@ -24,6 +24,7 @@ from resumable.objects.walk import Node, Scope
 _VERSION = operator.attrgetter("_version")
 _LONGEST_DICT = 1000
 _LONGEST_OTHER = 64  # Such as a list of losses, which grows in every step.
+_MOST_NESTED = 200
 # Now and then all values are looked at anew, as a trace of a change in one step would refuse all later ones.
 _SHARE_OF_TIME_FOR_REVIEWS = 0.001
 _LEAST_SECONDS_BETWEEN_REVIEWS = 10.0
@@ -178,11 +179,36 @@ def data_scope(scope: Scope) -> Scope:
     return dataclasses.replace(scope, enters_data=True, follows_code=False, patterns=[*scope.patterns, "*[Cc]ache*"])
 
 
+@dataclasses.dataclass(frozen=True)
 class _ShortContainers(Scope):
-    """It judges a container by its own length alone, as that is asked before every step."""
+    """It is asked before every step, so it looks into a container only until that has once held too much."""
+
+    crowded: set[int] = dataclasses.field(default_factory=set)
 
     def is_long(self, container: Any) -> bool:
-        return len(container) > (_LONGEST_DICT if isinstance(container, dict) else _LONGEST_OTHER)
+        if _has_many_items(container) or id(container) in self.crowded:
+            return True
+        if _holds_many_things(container):
+            self.crowded.add(id(container))
+        return id(container) in self.crowded
+
+
+def _has_many_items(container: Any) -> bool:
+    return len(container) > (_LONGEST_DICT if isinstance(container, dict) else _LONGEST_OTHER)
+
+
+def _holds_many_things(container: Any) -> bool:
+    """Whether too many containers, tensors and objects are nested in it, each of which would need a copy."""
+    count = 0
+    pending = [container]
+    while pending and count <= _MOST_NESTED:
+        items = pending.pop()
+        for item in dict.values(items) if isinstance(items, dict) else items:
+            kind = kind_of(item)
+            count += kind is not Kind.ATOM
+            if kind in (Kind.CONTAINER, Kind.TUPLE) and not _has_many_items(item):
+                pending.append(item)
+    return count > _MOST_NESTED
 
 
 def _with_short_containers(roots: Roots, scope: Scope) -> tuple[Roots, Scope]:

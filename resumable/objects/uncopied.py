@@ -201,7 +201,7 @@ class Bulk(Uncopied):
         """Note how long it is when a step begins."""
         value = self.node.value
         self._length = len(value)
-        self._last = value[-1] if self._is_list else None
+        self._last = value[-1:] if self._is_list else []
 
     def may_have_changed(self) -> bool:
         """Whether its length differs, or says nothing."""
@@ -211,7 +211,7 @@ class Bulk(Uncopied):
         """Whether all that it held when it was first seen is unchanged."""
         value = self.node.value
         if self._is_list:
-            has_grown = len(value) >= self._length and value[self._length - 1] is self._last
+            has_grown = are_identical(value[: self._length][-1:], self._last) and len(value) >= self._length
             is_same = has_grown and are_identical(value[: len(self._first_items)], self._first_items)
         else:
             is_same = len(value) == self._first_length

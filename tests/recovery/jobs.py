@@ -132,7 +132,7 @@ def protected(path, fault=never):
     run = rs.protect(path, seed=1, verbose=False, leave_out=LEAVE_OUT)
     model = Restless().to(DEVICE)
     loader = DataLoader(rows()[rank() :: 2], batch_size=3, shuffle=True)
-    if torch.distributed.is_initialized():
+    if torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1:
         model = nn.parallel.DistributedDataParallel(model)
     optimizer = adam(model)
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.9)

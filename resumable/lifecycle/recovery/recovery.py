@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from resumable.devices.traits import is_device_broken
 from resumable.distributed.process_group import World
 from resumable.errors import EXIT_PREEMPTED, Diverged, Fenced, Preempted, ResumableError, StateGone
 from resumable.history.writer import StartFacts
@@ -24,6 +25,7 @@ from resumable.lifecycle.stop_requests import Action, Request
 
 CHANGED_OWN_STATE = Request(Action.MIRROR)
 
+_REFUSED_SAVES = ("save_failed", "ranks_differ")  # One rank alone must not write what all together would not.
 _LEAST_PATIENCE = 5.0  # With a rank that has not noticed the failure yet.
 _LONGEST_LAST_SAVE = 300.0  # Beside a stuck thread, which may hold the device or a lock.
 
@@ -112,7 +114,7 @@ class Recovery:
             What to tell the user, if anything.
         """
         error = failure.error
-        is_beyond_saving = isinstance(error, Diverged | Fenced) or getattr(error, "kind", None) == "save_failed"
+        is_beyond_saving = isinstance(error, Diverged | Fenced) or getattr(error, "kind", None) in _REFUSED_SAVES
         step = last.progress.step
         if is_beyond_saving or failure.outcome.status == "pruned":
             return None
@@ -120,6 +122,8 @@ class Recovery:
             saved_step = self._checkpointer.settle(waits_for_ranks=not failure.is_rank_lost)
             if saved_step >= step:
                 return None
+            if is_device_broken(error):
+                raise StateGone("the device has failed")
             if self._why_gone:
                 raise StateGone(self._why_gone)
             rescue = Rescue(self._state, self._checkpointer, self._world, self._launch.folder.claim)
