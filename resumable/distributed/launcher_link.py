@@ -23,6 +23,7 @@ _REPORT_BYTES = 256
 _CONSEQUENCES = ("rank_lost", "other_rank_failed")
 # The kinds that a restart would meet again. After "fenced", it would also take the run from its new owner.
 _FINAL_KINDS = (
+    "cannot_repeat_step",
     "damaged_bundle",
     "diverged",
     "fenced",
