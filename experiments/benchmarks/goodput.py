@@ -2,8 +2,12 @@
 
 Both train the language model on 2 ranks, and get the same seeded faults at the same steps. Each is compared with its
 own run without faults and without saves, from the first step to the last, so that saving counts as lost time too.
+
+A shared machine's speed drifts by as much between two runs as the faults cost. So the unbroken run's time is also scaled
+to the speed that the machine had in the other run, as shown by the median step of each short stretch.
 """
 
+import collections
 import dataclasses
 import itertools
 import json
@@ -30,6 +34,7 @@ _TRIAL_SAVE_EVERY = 10
 _STEPS_TO_WARM_UP = 100
 # A dead worker shows only once its batches are used up, and a new process's first steps are slow.
 _STEPS_TO_SETTLE = 20
+_STEPS_IN_STRETCH = 50
 
 
 class Contender(NamedTuple):
@@ -84,6 +89,14 @@ class Result(NamedTuple):
     def seconds(self) -> float:
         """From the first step to the last."""
         return self.marks[-1].time - self.marks[0].time
+
+    @property
+    def usual_step(self) -> float:
+        """The mean over the stretches of each one's median step, which neither faults nor saves move much."""
+        stretches = collections.defaultdict(list)
+        for mark, later in itertools.pairwise(self.marks):
+            stretches[mark.step // _STEPS_IN_STRETCH].append(later.time - mark.time)
+        return statistics.mean(map(statistics.median, stretches.values()))
 
     def lost_at(self, kind: str) -> float:
         """The mean seconds that a fault of this kind has cost, by the run's own clock and its own usual step."""
@@ -151,12 +164,15 @@ def try_out(contender: Contender, data: str, scratch: Path) -> tuple[float, int]
 
 
 def show_row(label: str, result: Result, unbroken: Result) -> None:
-    kept = unbroken.seconds / result.seconds
+    at_this_speed = unbroken.seconds * result.usual_step / unbroken.usual_step
+    totals = "".join(
+        f"{seconds / result.seconds:7.1%}{result.seconds - seconds:8.1f} s"
+        for seconds in (at_this_speed, unbroken.seconds)
+    )
     bits = "same" if result.digest == unbroken.digest else "OTHER"
     losses = [result.lost_at(kind) for kind in KINDS]
     by_kind = "".join(f"{loss:11.2f} s" for loss in [*losses, ROUNDS * sum(losses)])
-    lost = result.seconds - unbroken.seconds
-    print(f"  {label:<42}{kept:7.1%}{lost:8.1f} s{result.death_to_step():13.2f} s{bits:>7}{by_kind}", flush=True)
+    print(f"  {label:<42}{totals}{result.death_to_step():13.2f} s{bits:>7}{by_kind}", flush=True)
 
 
 def goodput(scratch: Path) -> None:
@@ -172,7 +188,7 @@ def goodput(scratch: Path) -> None:
     print(f"  {steps:,} steps. Faults: " + ", ".join(f"{kind} at {at:,} (rank {rank})" for at, kind, rank in faults))
 
     heads = "".join(f"{kind:>13}" for kind in [*KINDS, "all faults"])
-    print(f"\n  {'':<42}{'kept':>7}{'lost':>10}{'death to step':>15}{'bits':>7}{heads}")
+    print(f"\n  {'':<42}{'kept':>7}{'lost':>10}{'with the drift':>17}{'death to step':>15}{'bits':>7}{heads}")
     # The peer also gets a cadence on each side of its best, in case the estimate is off.
     for contender, cadences in (OURS, [0, our_best]), (PEER, [peers_best // 2, peers_best, peers_best * 2]):
         unbroken = run_job(contender, Plan(data, steps, None), scratch)
@@ -181,6 +197,6 @@ def goodput(scratch: Path) -> None:
             label = f"saving every {cadence} steps ({cadence * step:.1f} s)" if cadence else "default cadence"
             show_row(f"  {label}", run_job(contender, Plan(data, steps, cadence, faults), scratch), unbroken)
     print(
-        "  The last five columns give the time lost at faults, repeated steps included, by each run's own speed.\n"
-        "  Unlike the first two, they leave out the cost of saving, and any drift of the machine's speed."
+        "  The first two columns allow for the drift of the machine's speed, and the next two are by the clock alone.\n"
+        "  The last five give the time lost at faults, with the repeated steps but without the cost of saving."
     )
