@@ -3,7 +3,7 @@
 Both train the language model on 2 ranks, and get the same seeded faults at the same steps. Each is compared with its
 own run without faults and without saves, from the first step to the last, so that saving counts as lost time too.
 
-A shared machine's speed drifts by as much between two runs as the faults cost. So the unbroken run's time is also scaled
+A shared machine drifts in speed between two runs by as much as the faults cost. So the unbroken time is also scaled
 to the speed that the machine had in the other run, as shown by the median step of each short stretch.
 """
 
