@@ -9,8 +9,7 @@ import pytest
 
 import resumable as rs
 from tests.support import toy
-from tests.support.cases import cross, exhaustive
-from tests.support.errors import shows
+from tests.support.cases import exhaustive
 from tests.support.launchers import SCRIPT, TORCHRUN, assert_ends_as_unbroken, running
 from tests.support.ranks import KILLED, attempt, die, free_port, is_alive, rank, wait_until
 
@@ -25,11 +24,17 @@ def one_rank_fails(path, victim, how):
     toy.train(path, run={"timeout": "6s" if how == "hangs" else "1h"}, before=before, micro_batches=3)
 
 
-@pytest.mark.parametrize(
-    ("victim", "how"), cross([0, 2], ["dies", "hangs"], always=[(0, "dies"), (2, "dies"), (2, "hangs")])
-)
-def test_a_dead_or_hung_rank_ends_the_others_with_a_message(tmp_path, victim, how):
-    results = attempt(3, one_rank_fails, tmp_path, victim, how, timeout=60)
+def test_a_hung_rank_is_named_before_the_collectives_time_out(tmp_path):
+    results = attempt(3, one_rank_fails, tmp_path, 2, "hangs", timeout=60)
+    view = rs.read(tmp_path)
+    assert view.status == "failed"
+    for message in view.cause, *map(str, results):
+        assert "rank 2 stands still" in message, message
+
+
+@pytest.mark.parametrize("victim", [0, 2])
+def test_a_dead_rank_ends_the_others_with_a_message(tmp_path, victim):
+    results = attempt(3, one_rank_fails, tmp_path, victim, "dies", timeout=60)
     assert results.pop(victim) == KILLED
     # The second survivor may notice it by itself, or hear of it from the first.
     assert {error.kind for error in results} in ({"rank_lost"}, {"rank_lost", "other_rank_failed"}), results
@@ -37,7 +42,7 @@ def test_a_dead_or_hung_rank_ends_the_others_with_a_message(tmp_path, victim, ho
     assert view.status == "failed"
     assert any(str(error) in view.cause for error in results)
     for message in view.cause, *map(str, results):
-        assert ("timeout=" in message) == shows(message, "timeout=6s") == (how == "hangs"), message
+        assert "timeout=" not in message, message
 
 
 @pytest.mark.parametrize("kills", [[7, 13], exhaustive([7, 13, 24])], ids=str)

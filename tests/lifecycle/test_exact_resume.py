@@ -7,7 +7,7 @@ import torch
 from torch.optim import lr_scheduler
 
 import resumable as rs
-from resumable.data import workers as worker_code
+from resumable.data import sample_reader
 from resumable.engines.precision import Precision
 from resumable.lifecycle.state.schedule import Schedule
 from tests.support import toy
@@ -119,7 +119,7 @@ def test_sigkill_at_arbitrary_instants(tmp_path, ranks, precision, sampler):
 WITHHELD = {
     "scaler": (Precision, "load_state_dict"),
     "scheduler": (Schedule, "load_state_dict"),
-    "sample keys": (worker_code, "seed_all"),
+    "sample keys": (sample_reader, "seed_all"),
 }
 
 

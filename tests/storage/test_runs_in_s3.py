@@ -178,7 +178,7 @@ def test_an_old_writer_that_is_still_alive_is_fenced_out(url, options, unbroken,
 
 def test_writers_that_claim_at_once_get_different_numbers(url, options, monkeypatch):
     monkeypatch.setattr(folder_lock, "_newest_claim", lambda run: 0)  # As if all had looked before any had written.
-    leases = [folder_lock.Lease(locate(url, options), 1) for _ in range(3)]
+    leases = [folder_lock.acquire(locate(url, options), lambda: 1) for _ in range(3)]
     for lease in leases:
         lease.close()
     assert [lease.claim.number for lease in leases] == [1, 2, 3]

@@ -116,7 +116,7 @@ class Recovery:
         error = failure.error
         is_beyond_saving = isinstance(error, Diverged | Fenced) or getattr(error, "kind", None) in _REFUSED_SAVES
         step = last.progress.step
-        if is_beyond_saving or failure.outcome.status == "pruned":
+        if is_beyond_saving:
             return None
         try:
             saved_step = self._checkpointer.settle(waits_for_ranks=not failure.is_rank_lost)
