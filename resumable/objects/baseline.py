@@ -13,6 +13,7 @@ from typing import Any
 from resumable.objects.changes import ChangeApplier, ChangePacker, is_tool, values_of
 from resumable.objects.copies import (
     ABSENT,
+    LARGEST_HASHED,
     ItemsCopy,
     LengthCopy,
     SlotsCopy,
@@ -33,7 +34,7 @@ from resumable.objects.walk import Node, Scope, walk
 # A model's constant tensor of up to this size is stored too, as the script may have drawn it at random.
 LARGEST_CONSTANT = 1 << 20
 # Beyond this many items or values, something that the code does not write to is taken for data.
-_LARGEST_SEARCHED = {Kind.CONTAINER: 20_000, Kind.TENSOR: 1 << 22, Kind.ARRAY: 1 << 22}
+_LARGEST_SEARCHED = {Kind.CONTAINER: 20_000, Kind.TENSOR: LARGEST_HASHED, Kind.ARRAY: LARGEST_HASHED}
 
 
 class Baseline:

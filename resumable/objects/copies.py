@@ -26,6 +26,7 @@ from resumable.storage.bundle.content_hash import content_hashes
 from resumable.storage.bundle.state_tree import digest, is_storable
 
 ABSENT: Any = object()
+LARGEST_HASHED = 1 << 22  # With more values, a tensor or an array is probably data, and its hash may be sampled.
 _SAMPLED_VALUES = 1 << 14
 _LONG_LIST = 1000
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from resumable.objects import generators
-from resumable.objects.copies import Trace, ValuesHash, opaque_traces, shallow_copies, version_of
+from resumable.objects.copies import LARGEST_HASHED, Trace, ValuesHash, opaque_traces, shallow_copies, version_of
 from resumable.objects.kinds import Kind
 from resumable.objects.odd_arrays import OddArrayTrace, is_odd_array
 from resumable.objects.walk import Node, Scope, walk
@@ -19,7 +19,6 @@ _VERSION = operator.attrgetter("_version")
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
-_LARGEST_HASHED = 1 << 22  # Of a larger tensor, or a data set's larger array, only some values are hashed.
 
 
 def norms_of(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
@@ -31,7 +30,7 @@ def norms_of(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
 
 def is_small_mapped_file(value: object) -> bool:
     """Whether `value` is a NumPy array in a file that can be written to, and is quick to read as a whole."""
-    return type(value) is np.memmap and is_odd_array(value) and value.size <= _LARGEST_HASHED
+    return type(value) is np.memmap and is_odd_array(value) and value.size <= LARGEST_HASHED
 
 
 def _fingerprints_of(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -248,4 +247,4 @@ def _traces_of(node: Node, scope: Scope, is_data: bool) -> list[Trace]:
 def _hash_of(node: Node, may_sample: bool) -> ValuesHash:
     size = node.value.numel() if node.kind is Kind.TENSOR else node.value.size
     is_dense = node.kind is Kind.ARRAY or node.value.layout == torch.strided
-    return ValuesHash(node, is_sampled=may_sample and is_dense and size > _LARGEST_HASHED)
+    return ValuesHash(node, is_sampled=may_sample and is_dense and size > LARGEST_HASHED)

@@ -8,20 +8,18 @@ from torch.utils.data import DataLoader
 
 from resumable.data.pass_start import attributes_of, parts_of
 from resumable.distributed import signals
-from resumable.objects.copies import Trace, ValuesHash, opaque_traces, shallow_copies
+from resumable.objects.copies import LARGEST_HASHED, Trace, ValuesHash, opaque_traces, shallow_copies
 from resumable.objects.kinds import Kind
 from resumable.objects.odd_arrays import OddArrayTrace, is_odd_array
 from resumable.objects.tables import is_table
 from resumable.objects.walk import LONGEST_CONTAINER, Node, Scope
 from resumable.storage.plain_values import Settings
 
-_LARGEST_HASHED = 1 << 22
-
 
 def is_large(node: Node) -> bool:
     """Whether a `node` is so large that it is probably data."""
     if node.kind in (Kind.TENSOR, Kind.ARRAY) or is_odd_array(node.value):
-        return math.prod(node.value.shape) > _LARGEST_HASHED
+        return math.prod(node.value.shape) > LARGEST_HASHED
     return (node.kind is Kind.CONTAINER or is_table(node.value)) and len(node.value) > LONGEST_CONTAINER
 
 
