@@ -14,6 +14,7 @@ import resumable as rs
 from resumable.errors import Preempted
 from tests.support import protected, toy
 from tests.support.cases import exhaustive, on_devices
+from tests.support.devices import DEVICE
 from tests.support.ranks import KILLED, attempt, on_ranks
 
 pytestmark = pytest.mark.slow
@@ -41,6 +42,9 @@ LOOPS = {
 }
 TRAINERS = {"hugging_face": "train_result = trainer.train()", "with_lightning": "trainer.fit("}
 STOPPED = [exhaustive(name) if name in ("folds", "fully_sharded") else name for name in [*LOOPS, *TRAINERS]]
+ON_THE_DEVICE = ["tutorial", "imagenet_style", "gan", "diffusion"]
+if DEVICE == "cuda":  # The libraries know nothing of the simulated device, and a real one has time for more.
+    ON_THE_DEVICE += ["trainer_class", "steps_only", "two_stages", "with_accelerate", *TRAINERS]
 
 
 def add_our_lines(name, folder):
@@ -78,7 +82,7 @@ def prove(file, folder, arguments):
     protected.assert_exact(lambda out: protected.run_file(file, out, *arguments), folder)
 
 
-@pytest.mark.parametrize("name", on_devices(STOPPED, "tutorial", "imagenet_style", "gan", "diffusion"))
+@pytest.mark.parametrize("name", on_devices(STOPPED, *ON_THE_DEVICE))
 def test_a_stop_at_every_step_changes_nothing(tmp_path, name, request):
     prove(add_our_lines(name, tmp_path), tmp_path, arguments_for(name, request))
 

@@ -45,6 +45,7 @@ def main():
     world_size = int(os.environ.get("WORLD_SIZE", 1))
     set_seed(42)
 
+    use_gpu = torch.cuda.is_available() and world_size == 1
     training_args = TrainingArguments(
         output_dir=args.out,
         num_train_epochs=2,
@@ -65,7 +66,8 @@ def main():
         greater_is_better=False,
         ddp_backend="gloo" if world_size > 1 else None,
         ddp_find_unused_parameters=False,
-        use_cpu=True,
+        use_cpu=not use_gpu,
+        bf16=use_gpu,
         report_to=[],
     )
 

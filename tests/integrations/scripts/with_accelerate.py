@@ -40,7 +40,10 @@ def parse_args():
 
 def main():
     args = parse_args()
-    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
+    use_gpu = torch.cuda.is_available() and "WORLD_SIZE" not in os.environ
+    accelerator = Accelerator(
+        cpu=not use_gpu, mixed_precision="bf16" if use_gpu else None, gradient_accumulation_steps=2
+    )
     os.makedirs(args.out, exist_ok=True)
     set_seed(args.seed)
 

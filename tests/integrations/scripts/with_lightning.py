@@ -75,10 +75,12 @@ def main():
     module = LitLora(args.model)
     data = RandomTokens(module.model.config.vocab_size, batch_size=6 // devices)
 
+    use_gpu = torch.cuda.is_available() and devices == 1
     checkpoint = ModelCheckpoint(monitor="val_loss", mode="min", save_top_k=1)
     trainer = L.Trainer(
         default_root_dir=args.out,
-        accelerator="cpu",
+        accelerator="gpu" if use_gpu else "cpu",
+        precision="16-mixed" if use_gpu else None,
         devices=devices,
         strategy="ddp" if devices > 1 else "auto",
         max_epochs=3,
