@@ -5,6 +5,7 @@ They outlive a run, as a script may hold several runs and a group cannot always 
 
 import atexit
 import contextlib
+import functools
 import sys
 import threading
 import uuid
@@ -17,8 +18,9 @@ import torch.distributed as dist
 from torch.distributed.distributed_c10d import _abort_process_group, _get_default_store
 from torch.distributed.distributed_c10d import _world as torchs_groups
 
-from resumable.distributed import rendezvous
+from resumable.distributed import local_sockets, rendezvous
 from resumable.distributed.failure_alarm import FailureAlarm, Process
+from resumable.distributed.local_sockets import LocalSockets
 from resumable.distributed.own_sockets import kept_from_forks
 
 # When all ranks raise the same error, the user's own group stays usable. They get this long to do so.
@@ -30,11 +32,13 @@ class Groups:
 
     Attributes:
         control: None means the default group. Its connections stay open while anything refers to it, so do not keep it.
+        local: A quicker way for small messages, if all ranks are on one machine.
         processes: Each rank's. They are still known after a failure.
     """
 
     def __init__(self) -> None:
         self.control: Any = None
+        self.local: LocalSockets | None = None
         self.processes: list[Process] = []
         self._default_is_ours = False
         self._control_belongs_to: Any = None  # The default group at the time when the control group was made.
@@ -59,9 +63,9 @@ class Groups:
         if self._control_belongs_to is default:
             return
         self.control = None
-        greetings: list[Any] = [None] * dist.get_world_size()
+        self._end_local()
         host = rendezvous.this_host()
-        dist.all_gather_object(greetings, (host, Process.own(host.name), uuid.uuid4().hex))
+        greetings = _gather((host, Process.own(host.name), uuid.uuid4().hex))
         hosts, processes, names = zip(*greetings, strict=True)
         self.processes = list(processes)
         if rendezvous.gloo_can_connect(hosts):
@@ -70,6 +74,10 @@ class Groups:
             patience = options._timeout if options else timedelta(seconds=timeout)
             with kept_from_forks():
                 self.control = dist.new_group(backend="gloo", timeout=patience)
+                if rendezvous.are_one_machine(hosts):
+                    pids = [process.pid for process in processes]
+                    gather = functools.partial(_gather, group=self.control)
+                    self.local = local_sockets.connect(dist.get_rank(), pids, gather, patience.total_seconds())
         self._alarm = None
         if not _is_all_gloo():
             self._alarm = FailureAlarm(_get_default_store(), names[0], processes, dist.get_rank())
@@ -116,7 +124,13 @@ class Groups:
             self._end_control()
             self._end_default()
 
+    def _end_local(self) -> None:
+        if self.local:
+            self.local.close()
+        self.local = None
+
     def _end_control(self) -> None:
+        self._end_local()
         if self.control is not None and dist.group.WORLD is self._control_belongs_to:
             dist.destroy_process_group(self.control)
         self.control = None
@@ -127,6 +141,12 @@ class Groups:
         if self._default_is_ours and dist.is_initialized():
             dist.destroy_process_group()
         self._default_is_ours = False
+
+
+def _gather(value: Any, group: Any = None) -> list[Any]:
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value, group=group)
+    return values
 
 
 def _is_all_gloo() -> bool:

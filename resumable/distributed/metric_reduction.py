@@ -17,6 +17,8 @@ Totals = dict[Key, float]
 FIGURES = ("loss", "data_seconds", "busy_seconds", "gpu_peak_gb")
 
 # A row is: where the rank is, whether it has anything that the row has no place for, its figures, and its sums.
+_PLACE = 0
+_HAS_MORE = 1
 _FIRST_FIGURE = 2
 _FIRST_SUM = _FIRST_FIGURE + len(FIGURES)
 _NO_SUM = [math.nan] * 3
@@ -76,20 +78,20 @@ class MetricReducer:
             row += _expansion(terms[key]) if key in terms else _NO_SUM
         rows = self._world.gather_numbers(row)
 
-        places, have_more = rows[:, :_FIRST_FIGURE].T.tolist()
-        if len(set(places)) > 1:
+        if any(theirs[_PLACE] != place for theirs in rows):
             raise self._out_of_sync(occasion, step)
-        everyones_figures = rows[:, _FIRST_FIGURE:_FIRST_SUM].tolist()
-        if any(have_more):
-            everyones = self._world.gather((dict(terms), set(requests)))
+        everyones_figures = [theirs[_FIRST_FIGURE:_FIRST_SUM] for theirs in rows]
+        if any(theirs[_HAS_MORE] for theirs in rows):
+            everyones = self._world.gather_small((dict(terms), set(requests)))
             totals = total(*(theirs for theirs, _ in everyones))
             self._known_keys.update(dict.fromkeys(totals))
             return Meeting(totals, {request for _, theirs in everyones for request in theirs}, everyones_figures)
 
         totals = {}
-        columns = rows[:, _FIRST_SUM:].T.reshape(len(self._known_keys), len(_NO_SUM) * self._world.size)
-        for key, column in zip(self._known_keys, columns.tolist(), strict=True):
-            if present := [term for term in column if not math.isnan(term)]:
+        for number, key in enumerate(self._known_keys):
+            first = _FIRST_SUM + number * len(_NO_SUM)
+            columns = slice(first, first + len(_NO_SUM))
+            if present := [term for theirs in rows for term in theirs[columns] if not math.isnan(term)]:
                 totals[key] = math.fsum(present)
         return Meeting(totals, set(), everyones_figures)
 

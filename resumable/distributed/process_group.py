@@ -3,30 +3,33 @@
 Tensors travel over torch's default process group. Everything that ranks only tell each other, such as metrics,
 requests and errors, travels over a gloo control group. It needs no accelerator, and cannot get in between the
 collectives of a backward pass. Only where gloo could not connect the machines does the default group do both jobs.
+On one machine, the few numbers that the ranks exchange in every step take a quicker way, in `local_sockets`.
 """
 
+import array
 import contextlib
 import math
 import os
+import pickle
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 import torch.distributed as dist
-from numpy.typing import NDArray
 
 from resumable.devices.numbers import Number, as_number, as_tensor
 from resumable.devices.readout import Readout
 from resumable.devices.traits import has_streams, widest_float
 from resumable.distributed import rendezvous, slurm
 from resumable.distributed.groups import groups
+from resumable.distributed.local_sockets import LARGEST_MESSAGE
 from resumable.errors import ResumableError
 
 T = TypeVar("T")
 
 _BROADCAST_BYTES = 64 << 20
+_TOO_LARGE = b"too large"  # In place of a pickle.
 
 
 class World:
@@ -103,6 +106,15 @@ class World:
             dist.all_gather_object(values, value, group=groups.control)
         return values
 
+    def gather_small(self, value: T) -> list[T]:
+        """Like `gather`, but quicker on one machine if every rank's `value` is small. Otherwise it is a bit slower."""
+        if groups.local:
+            pickled = pickle.dumps(value)
+            messages = groups.local.exchange(pickled if len(pickled) <= LARGEST_MESSAGE else _TOO_LARGE)
+            if _TOO_LARGE not in messages:
+                return list(map(pickle.loads, messages))
+        return self.gather(value)
+
     def collect(self, value: T) -> list[T]:
         """Give rank 0 every rank's `value`. What the others get back means nothing."""
         values: list[Any] = [value] * self.size
@@ -110,18 +122,23 @@ class World:
             dist.gather_object(value, values if self.rank == 0 else None, dst=0, group=groups.control)
         return values
 
-    def gather_numbers(self, numbers: list[float]) -> NDArray[np.float64]:
+    def gather_numbers(self, numbers: list[float]) -> list[list[float]]:
         """Give every rank a row of `numbers` from each rank, in one collective. The rows must be equally long."""
-        copies = torch.from_numpy(np.tile(np.array(numbers, dtype=np.float64), (self.size, 1)))
+        row = array.array("d", numbers)
+        if groups.local and len(row) * row.itemsize <= LARGEST_MESSAGE:
+            messages = groups.local.exchange(row.tobytes())
+            _require_same_length(messages)
+            return [array.array("d", theirs).tolist() for theirs in messages]
+        copies = torch.frombuffer(row * self.size, dtype=torch.float64).view(self.size, -1)
         copies = copies.to(self._control_device)
         rows = torch.empty_like(copies)
         # This takes one round, where gloo's all_gather passes the rows around a ring.
         dist.all_to_all_single(rows, copies, group=groups.control)
-        return rows.cpu().numpy()
+        return rows.tolist()
 
     def share(self, number: float) -> list[float]:
         """Give every rank every rank's `number`."""
-        return self.gather_numbers([number])[:, 0].tolist() if self.size > 1 else [number]
+        return [theirs for (theirs,) in self.gather_numbers([number])] if self.size > 1 else [number]
 
     def add_up(self, numbers: list[float]) -> list[float]:
         """Add each of `numbers` over the ranks."""
@@ -215,6 +232,16 @@ def agreed(error: BaseException) -> BaseException:
 def is_agreed(error: BaseException | None) -> bool:
     """Whether `error` was marked by `agreed`."""
     return hasattr(error, "all_ranks_know")
+
+
+def _require_same_length(messages: list[bytes]) -> None:
+    lengths = list(map(len, messages))
+    if len(set(lengths)) > 1:
+        raise ResumableError(
+            f"Ranks are out of sync: they have sent each other {lengths} bytes. Every rank must make the same calls, "
+            "so look for one that depends on a value that differs between ranks.",
+            kind="ranks_out_of_sync",
+        )
 
 
 def _pick_device(wanted: str | torch.device | None) -> torch.device:

@@ -133,7 +133,11 @@ def this_host() -> Host:
         return Host(name, is_reachable=False)
 
 
+def are_one_machine(hosts: Sequence[Host]) -> bool:
+    """Whether all these `hosts` have the same name."""
+    return len({host.name for host in hosts}) == 1
+
+
 def gloo_can_connect(hosts: Sequence[Host]) -> bool:
     """Whether a gloo group can be made of ranks on these `hosts`. NCCL finds its own way, so it may work without."""
-    is_one_machine = len({host.name for host in hosts}) == 1
-    return is_one_machine or all(host.is_reachable for host in hosts)
+    return are_one_machine(hosts) or all(host.is_reachable for host in hosts)

@@ -129,6 +129,16 @@ class Signals:
             action()
 
 
+@contextlib.contextmanager
+def holding_interruptions() -> Iterator[None]:
+    """Make a `Signals.interrupt` wait until the `with` block has ended."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [_INTERRUPT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 def _name_of(number: int) -> str:
     return BY_CTRL_C if number == signal.SIGINT else signal.Signals(number).name
 

@@ -59,7 +59,7 @@ class Mirror:
             own: bytes | None = self._state.pack_own(largest=_LARGEST_TOTAL // self._world.size)
         except StateGone:
             own = None
-        everyones = self._world.gather(own)
+        everyones = self._world.gather_small(own)
         parts = [part for part in everyones if part is not None]
         is_complete = len(parts) == len(everyones)
         self.parts = parts if is_complete else None
