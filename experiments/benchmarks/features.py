@@ -3,9 +3,11 @@
 import functools
 import itertools
 import os
+import shutil
+import statistics
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,7 @@ from torch.utils.data import DataLoader
 
 import resumable as rs
 from experiments.benchmarks.steps import mlp, noise, squared_error
-from experiments.benchmarks.timing import medians, timed
+from experiments.benchmarks.timing import Figures, in_turns, medians, timed
 
 # Each case sets up for a size, and gives the work to time by name.
 Works = dict[str, Callable[[], Any]]
@@ -54,8 +56,9 @@ def small_tensors(scratch: Path, tensors: int) -> Works:
         "bundle.save": lambda: rs.bundle.save(next(folders), state),
         "torch.save, not durable": lambda: torch.save(state, scratch / "file"),
         "bundle.load": lambda: rs.bundle.load(scratch / "bundle"),
-        "the mean of two bundles": lambda: rs.read(run).weights([1, 2]),
         "torch.load": lambda: torch.load(scratch / "file"),
+        "a load of a run's weights": lambda: rs.read(run).weights(2),
+        "the mean of two bundles": lambda: rs.read(run).weights([1, 2]),
     }
 
 
@@ -79,6 +82,29 @@ def weights(scratch: Path, megabytes: int) -> Works:
     }
 
 
+def bundles(scratch: Path, count: int) -> Works:
+    data, folders = rs.Loader(torch.randn(64, 2), batch_size=4), new_folders(scratch)
+
+    def train(path: Path, max_steps: int) -> None:
+        with rs.Run(path, device="cpu", resume=True, verbose=False) as opened:
+            options: dict[str, Any] = {"max_steps": max_steps, "save_every": 1, "keep_last": count}
+            opened.fit(nn.Linear(2, 1), lambda model, batch: model(batch).square().mean(), train=data, **options)
+
+    train(run := scratch / "run", count)
+    shutil.copytree(run, scratch / "copy")
+    shutil.copytree(run, scratch / "resumed")
+    more = itertools.count(count + 1)
+    return {
+        "status": command("status", run),
+        "verify": command("verify", run),
+        "diff": command("diff", run, scratch / "copy"),
+        "export": command("export", run, scratch / "file", "--force"),
+        "fork": lambda: rs.fork(run, next(folders)),
+        "choose all, and their mean": lambda: rs.read(run).weights(rs.read(run).choose(count, "last")),
+        "a resume for one more step": lambda: train(scratch / "resumed", next(more)),
+    }
+
+
 def object_store(scratch: Path, megabytes: int) -> Works:
     """Needs an S3 server of your own, as in BENCH_URL=s3://bucket/scratch with the usual AWS_ variables."""
     state, url = (
@@ -92,7 +118,7 @@ def object_store(scratch: Path, megabytes: int) -> Works:
 
 
 def ledger(scratch: Path, steps: int) -> Works:
-    """The steps have no model, so that a million take a minute or two."""
+    """The steps have no model, so that a million take a minute or so. Two runs differ in their steps' times."""
     run, data, folders = scratch / "run", rs.Loader(torch.zeros(1000), batch_size=1), new_folders(scratch)
 
     def train(path: Path, max_steps: int) -> None:
@@ -102,14 +128,17 @@ def ledger(scratch: Path, steps: int) -> Works:
                     step.log(name, 1 / step.number)
 
     train(run, steps)
+    train(scratch / "twin", steps)
     rs.fork(run, scratch / "copy")
     more = itertools.count(steps + 1)
     return {
         "status": command("status", run),
         "report": command("report", run, "--metric=train/error"),
         "history": lambda: rs.read(run).history("train/error"),
+        "histories of all 3 metrics": lambda: rs.read(run).histories(),
+        "tags": lambda: rs.read(run).tags,
         "verify": command("verify", run),
-        "diff, with every step the same": command("diff", run, run),
+        "diff of two runs with the same steps": command("diff", run, scratch / "twin"),
         "fork": lambda: rs.fork(run, next(folders)),
         "replay of the last step": lambda: rs.replay(run, steps, data),
         "a resume for one more step": lambda: train(scratch / "copy", next(more)),
@@ -139,6 +168,7 @@ CASES: list[tuple[Callable[[Path, int], Works], int, str]] = [
     (validation, 50_000, "samples"),
     (small_tensors, 5000, "tensors"),
     (weights, 20, "MB of weights"),
+    (bundles, 60, "bundles"),
     (object_store, 50, "MB"),
     (ledger, 100_000, "steps"),
     (study, 20, "runs"),
@@ -146,12 +176,24 @@ CASES: list[tuple[Callable[[Path, int], Works], int, str]] = [
 ]
 
 
+# Work that takes longer than this many seconds is timed only once.
+SLOW = 2.0
+
+
+def medians_of_quick_ones(works: Mapping[str, Callable[[], float]]) -> Figures:
+    """The median of three rounds, or the first round's time for slow work."""
+    first = medians(works, 1)
+    quick = {name: work for name, work in works.items() if first[name] < SLOW}
+    later = in_turns(quick, 2) if quick else {}
+    return {name: statistics.median([seconds, *later.get(name, [])]) for name, seconds in first.items()}
+
+
 def measure(case: Callable[[Path, int], Works], size: int, unit: str, scratch: Path) -> None:
     columns = []
     for count in size, 10 * size:
         (folder := scratch / f"{case.__name__}-{count}").mkdir()
         works = {name: functools.partial(timed, work) for name, work in case(folder, count).items()}
-        columns.append(medians(works, 1 if case is check else 3))
+        columns.append(medians_of_quick_ones(works))
     print(f"\n{f'{size:,} and {10 * size:,} {unit}'}")
     for name, seconds in columns[0].items():
         print(f"  {name:<44}{seconds:10.3f} s{columns[1][name]:10.3f} s", flush=True)

@@ -1,5 +1,6 @@
 """Which checkpoints belong to a run's present history. That takes the ledger as well as their folders."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
@@ -23,7 +24,7 @@ class Checkpoints(CheckpointIndex):
 
     def __init__(self, run: Path) -> None:
         super().__init__(run)
-        self._run = run
+        self.run = run
 
     def current(self) -> list[CheckpointId]:
         """Return the checkpoints that a resume may use, newest first.
@@ -45,7 +46,7 @@ class Checkpoints(CheckpointIndex):
 
         An old one that is only kept for its score is not among them.
         """
-        last_steps = self._last_steps()
+        last_steps = self.last_steps()
         current = self.current()
         if not last_steps:  # Without a ledger, there is no telling what was pruned.
             return current[:1]
@@ -74,29 +75,7 @@ class Checkpoints(CheckpointIndex):
         """
         if which == "best":
             return self._find_best(best_step)
-        committed = self.committed()
-        last_steps = self._last_steps()
-        readable = self.readable()
-        set_aside = []
-        for entry in committed:
-            if str(which) == entry.name:
-                return entry
-            if str(which) == str(entry.step):
-                if entry in readable or _is_in_history(entry, last_steps):
-                    return entry
-                set_aside.append(entry)
-        if set_aside:
-            raise ResumableError(
-                f"{self._run} has gone back on its step {which}, so that checkpoint is no longer part of its history. "
-                f"To use it anyway, give its name in place of the step: {set_aside[0].name}.",
-                kind="checkpoint_set_aside",
-            )
-        if committed:
-            names = ", ".join(entry.name for entry in reversed(committed))
-            advice = f"Give the step or the name of one that it has: {names}."
-        else:
-            advice = "It has none at all, so let it train until its first save."
-        raise ResumableError(f"{self._run} has no checkpoint {which!r}. {advice}", kind="no_such_checkpoint")
+        return Lookup(self).find(which)
 
     def _find_best(self, best_step: int | None) -> CheckpointId:
         # The ledger knows of a closing validation, but may also be ahead of the checkpoints.
@@ -109,22 +88,68 @@ class Checkpoints(CheckpointIndex):
                 if entry.step == step:
                     return entry
         raise ResumableError(
-            f"{self._run} has no best checkpoint. A run keeps one if it has a finite monitored score, and "
+            f"{self.run} has no best checkpoint. A run keeps one if it has a finite monitored score, and "
             'keep_best > 0. Ask for "last" or for a step instead.',
             kind="no_best_checkpoint",
         )
 
-    def _last_steps(self) -> dict[int, float]:
-        """For each start in the present history, the last of its steps that counts."""
-        return dict(Ledger(self._run).chain())
+    def last_steps(self) -> dict[int, float]:
+        """Return, for each start in the present history, the last of its steps that counts."""
+        return dict(Ledger(self.run).chain())
 
     def _saves(self) -> Iterator[CheckpointId]:
         """Newest first. A checkpoint that has lost its manifest looks as if never committed, but the ledger knows."""
-        for record in Ledger(self._run).saves_backwards():
+        for record in Ledger(self.run).saves_backwards():
             yield CheckpointId(record["start"], record["step"], record.get("weights_only", False))
 
     def _full_saves(self) -> Iterator[CheckpointId]:
         return (entry for entry in self._saves() if not entry.weights_only)
+
+
+class Lookup:
+    """Finds checkpoints by step or name. It lists them only once, so finding many takes no longer than finding one.
+
+    Args:
+        checkpoints: Those of a run.
+    """
+
+    def __init__(self, checkpoints: Checkpoints) -> None:
+        self._run = checkpoints.run
+        self._committed = checkpoints.committed()
+        self._last_steps = checkpoints.last_steps()
+        self._readable = set(checkpoints.readable())
+        self._by_name = {entry.name: entry for entry in self._committed}
+        self._by_step: dict[str, list[CheckpointId]] = defaultdict(list)
+        for entry in self._committed:
+            self._by_step[str(entry.step)].append(entry)
+
+    def find(self, which: int | str) -> CheckpointId:
+        """Return the checkpoint that a user has asked for.
+
+        Args:
+            which: A step, or a checkpoint's name. One that the run has gone back on is only found by name.
+
+        Raises:
+            ResumableError: If there is no such checkpoint.
+        """
+        if str(which) in self._by_name:
+            return self._by_name[str(which)]
+        of_step = self._by_step[str(which)]
+        for entry in of_step:
+            if entry in self._readable or _is_in_history(entry, self._last_steps):
+                return entry
+        if of_step:
+            raise ResumableError(
+                f"{self._run} has gone back on its step {which}, so that checkpoint is no longer part of its history. "
+                f"To use it anyway, give its name in place of the step: {of_step[0].name}.",
+                kind="checkpoint_set_aside",
+            )
+        if self._committed:
+            names = ", ".join(entry.name for entry in reversed(self._committed))
+            advice = f"Give the step or the name of one that it has: {names}."
+        else:
+            advice = "It has none at all, so let it train until its first save."
+        raise ResumableError(f"{self._run} has no checkpoint {which!r}. {advice}", kind="no_such_checkpoint")
 
 
 def _is_in_history(entry: CheckpointId, last_steps: dict[int, float]) -> bool:

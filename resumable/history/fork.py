@@ -232,7 +232,7 @@ def _copy_checkpoints(source: Path, chosen: CheckpointId, run: Path) -> None:
     source_index = CheckpointIndex(source)
     chosen_info = Manifest.read(source_index.path(chosen)).info
     needed = [CheckpointId(*item) for item in chosen_info.get("needs", [])]
-    committed = source_index.committed()
+    committed = set(source_index.committed())
     identity = uuid.uuid4().hex
     kept_by_fork = []
     copied_files: set[Path] = set()

@@ -8,7 +8,7 @@ history is that chain of segments, each cut where the next one took over. `recor
     ledger/start-0002.note.json      what it noticed on its way
 """
 
-import functools
+import itertools
 import math
 import os
 import re
@@ -20,13 +20,12 @@ from typing import IO, Any, cast
 
 from resumable.history.progress import Progress
 from resumable.history.records import NoteRecord, SavedRecord, from_line, nan_if_null, stop_record, to_line
+from resumable.history.records import Record as Record  # Readers of the ledger take it from here.
+from resumable.history.usual_steps import UsualSteps, as_records, read_in_blocks
 from resumable.storage.append_only_file import AppendOnlyFile, open_append_only, pieces, read_piece
 from resumable.storage.checked_json import FORMAT, check_size
 from resumable.storage.files import copy_file, list_names, read_bytes, write_atomically
 from resumable.storage.folder_lock import Claim
-
-# One of the records in `records.py`, whose "kind" says which.
-Record = dict[str, Any]
 
 _SEGMENT = "jsonl"
 _FILE = re.compile(r"start-(?P<start>\d{1,9})\.(?P<suffix>jsonl|rank-\d+\.json|note\.json)")
@@ -220,16 +219,12 @@ class Ledger:
             start: The start's number.
             containing: Only lines with these bytes are read.
         """
+        return as_records(self._parts(start, containing), containing)
+
+    def _parts(self, start: int, containing: bytes = b"") -> Iterator[UsualSteps | Record]:
         for path in pieces(_path(self._run, start), self._names):
             with read_piece(path) as file:
-                lines = iter(functools.partial(file.readline, _LONGEST_LINE), b"")
-                for number, line in enumerate(lines, 1):
-                    if containing not in line:
-                        continue
-                    if record := from_line(line, path):
-                        yield record
-                    elif line.endswith(b"\n"):  # A kill tears only the last line, whose step no checkpoint includes.
-                        warnings.warn(f"Line {number} of {path} is damaged; the history lacks it.", stacklevel=2)
+                yield from read_in_blocks(file, path, containing, _LONGEST_LINE)
 
     def backwards(self, start: int, containing: bytes = b"") -> Iterator[Record]:
         """Yield a segment's sound records, newest first, reading no more of it than is asked for.
@@ -240,8 +235,8 @@ class Ledger:
         """
         for path in reversed(pieces(_path(self._run, start), self._names)):
             with read_piece(path) as file:
-                for line in _lines_backwards(file):
-                    if containing in line and (record := from_line(line, path)):
+                for line in _lines_backwards(file, containing):
+                    if record := from_line(line, path):
                         yield record
 
     def chain(self, parent: float = math.inf, last_step: float = math.inf) -> list[tuple[int, float]]:
@@ -272,8 +267,29 @@ class Ledger:
         Args:
             containing: Only lines with these bytes are read.
         """
+        return as_records(self.steps_in_blocks(containing), containing)
+
+    def steps_in_blocks(self, containing: bytes = b"") -> Iterator[UsualSteps | Record]:
+        """Yield what `steps` does, but leave most steps undecoded, in groups.
+
+        Args:
+            containing: Only lines with these bytes are read, and the others of their group.
+        """
         for start, last_step in self.chain():
-            yield from _those_that_count(self.records(start, containing), last_step)
+            for part in self._parts(start, containing):
+                if isinstance(part, UsualSteps) and part.end_by(last_step):
+                    yield part
+                else:
+                    yield from _those_that_count(as_records([part], containing), last_step)
+
+    def values_in_blocks(self, containing: bytes = b"") -> Iterator[list[Record]]:
+        """Yield lists of the records of `steps`, each of which may have no more than its "step" and "values".
+
+        Args:
+            containing: Only lines with these bytes are read, and the others of their group.
+        """
+        for part in self.steps_in_blocks(containing):
+            yield part.decoded_results() if isinstance(part, UsualSteps) else [part]
 
     def steps_backwards(self, containing: bytes = b"") -> Iterator[Record]:
         """Yield what `steps` does, newest first.
@@ -348,31 +364,41 @@ class Ledger:
                     copy_file(self._run / "ledger" / name, to / "ledger" / name, may_link=True)
         stop = stop_record("interrupted", cause)
         stop["scores"] = {}
-        lines = []
-        for record in self.records(start):
-            if record["kind"] not in ("closing", "stop") and record.get("step", 0) <= step:
-                lines.append(encode(record))
-        lines.append(encode(stop))
-        write_atomically(_path(to, start), b"".join(lines))
+        lines = itertools.chain(self._lines_up_to(start, step), [encode(stop)])
+        write_atomically(_path(to, start), lines)
         if kernels := self.inexact_kernels(start):
             add_note(to, start, " ".join(self.notes(start)), kernels)
+
+    def _lines_up_to(self, start: int, step: int) -> Iterator[bytes]:
+        """A segment's sound lines up to a step, without those that tell of its end."""
+        for part in self._parts(start):
+            if isinstance(part, UsualSteps) and part.end_by(step):
+                yield b"".join(part.lines)
+                continue
+            for record in as_records([part]):
+                if record["kind"] not in ("closing", "stop") and record.get("step", 0) <= step:
+                    yield encode(record)
 
 
 def _read_side_file(path: Path) -> Record | None:
     return from_line(read_bytes(path, _LONGEST_LINE), path)
 
 
-def _lines_backwards(file: IO[bytes]) -> Iterator[bytes]:
+def _lines_backwards(file: IO[bytes], containing: bytes) -> Iterator[bytes]:
     position = file.seek(0, os.SEEK_END)
     partial = b""  # The end of a line that begins before `position`.
     while position:
         # Growing with a long line keeps the time linear.
         size = min(position, max(_BLOCK, len(partial)))
         position = file.seek(position - size)
-        lines = (file.read(size) + partial).splitlines(keepends=True)
+        block = file.read(size) + partial
         if position:
-            partial = lines.pop(0)[:_LONGEST_LINE]
-        yield from reversed(lines)
+            first_line_size = block.find(b"\n") + 1 or len(block)
+            partial = block[: min(first_line_size, _LONGEST_LINE)]
+            block = block[first_line_size:]
+        if containing in block:
+            lines = block.splitlines(keepends=True)
+            yield from (line for line in reversed(lines) if line.find(containing) >= 0)
 
 
 def _those_that_count(records: Iterator[Record], last_step: float) -> Iterator[Record]:

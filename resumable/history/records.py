@@ -18,6 +18,8 @@ import orjson
 from resumable.history.progress import Progress
 from resumable.storage.checked_json import SEAL_SIZE, check_format, seal, sealed, unseal
 
+# One of the records below, whose "kind" says which.
+Record = dict[str, Any]
 # `vars(progress)`: exactly the fields of `Progress`.
 Counters = dict[str, Any]
 # Metrics by tag, such as "train/loss". JSON has no NaN, so a value that is not finite is stored as null.
@@ -188,7 +190,7 @@ def to_line(record: Mapping[str, Any]) -> bytes:
     return seal(cast(dict[str, Any], record))
 
 
-def from_line(line: bytes, path: Path) -> dict[str, Any] | None:
+def from_line(line: bytes, path: Path) -> Record | None:
     """Decode and check a line.
 
     Args:

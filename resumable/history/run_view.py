@@ -1,9 +1,10 @@
 """`rs.read`: looking at a run, also while it is going. Only reading tensors imports torch."""
 
+import functools
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -11,13 +12,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from resumable import garbage_collection
 from resumable.errors import DamagedBundle, ResumableError
 from resumable.history.bad_samples import read_bad_samples
-from resumable.history.checkpoints import Checkpoints, retry_after_pruning
+from resumable.history.checkpoints import Checkpoints, Lookup, retry_after_pruning
 from resumable.history.fork import parent_of
-from resumable.history.ledger import Ledger, Record, readable
+from resumable.history.ledger import Ledger
 from resumable.history.progress import Progress
 from resumable.history.rank_notes import rank_notes
-from resumable.history.records import nan_if_null, search_text
-from resumable.history.saved_weights import load_weights, outline_weights
+from resumable.history.records import Record, nan_if_null, search_text
 from resumable.storage.bundle.index import CheckpointId
 from resumable.storage.bundle.manifest import well_formed
 from resumable.storage.bundle.retention import best_first, nonfinite_tags, standing_of
@@ -25,6 +25,9 @@ from resumable.storage.files import locate
 from resumable.storage.folder_lock import is_held
 
 if TYPE_CHECKING:
+    from resumable.history.saved_weights import SavedWeights
+    from resumable.storage.bundle.raw_reader import RawBundle
+    from resumable.storage.bundle.raw_tensor import RawTensor
     from resumable.storage.bundle.reader import Bundle
 
 T = TypeVar("T")
@@ -129,7 +132,7 @@ class RunView:
     @property
     def bundles(self) -> list[str]:
         """The names of the checkpoints that the run keeps, oldest first."""
-        committed = self._checkpoints.committed()
+        committed = set(self._checkpoints.committed())
         return [entry.name for entry in reversed(self._checkpoints.current()) if entry in committed]
 
     @property
@@ -150,7 +153,10 @@ class RunView:
     @property
     def tags(self) -> list[str]:
         """The names of all recorded metrics, such as "train/loss", sorted."""
-        return sorted({tag for record in self._ledger.steps() for tag in record["values"]})
+        tags: set[str] = set()
+        for records in self._ledger.values_in_blocks():
+            tags.update(*(record["values"] for record in records))
+        return sorted(tags)
 
     @garbage_collection.paused()
     def history(self, tag: str) -> list[tuple[int, float]]:
@@ -161,7 +167,10 @@ class RunView:
         Args:
             tag: One of `tags`. Any other gives an empty list.
         """
-        return list(_points(self._ledger.steps(search_text(tag)), tag))
+        curve = []
+        for records in self._ledger.values_in_blocks(search_text(tag)):
+            curve += _points(records, tag)
+        return curve
 
     @garbage_collection.paused()
     def histories(self, tags: Iterable[str] | None = None) -> dict[str, list[tuple[int, float]]]:
@@ -173,11 +182,12 @@ class RunView:
         curves: dict[str, list[tuple[int, float]]] = defaultdict(list)
         for tag in tags or ():
             curves[tag] = []
-        for record in self._ledger.steps():
-            step = record["step"]
-            for tag, value in readable(record["values"]).items():
-                if tags is None or tag in curves:
-                    curves[tag].append((step, value))
+        for records in self._ledger.values_in_blocks():
+            for record in records:
+                step = record["step"]
+                for tag, value in record["values"].items():
+                    if tags is None or tag in curves:
+                        curves[tag].append((step, math.nan if value is None else value))
         return dict(curves)
 
     def latest(self, tag: str) -> tuple[int, float] | None:
@@ -186,7 +196,10 @@ class RunView:
         Args:
             tag: The metric's name.
         """
-        return next(_points(self._ledger.steps_backwards(search_text(tag)), tag), None)
+        for record in self._ledger.steps_backwards(search_text(tag)):
+            if tag in record["values"]:
+                return record["step"], nan_if_null(record["values"][tag])
+        return None
 
     def weights(
         self, which: Which | list[Which] = "last", model: str | None = None, raw: bool = False
@@ -208,13 +221,13 @@ class RunView:
             >>> sorted(view.weights([2, 4]))  # The mean of the two.
             ['bias', 'weight']
         """
-        if isinstance(which, list):
-            if len(which) > 1:
-                from resumable.storage.bundle.averaging import mean_weights
+        wanted = which if isinstance(which, list) else [which]
+        with garbage_collection.paused():
+            if len(wanted) > 1:
+                from resumable.history.averaging import mean_weights
 
-                return mean_weights([self.lazy_weights(each, model, raw) for each in which])
-            which = which[0]
-        return self._read_checkpoint(which, lambda bundle: load_weights(bundle, model, raw))
+                return mean_weights(_read_each(self, wanted, lambda folder: _weights_in(folder, model, raw)))
+            return _read_each(self, [wanted[0]], lambda folder: _weights_in(folder, model, raw).load_all())[0]
 
     def lazy_weights(self, which: Which, model: str | None = None, raw: bool = False) -> dict[str, Any]:
         """Return {key: (shape, load)} for a state dict, where `load()` reads that one tensor. It saves memory.
@@ -224,7 +237,7 @@ class RunView:
             model: The model's name, if the run has several. By default, the first.
             raw: Pass True for the trained weights in place of their moving average.
         """
-        return self._read_checkpoint(which, lambda bundle: outline_weights(bundle, model, raw))
+        return _read_each(self, [which], lambda folder: _weights_in(folder, model, raw).outline())[0]
 
     def choose(self, count: int, which: str = "best", by: str | None = None, mode: str = "min") -> list[Which]:
         """Return the steps of some of the kept checkpoints, oldest first, for `weights` to average.
@@ -267,7 +280,7 @@ class RunView:
         Args:
             which: "last", "best", a step, or a checkpoint's name.
         """
-        return self._read_checkpoint(which, lambda bundle: bundle.load_compared())
+        return _read_each(self, [which], lambda folder: _open(folder).load_compared())[0]
 
     def info(self, which: int | str = "last") -> dict[str, Any]:
         """Return what a checkpoint's manifest says of the run, such as its "step", "settings" and "models".
@@ -275,7 +288,7 @@ class RunView:
         Args:
             which: "last", "best", a step, or a checkpoint's name.
         """
-        return self._read_checkpoint(which, lambda bundle: bundle.manifest.info)
+        return _read_each(self, [which], lambda folder: _open_without_torch(folder).manifest.info)[0]
 
     def digest(self, which: int | str = "last") -> str:
         """Return a hash of every bit of `state`. A run that was killed and resumed has the same as an unbroken one.
@@ -319,44 +332,96 @@ class RunView:
                 standings[step] = standing_of(score, mode, nonfinite)
         return best_first(standings)
 
-    def _read_checkpoint(self, which: Which, work: Callable[["Bundle"], T]) -> T:
-        """Never falls back to another checkpoint, whose weights would pass for the ones that were asked for."""
-        from resumable.storage.bundle.reader import Bundle
 
-        def attempt() -> T:
-            folder = self._checkpoints.path(self._find(which))
+def read_without_torch(
+    run: RunView, which: Which, model: str | None, raw: bool
+) -> tuple[dict[str, Any], "dict[str, RawTensor] | None"]:
+    """Return a checkpoint's `info`, and the bytes of its `weights`, or None for them if reading them takes torch.
+
+    Args:
+        run: The run.
+        which: "last", "best", a step, or a checkpoint's name.
+        model: The model's name, or None for the first.
+        raw: Whether to ignore the moving average.
+    """
+    from resumable.history.saved_weights import SavedWeights
+
+    def read_both(folder: Path) -> tuple[dict[str, Any], "dict[str, RawTensor] | None"]:
+        bundle = _open_without_torch(folder)
+        return bundle.manifest.info, SavedWeights(bundle, model, raw).read_all()
+
+    with garbage_collection.paused():
+        return _read_each(run, [which], read_both)[0]
+
+
+def _read_each(run: RunView, wanted: list[Which], work: Callable[[Path], T]) -> list[T]:
+    """Call `work` with each one's folder. No other checkpoint stands in, as its weights would pass for these."""
+    checkpoints = Checkpoints(run.path)
+    which = wanted[0]
+
+    def attempt() -> list[T]:
+        nonlocal which  # For the message.
+        lookup = functools.cache(lambda: Lookup(checkpoints))
+        results = []
+        for which in wanted:
+            entry = _find_last_or_best(run, which) if which in ("last", "best") else lookup().find(which)
+            folder = checkpoints.path(entry)
             with well_formed(folder):
-                return work(Bundle(folder))
+                results.append(work(folder))
+        return results
 
-        try:
-            return retry_after_pruning([self.path], attempt)
-        except (DamagedBundle, FileNotFoundError) as error:
-            raise DamagedBundle(
-                f"{self.path} has no sound checkpoint for {which!r}: {error}. Restore the files from a copy, or ask "
-                "for another checkpoint by its step; `resumable verify` lists the sound ones."
-            ) from error
-
-    def _find(self, which: Which) -> CheckpointId:
-        if which == "last":
-            entries = self._checkpoints.readable()
-            if not entries:
-                raise ResumableError(
-                    f"{self.path} has no checkpoint yet. Try again after its first save.", kind="no_checkpoint"
-                )
-            return entries[0]
-        best_step = self.progress.best_step
-        entry = self._checkpoints.find(which, best_step)
-        if which == "best" and entry.step != best_step and self.status != "running":
-            # The level is that of the line which called a public method.
-            warnings.warn(f"The best step, {best_step}, was never saved. Reading {entry.name}.", stacklevel=6)
-        return entry
+    try:
+        return retry_after_pruning([run.path], attempt)
+    except (DamagedBundle, FileNotFoundError) as error:
+        raise DamagedBundle(
+            f"{run.path} has no sound checkpoint for {which!r}: {error}. Restore the files from a copy, or ask "
+            "for another checkpoint by its step; `resumable verify` lists the sound ones."
+        ) from error
 
 
-def _points(records: Iterator[Record], tag: str) -> Iterator[tuple[int, float]]:
-    for record in records:
-        values = record["values"]
-        if tag in values:
-            yield record["step"], nan_if_null(values[tag])
+def _find_last_or_best(run: RunView, which: Which) -> CheckpointId:
+    checkpoints = Checkpoints(run.path)
+    if which == "last":
+        entries = checkpoints.readable()
+        if not entries:
+            raise ResumableError(
+                f"{run.path} has no checkpoint yet. Try again after its first save.", kind="no_checkpoint"
+            )
+        return entries[0]
+    best_step = run.progress.best_step
+    entry = checkpoints.find(which, best_step)
+    if entry.step != best_step and run.status != "running":
+        # The level is that of the line which called a public method.
+        warnings.warn(f"The best step, {best_step}, was never saved. Reading {entry.name}.", stacklevel=6)
+    return entry
+
+
+# These import on use, so that reading a run's status waits for neither torch nor NumPy.
+def _open(folder: Path) -> "Bundle":
+    from resumable.storage.bundle.reader import Bundle
+
+    return Bundle(folder)
+
+
+def _open_without_torch(folder: Path) -> "RawBundle":
+    from resumable.storage.bundle.raw_reader import RawBundle
+
+    return RawBundle(folder)
+
+
+def _weights_in(folder: Path, model: str | None, raw: bool) -> "SavedWeights":
+    from resumable.history.saved_weights import SavedWeights
+
+    return SavedWeights(_open(folder), model, raw)
+
+
+def _points(records: list[Record], tag: str) -> list[tuple[int, float]]:
+    # This is `nan_if_null`, without the time of a call for each point.
+    return [
+        (record["step"], math.nan if (value := values[tag]) is None else value)
+        for record in records
+        if tag in (values := record["values"])
+    ]
 
 
 def _distinct_steps(entries: list[CheckpointId]) -> list[int]:

@@ -11,7 +11,7 @@ from resumable.data.source import StepBatches
 from resumable.history.progress import Progress
 from resumable.lifecycle.check_plan import BY_CHECK, VARIABLE
 from resumable.lifecycle.stop_requests import SAVE, Action, Request
-from resumable.storage.bundle.reader import is_compared
+from resumable.storage.bundle.raw_reader import is_compared
 from resumable.storage.bundle.state_tree import digest
 
 

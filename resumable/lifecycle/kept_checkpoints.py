@@ -43,11 +43,12 @@ class KeptCheckpoints:
     ) -> None:
         self._retention = retention
         self._earliest_way_back = earliest_way_back
-        self._entries: Kept = [entry for entry in origin.past.get("kept", []) if _name(entry) in committed]
+        whole = set(committed)
+        self._entries: Kept = [entry for entry in origin.past.get("kept", []) if _name(entry) in whole]
         # What a kill has left: checkpoints that were due to be pruned, and ones that were never committed.
         self._litter = [CheckpointId(*name) for name in origin.past.get("pruned", [])]
         for checkpoint in present:
-            if checkpoint.start < origin.start and (checkpoint not in committed or checkpoint.weights_only):
+            if checkpoint.start < origin.start and (checkpoint not in whole or checkpoint.weights_only):
                 self._litter.append(checkpoint)
         self.last_added: CheckpointId | None = None  # A failure may keep it from ever being committed.
         self._entries_before_last = self._entries
@@ -90,8 +91,9 @@ class KeptCheckpoints:
         selected = self._retention.select(candidates) if delete_old else candidates
         if (earliest := self._earliest_way_back(checkpoint.step)) is not None:
             selected = selected + self._retention.select_way_back(candidates, earliest)
-        self._entries = [entry for entry in candidates if entry in selected or entry[:2] in needed]
-        pruned = [_name(entry) for entry in candidates if entry not in self._entries]
+        staying = {*map(_name, selected), *(CheckpointId(start, step) for start, step in needed)}
+        self._entries = [entry for entry in candidates if _name(entry) in staying]
+        pruned = [_name(entry) for entry in candidates if _name(entry) not in staying]
         to_delete = self._litter + pruned
         self._litter = []
         return Turnover(self._entries, pruned, to_delete)

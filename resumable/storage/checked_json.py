@@ -1,7 +1,8 @@
 """JSON that carries its own checksum, and the version of the stored format."""
 
 import json
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ FORMAT = 1
 _SEAL = b'{"xxh3": "%016x",'
 
 SEAL_SIZE = len(_SEAL % 0)
+_SEAL_OF = operator.itemgetter(slice(SEAL_SIZE))
+_BODY_OF = operator.itemgetter(slice(SEAL_SIZE, None))
 
 
 def seal(record: dict[str, Any], indent: int | None = None) -> bytes:
@@ -53,6 +56,18 @@ def unseal(data: bytes, decode: Callable[[bytes], Any] = json.loads) -> dict[str
         return decode(b"{" + body)
     except (ValueError, RecursionError):
         return None
+
+
+def are_intact(lines: Sequence[bytes]) -> bool:
+    """Whether the checksum of each of many records is right. No Python code runs for each, so this is quick.
+
+    Args:
+        lines: The stored bytes of each. There must be at least one.
+    """
+    before, after = _SEAL.split(b"%016x")
+    checksums = b"".join(map(xxhash.xxh3_64_digest, map(_BODY_OF, lines)))
+    spaced = checksums.hex(" ", bytes_per_sep=8).encode()
+    return b"".join(map(_SEAL_OF, lines)) == before + spaced.replace(b" ", after + before) + after
 
 
 def is_sealed(data: bytes) -> bool:

@@ -194,25 +194,27 @@ def write_past_cache(file: IO[bytes], block: memoryview) -> None:
     file.write(block[written:])
 
 
-def write_atomically(path: Path, data: bytes, *, many_writers: bool = False) -> None:
+def write_atomically(path: Path, data: bytes | Iterable[bytes], *, many_writers: bool = False) -> None:
     """Write a file durably, so that it appears whole or not at all.
 
     Args:
         path: The file. Its folder is made if need be, and a file that is there is replaced.
-        data: All that it will hold.
+        data: All that it will hold, whole or in parts. A local file's parts are written as they come.
         many_writers: Whether other processes may be writing the same file. Each then has a draft of its own, and the
             last to finish wins. Otherwise the draft has a fixed name, so that a killed writer's is used again.
     """
+    parts = [data] if isinstance(data, bytes) else data
     if is_remote(path):
         store, key = _store(path)
-        store.pipe_file(key, data)
+        store.pipe_file(key, b"".join(parts))
         return
     make_folder(path.parent)
     ending = f".{uuid.uuid4().hex}.draft" if many_writers else ".draft"
     draft = path.with_name(path.name + ending)
     try:
         with writing(draft) as file:
-            file.write(data)
+            for part in parts:
+                file.write(part)
         _publish(draft, path)
     except BaseException:
         if many_writers:  # Nobody would ever use this draft again.

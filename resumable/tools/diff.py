@@ -1,8 +1,7 @@
 """`rs.diff`: how two runs differ in what they were given, at which step they part, and in which tensors."""
 
-import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from os import PathLike
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ from resumable.errors import ResumableError
 from resumable.history.checkpoints import Checkpoints, retry_after_pruning
 from resumable.history.ledger import Ledger, readable
 from resumable.history.run_view import RunView, read
+from resumable.history.step_cursor import steps_side_by_side
 from resumable.storage.bundle.index import CheckpointId
 from resumable.storage.plain_values import flatten
 
@@ -171,7 +171,7 @@ def _unequal_code(first: _Inputs, second: _Inputs) -> Pairs:
 
 def _first_differing_step(first: RunView, second: RunView) -> tuple[int | None, Pairs]:
     """The first step at which the ledgers differ, and the values that do."""
-    both_ledgers = zip(_values_by_step(first), _values_by_step(second), strict=False)
+    both_ledgers = steps_side_by_side(Ledger(first.path), Ledger(second.path))
     for (step, first_values), (second_step, second_values) in both_ledgers:
         if step != second_step:
             damaged = first if step > second_step else second
@@ -191,24 +191,12 @@ def _first_differing_step(first: RunView, second: RunView) -> tuple[int | None, 
     return None, {}
 
 
-def _values_by_step(run: RunView) -> Iterator[tuple[int, dict[str, Any]]]:
-    """All that each step has recorded. A step has several records if a validation followed it."""
-    for step, records in itertools.groupby(Ledger(run.path).steps(), lambda record: record["step"]):
-        values: dict[str, Any] = {}
-        for record in records:
-            for name in ("samples", "weight"):
-                if name in record:
-                    values[name] = record[name]
-            values |= record["values"]
-        yield step, values
-
-
 def _compare_checkpoints(first: RunView, second: RunView, at: int | str | None, difference: Difference) -> None:
     """Fill in the fields of `difference` that come from checkpoints."""
     chosen = _choose_checkpoints(first, second, at, difference.parts_at)
     if chosen is None:
         return
-    from resumable.storage.bundle.compare import compare  # It imports torch.
+    from resumable.storage.bundle.compare import compare  # It imports NumPy.
 
     first_checkpoint, second_checkpoint = chosen
     first_folder = Checkpoints(first.path).path(first_checkpoint)
@@ -257,5 +245,5 @@ def _checkpoints_by_step(run: RunView) -> dict[int, CheckpointId]:
     """Of two checkpoints of one step, the newer."""
     checkpoints = Checkpoints(run.path)
     oldest_first = reversed(checkpoints.readable())
-    committed = checkpoints.committed()
+    committed = set(checkpoints.committed())
     return {checkpoint.step: checkpoint for checkpoint in oldest_first if checkpoint in committed}

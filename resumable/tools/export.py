@@ -1,6 +1,7 @@
 """Taking a model's weights out of a run: as one safetensors file, or as a folder for `from_pretrained`.
 
-Whatever imports torch is imported where it is used, as the command line imports this module for every command.
+Whatever imports torch or NumPy is imported where it is used, as the command line imports this module for every
+command. Weights that are written just as they are stored need no torch at all.
 """
 
 import re
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from resumable.errors import DamagedBundle, ResumableError
 from resumable.history.checkpoints import Checkpoints, retry_after_pruning
-from resumable.history.run_view import RunView
+from resumable.history.run_view import RunView, read_without_torch
 from resumable.storage.bundle.index import CheckpointId
 from resumable.tools.export_files import check_targets, write_files
 
@@ -26,7 +27,7 @@ class ModelWeights:
 
     Args:
         name: The model's name in the run.
-        tensors: Its state dict.
+        tensors: Its state dict, of torch's tensors or else all of `RawTensor`.
         info: What the manifest says of the checkpoint that they come from. Of an average, that is the newest one.
     """
 
@@ -72,7 +73,9 @@ def check_output(output: Path, hugging_face: bool, force: bool) -> None:
         check_targets([output], force)
 
 
-def read_weights(run: RunView, chosen: list[int | str], model: str | None, raw: bool) -> ModelWeights:
+def read_weights(
+    run: RunView, chosen: list[int | str], model: str | None, raw: bool, needs_torch: bool = True
+) -> ModelWeights:
     """Read a model's weights and the info that belongs to them, even if the run saves and prunes meanwhile.
 
     Args:
@@ -80,30 +83,41 @@ def read_weights(run: RunView, chosen: list[int | str], model: str | None, raw: 
         chosen: The checkpoints, oldest first, each as "last", "best", a step or a name. Several are averaged.
         model: The model's name, or None for the run's first.
         raw: Whether to read the trained weights even if the run keeps a moving average of them.
+        needs_torch: Whether the tensors must be torch's. Otherwise they only are if something has to be computed.
 
     Raises:
         ResumableError: The run lacks a checkpoint or the model, or the state dict holds more than tensors.
     """
 
     def read_once() -> ModelWeights:
-        info = run.info(chosen[-1])
-        newest = _checkpoint_id(info)
-        try:
-            # By its name, as a live run's "last" or "best" may have moved since the info was read.
-            tensors = run.weights([*chosen[:-1], newest.name], model, raw=raw)
-        except ResumableError as error:
-            if newest in Checkpoints(run.path).committed():
-                raise
-            # This is the error that `retry_after_pruning` answers by reading again.
-            raise DamagedBundle(
-                f"The checkpoint {newest.name} of {run.path} went missing while it was read. "
-                "`resumable verify` lists the sound ones."
-            ) from error
+        tensors = None
+        if needs_torch or len(chosen) > 1:
+            info = run.info(chosen[-1])
+        else:
+            info, tensors = read_without_torch(run, chosen[0], model, raw)
+        if tensors is None:
+            tensors = _load_with_torch(run, chosen[:-1], _checkpoint_id(info), model, raw)
         return ModelWeights(model or next(iter(info["models"])), tensors, info)
 
-    weights = retry_after_pruning([run.path], read_once)
-    _require_only_tensors(weights.tensors)
-    return weights
+    return retry_after_pruning([run.path], read_once)
+
+
+def _load_with_torch(
+    run: RunView, earlier: list[int | str], newest: CheckpointId, model: str | None, raw: bool
+) -> dict[str, Any]:
+    try:
+        # By its name, as a live run's "last" or "best" may have moved since the info was read.
+        tensors = run.weights([*earlier, newest.name], model, raw=raw)
+    except ResumableError as error:
+        if newest in Checkpoints(run.path).committed():
+            raise
+        # This is the error that `retry_after_pruning` answers by reading again.
+        raise DamagedBundle(
+            f"The checkpoint {newest.name} of {run.path} went missing while it was read. "
+            "`resumable verify` lists the sound ones."
+        ) from error
+    _require_only_tensors(tensors)
+    return tensors
 
 
 def export_safetensors(run: RunView, weights: ModelWeights, file: Path, force: bool) -> Exported:
@@ -127,7 +141,7 @@ def export_hugging_face(run: RunView, weights: ModelWeights, folder: Path, force
 
     Args:
         run: The run that the weights come from.
-        weights: From `read_weights`.
+        weights: From `read_weights`, with `needs_torch`.
         folder: The folder to write into.
         force: Whether files that exist may be replaced.
     """
@@ -207,7 +221,10 @@ def _warnings(run: RunView, tensors: dict[str, Any]) -> list[str]:
 
 
 def _is_finite(tensor: Any) -> bool:
-    is_float8 = tensor.is_floating_point() and tensor.element_size() == 1
-    if is_float8:  # torch has no isfinite for some of these types.
-        tensor = tensor.float()
-    return bool(tensor.isfinite().all())
+    from resumable.storage.bundle.raw_tensor import RawTensor
+
+    if isinstance(tensor, RawTensor):
+        return tensor.is_finite()
+    from resumable.storage.bundle.tensor_file import to_raw
+
+    return to_raw(tensor).is_finite()

@@ -3,13 +3,10 @@
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 from resumable.errors import ResumableError
 from resumable.storage.files import writing, writing_together
-
-if TYPE_CHECKING:
-    import torch
 
 _OWNED_BY_A_RUN = {
     "bundles",
@@ -41,12 +38,13 @@ def check_targets(paths: Iterable[Path], force: bool) -> None:
         raise _files_exist(existing)
 
 
-def write_files(folder: Path, contents: Mapping[str, "bytes | Mapping[str, torch.Tensor]"], force: bool) -> None:
+def write_files(folder: Path, contents: Mapping[str, bytes | Mapping[str, Any]], force: bool) -> None:
     """Write all the files as drafts, and only then give each its name, so that a full disk changes nothing.
 
     Args:
         folder: Where they go.
-        contents: By each file's path inside the folder, its bytes, or the tensors of a safetensors file.
+        contents: By each file's path inside the folder, its bytes, or the tensors of a safetensors file. These are
+            torch's, or else all `RawTensor`.
         force: Whether files that exist may be replaced.
     """
     with writing_together(folder, contents) as drafts:
@@ -55,13 +53,18 @@ def write_files(folder: Path, contents: Mapping[str, "bytes | Mapping[str, torch
         check_targets([folder / name for name in contents], force)  # Again, as writing can take minutes.
 
 
-def _write_draft(draft: Path, content: "bytes | Mapping[str, torch.Tensor]") -> None:
-    from resumable.storage.bundle import tensor_file  # It imports torch.
+def _write_draft(draft: Path, content: bytes | Mapping[str, Any]) -> None:
+    from resumable.storage.bundle import safetensors_file
+    from resumable.storage.bundle.raw_tensor import RawTensor
 
     if isinstance(content, bytes):
         with writing(draft) as file:
             file.write(content)
+    elif all(isinstance(tensor, RawTensor) for tensor in content.values()):
+        safetensors_file.write(draft, content)
     else:
+        from resumable.storage.bundle import tensor_file  # It imports torch.
+
         tensor_file.write(draft, content)
 
 

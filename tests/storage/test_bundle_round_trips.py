@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import resumable as rs
-from resumable.storage.bundle import tensor_file, writer
+from resumable.storage.bundle import safetensors_file, tensor_file, writer
 from resumable.storage.bundle.pieces import Shard
 from resumable.storage.bundle.reader import Bundle
 from resumable.storage.checked_json import seal, unseal
@@ -29,7 +29,7 @@ from tests.support.errors import raises
 
 @st.composite
 def tensors(draw):
-    dtype = draw(st.sampled_from([*tensor_file.DTYPE_CODES, torch.complex128]))
+    dtype = draw(st.sampled_from([*tensor_file.DTYPE_NAMES, torch.complex128]))
     shape = draw(st.lists(st.integers(0, 3), max_size=3))
     size = int(np.prod(shape)) * dtype.itemsize
     if not size:
@@ -94,7 +94,7 @@ def test_the_digest_sees_one_bit():
 
 
 def test_the_safetensors_library_reads_the_files(tmp_path):
-    weights = {str(dtype): torch.arange(6).reshape(2, 3).to(dtype) for dtype in tensor_file.DTYPE_CODES}
+    weights = {str(dtype): torch.arange(6).reshape(2, 3).to(dtype) for dtype in tensor_file.DTYPE_NAMES}
     weights |= {"scalar": torch.tensor(3.0), "empty": torch.empty(0, 2)}
     rs.bundle.save(tmp_path, {"model": weights})
     (path,) = tmp_path.glob("model.*.safetensors")
@@ -220,7 +220,7 @@ def test_a_manifest_cannot_name_a_file_outside_its_folder(tmp_path):
 @given(st.lists(st.integers(0, 20_000), max_size=5))
 def test_tensors_of_any_size_cross_the_blocks_that_go_past_the_cache(sizes):
     state = {str(number): torch.randint(256, (size,), dtype=torch.uint8) for number, size in enumerate(sizes)}
-    with tempfile.TemporaryDirectory() as scratch, mock.patch.object(tensor_file, "_BLOCK", 8192):
+    with tempfile.TemporaryDirectory() as scratch, mock.patch.object(safetensors_file, "_BLOCK", 8192):
         record = tensor_file.write(path := Path(scratch, "file"), state)
         assert record == {"size": path.stat().st_size, "xxh3": xxhash.xxh3_64_hexdigest(path.read_bytes())}
         assert spelled_out(dict(sorted(safetensors.torch.load_file(path).items()))) == spelled_out(state)

@@ -12,7 +12,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 import resumable as rs
 from resumable.history import ledger
 from resumable.storage import retry
-from resumable.storage.bundle import tensor_file, writer
+from resumable.storage.bundle import safetensors_file, writer
 from tests.support import toy
 from tests.support.command import invoke
 from tests.support.errors import raises
@@ -80,7 +80,7 @@ def test_a_long_error_or_header_never_makes_a_run_unreadable(tmp_path, monkeypat
     with pytest.raises(ValueError):
         toy.train(tmp_path, before=fail)
     assert rs.read(tmp_path).status == "failed"
-    monkeypatch.setattr(tensor_file, "_LARGEST_HEADER", 100)
+    monkeypatch.setattr(safetensors_file, "_LARGEST_HEADER", 100)
     with raises("too_large", "tensors"):
         rs.bundle.save(tmp_path / "bundle", {"x" * 100: torch.ones(1)})
 

@@ -1,12 +1,25 @@
-"""Looking through and editing the JSON tree that `state_tree.encode` gives, without decoding it."""
+"""Looking through and editing the JSON tree that `state_tree.encode` gives, without decoding it, and without torch."""
 
 import json
-from collections import defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 from resumable.storage.bundle.pieces import joined
-from resumable.storage.bundle.state_tree import MAPPINGS, Place
+
+# The keys and indices that lead from the top of a state to one of its values.
+Place = tuple[Any, ...]
+
+MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
+
+
+def describe(place: Place) -> str:
+    """Spell a place as Python would, such as state['model']['bias'], for a message.
+
+    Args:
+        place: Where a value is in the state.
+    """
+    return "state" + "".join(f"[{key!r}]" for key in place)
 
 
 def is_tensor_node(node: Any) -> bool:
@@ -16,6 +29,15 @@ def is_tensor_node(node: Any) -> bool:
         node: Any part of a tree.
     """
     return isinstance(node, dict) and node.get("$") == "tensor"
+
+
+def source_of(node: Any) -> tuple[Any, ...]:
+    """What the nodes of tied weights have in common, and no others do, apart from those of empty tensors.
+
+    Args:
+        node: A tensor's node.
+    """
+    return repr(node["pieces"]), tuple(node["shape"]), node["dtype"]
 
 
 def children(node: Any) -> dict[Any, Any]:

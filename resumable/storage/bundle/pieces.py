@@ -3,9 +3,10 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
+if TYPE_CHECKING:
+    import torch
 
 # Where a range is stored: {"file", "key", "start", "count"}. With "ranks": n, it stands for n ranges of that count, one
 # after another, in the like-named files of n ranks in a row. So a thousand ranks do not make a thousand entries.
@@ -24,11 +25,11 @@ class Shard:
         shape: The shape of the whole tensor.
     """
 
-    tensor: torch.Tensor
+    tensor: "torch.Tensor"
     start: int
     shape: tuple[int, ...]
 
-    def of(self, whole: torch.Tensor) -> torch.Tensor:
+    def of(self, whole: "torch.Tensor") -> "torch.Tensor":
         """The same range of another tensor, flat.
 
         Args:

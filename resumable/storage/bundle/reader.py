@@ -1,10 +1,8 @@
 """Reading a bundle: all of its state or a part, into new tensors or into those that exist."""
 
-import json
 import math
 from collections import defaultdict, deque
 from collections.abc import Container, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -13,25 +11,14 @@ import torch
 from resumable import garbage_collection
 from resumable.errors import DamagedBundle, ResumableError
 from resumable.storage.bundle import encoded_tree, state_tree, tensor_file
-from resumable.storage.bundle.manifest import IO_THREADS, LARGEST_JSON, Manifest, well_formed
-from resumable.storage.bundle.pieces import Shard, covers, overlapping
-from resumable.storage.files import read_bytes
-from resumable.storage.retry import with_retries
+from resumable.storage.bundle.manifest import Manifest, well_formed
+from resumable.storage.bundle.pieces import Shard, overlapping
+from resumable.storage.bundle.raw_reader import RawBundle, is_compared, read_files, require_stored
+from resumable.storage.bundle.safetensors_file import Headers
 
 
-def is_compared(key: str) -> bool:
-    """Whether an entry of a checkpoint is the same in two runs that have the same bits.
-
-    What a run has found by itself may hold the time. And which objects were changed in place depends on the starts.
-
-    Args:
-        key: The entry's key, at the top of the state or of a rank's own part.
-    """
-    return not key.startswith(("found.", "members."))
-
-
-class Bundle:
-    """A stored checkpoint, open for reading. Opening it checks its files against the manifest.
+class Bundle(RawBundle):
+    """A stored checkpoint, open for reading with torch. Opening it checks its files against the manifest.
 
     Args:
         folder: The bundle's folder.
@@ -43,29 +30,6 @@ class Bundle:
         NewerFormat: A later release has written it.
     """
 
-    @garbage_collection.paused()
-    def __init__(self, folder: Path, rank: int = 0, ranks: int = 1) -> None:
-        self.manifest = Manifest.read(folder)
-        self.manifest.verify(rank, ranks)
-        self._headers: tensor_file.Headers = {}
-        path = self.manifest.path(self.manifest.state_file)
-        try:
-            with well_formed(path):
-                self._tree = json.loads(read_bytes(path, LARGEST_JSON))
-        except FileNotFoundError:
-            raise DamagedBundle(f"{path} is missing") from None
-
-    def keys(self, *place: str) -> list[str]:
-        """The keys of a mapping in the state, or none if nothing is there.
-
-        Args:
-            *place: The keys that lead there from the top of the state.
-        """
-        try:
-            return list(encoded_tree.children(self._node(place)))
-        except KeyError:
-            return []
-
     def forms(self, *place: str) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
         """The shape and dtype of each tensor in a mapping, without reading any.
 
@@ -73,7 +37,7 @@ class Bundle:
             *place: The keys that lead there from the top of the state.
         """
         forms = {}
-        for key, node in encoded_tree.children(self._node(place)).items():
+        for key, node in encoded_tree.children(self.node(place)).items():
             if encoded_tree.is_tensor_node(node):
                 forms[key] = (tuple(node["shape"]), state_tree.DTYPES[node["dtype"]])
         return forms
@@ -104,7 +68,7 @@ class Bundle:
         """
         with well_formed(self.manifest.folder):
             reading = _Reading(self.manifest, self._headers, accelerator)
-            node = self._node(place)
+            node = self.node(place)
             if without:
                 node = {key: item for key, item in encoded_tree.children(node).items() if key not in without}
             state = state_tree.decode(node, reading.fetch, into)
@@ -126,45 +90,21 @@ class Bundle:
             state.pop("ranks", None)
         return state
 
-    def leaves(self) -> Iterator[tuple[state_tree.Place, Any]]:
-        """Every plain value and every tensor's node that `is_compared`, each with its place. No tensor is read."""
-        for place, leaf in encoded_tree.leaves(self._tree):
-            key = place[2:3] if place[:1] == ("ranks",) else place[:1]
-            if all(is_compared(str(each)) for each in key):
-                yield place, leaf
-
-    def load_leaf(self, node: Any) -> torch.Tensor:
-        """Read one tensor, on the CPU.
-
-        Args:
-            node: A tensor's node from `leaves`.
-        """
-        reading = _Reading(self.manifest, self._headers, None)
-        tensor = reading.fetch((), node, None)
-        reading.finish()
-        return tensor
-
-    def _require_filled(self, into: Any, filled: Container[state_tree.Place]) -> None:
+    def _require_filled(self, into: Any, filled: Container[encoded_tree.Place]) -> None:
         for where, tensor in _tensors(into):
             if where not in filled:
                 raise ResumableError(
                     f"{self.manifest.folder} has no {tensor.dtype} tensor of shape {tuple(tensor.shape)} "
-                    f"at {state_tree.describe(where)}, so `into` does not match it. Nothing was loaded. "
+                    f"at {encoded_tree.describe(where)}, so `into` does not match it. Nothing was loaded. "
                     "Leave that tensor out of `into`, or load without `into` to see what is stored.",
                     kind="into_mismatch",
                 )
-
-    def _node(self, place: tuple[str, ...]) -> Any:
-        node = self._tree
-        for key in place:
-            node = encoded_tree.children(node)[key]
-        return node
 
 
 class _Reading:
     """Plans the reads first, so that each file is opened once and nothing is touched if something does not fit."""
 
-    def __init__(self, manifest: Manifest, headers: tensor_file.Headers, accelerator: torch.device | None) -> None:
+    def __init__(self, manifest: Manifest, headers: Headers, accelerator: torch.device | None) -> None:
         self._headers = headers
         self._manifest = manifest
         self._accelerator = accelerator
@@ -172,27 +112,26 @@ class _Reading:
         self._reads: dict[str, list[tensor_file.Read]] = defaultdict(list)
         self._made: dict[Any, torch.Tensor] = {}
         self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
-        self.filled: set[state_tree.Place] = set()
+        self.filled: set[encoded_tree.Place] = set()
 
-    def fetch(self, where: state_tree.Place, node: Any, target: Any) -> torch.Tensor:
+    def fetch(self, where: encoded_tree.Place, node: Any, target: Any) -> torch.Tensor:
         """Plan the reading of one tensor, and give the tensor that `finish` will fill: `target`'s, if that fits."""
         shape = tuple(node["shape"])
         dtype = state_tree.DTYPES[node["dtype"]]
         pieces = node["pieces"]
-        if dtype not in tensor_file.DTYPE_CODES or not covers(pieces, math.prod(shape)):
-            raise DamagedBundle(f"{self._manifest.folder} lacks part of {state_tree.describe(where)}")
+        require_stored(self._manifest, where, node)
         tensor = target.tensor if isinstance(target, Shard) else target
         if isinstance(tensor, torch.Tensor) and tuple(target.shape) == shape and tensor.dtype == dtype:
             self.filled.add(where)
             start = target.start if isinstance(target, Shard) else 0
             self._plan(pieces, tensor.detach(), start)
             return tensor
-        source = (repr(pieces), shape, dtype)
+        source = encoded_tree.source_of(node)
         if pieces and source in self._made:
             return self._made[source]  # Tied weights stay tied.
         self._bytes_left -= math.prod(shape) * dtype.itemsize
         if self._bytes_left < 0:
-            raise DamagedBundle(f"{self._manifest.folder} is too small to hold {state_tree.describe(where)}")
+            raise DamagedBundle(f"{self._manifest.folder} is too small to hold {encoded_tree.describe(where)}")
         was_on_accelerator = pieces and "from" in pieces[0]
         device = self._accelerator if self._accelerator and was_on_accelerator else "cpu"
         tensor = self._made.setdefault(source, torch.empty(shape, dtype=dtype, device=device))
@@ -214,17 +153,11 @@ class _Reading:
 
     def finish(self) -> None:
         """Do the reads that were planned."""
-        paths = {name: self._manifest.path(name) for name in self._reads}
 
-        def read(name: str) -> None:
-            with_retries(lambda: tensor_file.read(paths[name], self._reads[name], self._headers))
+        def read(name: str, path: Path) -> None:
+            tensor_file.read(path, self._reads[name], self._headers)
 
-        if len(paths) > 1:
-            with ThreadPoolExecutor(IO_THREADS) as pool:
-                list(pool.map(read, paths))
-        else:
-            for name in paths:
-                read(name)
+        read_files(self._manifest, self._reads, read)
         for target, source in self._copies:
             target.copy_(source)
 
@@ -233,7 +166,7 @@ def _compared_entries(entries: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in entries.items() if is_compared(key)}
 
 
-def _tensors(state: Any, place: state_tree.Place = ()) -> Iterator[tuple[state_tree.Place, torch.Tensor]]:
+def _tensors(state: Any, place: encoded_tree.Place = ()) -> Iterator[tuple[encoded_tree.Place, torch.Tensor]]:
     if isinstance(state, torch.Tensor):
         yield place, state
     elif isinstance(state, dict | list | tuple | deque):

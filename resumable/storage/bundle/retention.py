@@ -122,9 +122,9 @@ class Retention:
         Args:
             kept: The candidates, oldest first.
         """
-        best = ranked(kept)[: self.best]
+        best = set(best_first(_standings_by_position(kept))[: self.best])
         first_recent = len(kept) - self.last
-        return [entry for position, entry in enumerate(kept) if position >= first_recent or entry in best]
+        return [entry for position, entry in enumerate(kept) if position >= first_recent or position in best]
 
     def select_way_back(self, kept: Kept, step: int) -> Kept:
         """Return the entries that a run needs in order to go back to a step, or to any later one.

@@ -5,7 +5,7 @@ What JSON lacks becomes an object whose "$" names its kind. Tensors are handed t
 
 import json
 import math
-from collections import Counter, OrderedDict, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path, PurePath
@@ -16,13 +16,11 @@ import torch
 import xxhash
 
 from resumable.errors import UnstorableState
+from resumable.storage.bundle.encoded_tree import MAPPINGS, describe
+from resumable.storage.bundle.encoded_tree import Place as Place  # Those who encode state take it from here.
 from resumable.storage.bundle.pieces import Shard
 from resumable.storage.bundle.tensor_file import can_hold, tensor_bytes
 
-# The keys and indices that lead from the top of a state to one of its values.
-Place = tuple[Any, ...]
-
-MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "Size": torch.Size, "set": set, "frozenset": frozenset}
 _FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set, str)}
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
@@ -48,15 +46,6 @@ class Frozen:
     """
 
     value: torch.Tensor | Shard
-
-
-def describe(place: Place) -> str:
-    """Spell a place as Python would, such as state['model']['bias'], for a message.
-
-    Args:
-        place: Where a value is in the state.
-    """
-    return "state" + "".join(f"[{key!r}]" for key in place)
 
 
 def encode(value: Any, store: Callable[[Place, torch.Tensor], Any], place: Place = ()) -> Any:

@@ -257,7 +257,7 @@ def require_whole(receipt: Receipt) -> None:
     for place, node in encoded_tree.leaves(receipt["tree"]):
         if encoded_tree.is_tensor_node(node) and not covers(node["pieces"], math.prod(node["shape"])):
             raise ResumableError(
-                f"The ranks hold different state, so {state_tree.describe(place)} could not be saved. Earlier "
+                f"The ranks hold different state, so {encoded_tree.describe(place)} could not be saved. Earlier "
                 "checkpoints are intact. Make the same changes to models and optimizers on every rank.",
                 kind="ranks_differ",
             )

@@ -41,7 +41,7 @@ def export(
 
     view = read(run)
     chosen: list[int | str] = view.choose(average, which or "best", by, mode) if average else [which or "last"]
-    weights = read_weights(view, chosen, model, raw)
+    weights = read_weights(view, chosen, model, raw, needs_torch=hugging_face)
     if hugging_face:
         exported = export_hugging_face(view, weights, output, force)
     else:

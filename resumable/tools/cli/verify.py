@@ -26,13 +26,14 @@ def _verify_run(run: Path) -> bool:
     """Print a line for each checkpoint and for the ledger, and return whether all that the run needs is sound."""
     checkpoints = Checkpoints(run)
     needed = checkpoints.readable()
-    checkpoints_are_sound = True
-    for checkpoint in sorted({*needed, *checkpoints.committed()}):
-        remark = "" if checkpoint in needed else " (set aside: the run went on from an earlier one)"
-        is_sound = _verify_checkpoint(checkpoints.path(checkpoint), remark)
-        # Ask again whether it is needed, as a live run may have pruned it meanwhile.
-        if not is_sound and checkpoint in checkpoints.readable():
-            checkpoints_are_sound = False
+    set_aside = set(checkpoints.committed()).difference(needed)
+    damaged = set()
+    for checkpoint in sorted({*needed, *set_aside}):
+        remark = " (set aside: the run went on from an earlier one)" if checkpoint in set_aside else ""
+        if not _verify_checkpoint(checkpoints.path(checkpoint), remark):
+            damaged.add(checkpoint)
+    # Ask again which are needed, as a live run may have pruned one meanwhile.
+    checkpoints_are_sound = not damaged or damaged.isdisjoint(checkpoints.readable())
     if not needed:
         print("no checkpoint yet")
     history_is_sound = _verify_history(run, saved_step=needed[0].step if needed else 0)
