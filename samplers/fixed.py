@@ -1,5 +1,6 @@
 """Batches of a fixed size."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sized
 from copy import copy
 from typing import Any, Self
@@ -105,8 +106,11 @@ class StatefulDistributedSampler(BatchSampler):
 
         key = derive_key(seed, "order", epoch)
         steps_per_block = max(1, _BLOCK // step_size)
-        for first_step in range(start, step_count, steps_per_block):
-            end_step = min(first_step + steps_per_block, step_count)
+        # After a seek, the first step is a block by itself, so that it need not wait for the others.
+        second_block = start + (1 if start else steps_per_block)
+        first_steps = range(second_block, step_count, steps_per_block)
+        bounds = itertools.chain([start], first_steps, [step_count]) if start < step_count else ()
+        for first_step, end_step in itertools.pairwise(bounds):
             block_start = offset(first_step)
             block_end = offset(end_step)
             if self.shuffle:
