@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.utils.data import Subset, TensorDataset, default_collate
 
+from resumable.data.collating import quickest_default_collate
 from resumable.data.own_generators import Lent, OwnGenerators, give_back
 from resumable.data.pool.serving import Reader
 from resumable.data.rereading import ReadFailed, Rereading
@@ -48,6 +49,7 @@ class Fetcher(Reader):
         """Search for the generators again at the next read, as `set_epoch` or `worker_init_fn` may make new ones."""
         self._reader = SampleReader(self.dataset, self._innermost, self.patterns, self._lent)
         self._collate_generators: OwnGenerators | None = None
+        self._default_collate = quickest_default_collate()
 
     def answer(self, task: BatchRequest) -> Loaded | Failure:
         """Return the collated batch for the request that is the `task`, or what has gone wrong."""
@@ -95,7 +97,7 @@ class Fetcher(Reader):
 
     def _collated(self, samples: Any, request: BatchRequest) -> Loaded:
         if self._collate is default_collate:
-            return Loaded(self._collate(samples))
+            return Loaded(self._default_collate(samples))
         if self._collate_generators is None:
             self._collate_generators = OwnGenerators([("collate", self._collate)], self.patterns, self._lent)
         position = (request.seed, *request.position("collate"))

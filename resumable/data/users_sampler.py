@@ -26,6 +26,7 @@ _MOST_LISTED = 1 << 24
 _AT_A_TIME = 1 << 12
 _ITEMS_COMPARED = 1000
 _CPU = torch.device("cpu")
+_ARRAYS = (torch.Tensor, np.ndarray, np.generic)
 
 
 class UsersSampler:
@@ -172,6 +173,8 @@ class UsersSampler:
             yield from items
 
     def _as_batch(self, item: Any) -> Batch:
+        if type(item) is list and set(map(type, item)) == {int}:  # As from torch's BatchSampler.
+            return item.copy()
         batch = _as_index(item)
         if isinstance(batch, str) or not isinstance(batch, Iterable) or not (batch := list(map(_as_index, batch))):
             raise ResumableError(
@@ -199,7 +202,7 @@ def _length_of(sampler: Any) -> int | None:
 
 
 def _as_index(item: Any) -> Any:
-    return item.tolist() if isinstance(item, torch.Tensor | np.ndarray | np.generic) else item
+    return item.tolist() if isinstance(item, _ARRAYS) else item
 
 
 def _text_of(index: Any) -> str:

@@ -57,9 +57,10 @@ class TensorWrites:
         self._fingerprints: list[torch.Tensor] = []
 
     def note(self, tensors: list[torch.Tensor]) -> None:
-        """Note how some `tensors` are now."""
-        self._tensors = tensors
-        self._with_memory = [each for each in tensors if type(each) in _PLAIN and each.layout is torch.strided]
+        """Note how some `tensors` are now. The list must not change afterwards."""
+        if tensors is not self._tensors:
+            self._tensors = tensors
+            self._with_memory = [each for each in tensors if type(each) in _PLAIN and each.layout is torch.strided]
         self.forget_counted()
         self._fingerprints = self._present_fingerprints()
 
