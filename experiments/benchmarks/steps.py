@@ -20,6 +20,10 @@ from torch.utils.data import Dataset, TensorDataset
 from experiments.benchmarks.timing import apart, beyond, in_turns, show
 from experiments.benchmarks.trainers import RANKS, TRAINERS, Job, bare, protected, resumable
 
+# On several ranks, a protected script copies its variables to the others after every step until that has taken half a
+# second in all, and from then on for 1% of the time. So many steps use up the half second.
+STEPS_WITH_COPIES = 800
+
 
 class Clocked(nn.Module):
     """Notes when each step's forward pass begins, so that setting up and the last save are not counted."""
@@ -59,8 +63,8 @@ class OwnDataset(Dataset[tuple[Tensor, Tensor]]):
         return self.inputs[index], self.targets[index]
 
 
-def tiny_job(kind: str, folder: Path) -> Job:
-    steps = 1000 if RANKS == 1 else 250
+def tiny_job(kind: str, folder: Path, further_steps: int) -> Job:
+    steps = further_steps + (500 if RANKS == 1 else 250)
     data = (OwnDataset if kind == "a Dataset class" else noise)(8 * steps * RANKS)
     return Job(Clocked(mlp(), squared_error), data, 8, folder, steps)
 
@@ -71,7 +75,7 @@ def language_job(folder: Path) -> Job:
     # Of one length, so that the order makes no difference to the work.
     passages = [passage for passage in docstring_passages() if len(passage) == 128]
     model = Clocked(lm.LanguageModel(64, 2, 128, 0.1), lambda model, batch: lm.loss(model, batch).loss)
-    return Job(model, passages, 16, folder, 26, lm.collate)
+    return Job(model, passages, 16, folder, 16, lm.collate)
 
 
 @functools.cache
@@ -88,10 +92,11 @@ def step_seconds(scratch: str, kind: str, names: list[str], rounds: int) -> dict
     folders = (Path(scratch, f"{kind}-{RANKS}-{number}") for number in range(10**6))
 
     def mean_step(trainer: Callable[[Job], None]) -> float:
-        job = language_job(next(folders)) if kind == "language" else tiny_job(kind, next(folders))
+        untimed = STEPS_WITH_COPIES if trainer is protected and RANKS > 1 else 0
+        job = language_job(next(folders)) if kind == "language" else tiny_job(kind, next(folders), untimed)
         trainer(job)
         assert isinstance(job.model, Clocked) and len(job.model.marks) == job.steps
-        warm = job.steps // 5
+        warm = untimed + (job.steps - untimed) // 5
         # A mean, which unlike a median counts what is done only now and then.
         return (job.model.marks[-1] - job.model.marks[warm]) / (job.steps - 1 - warm)
 
@@ -102,7 +107,7 @@ def step_seconds(scratch: str, kind: str, names: list[str], rounds: int) -> dict
 def steps(scratch: Path) -> None:
     for kind in "a TensorDataset", "a Dataset class":
         for ranks in 1, 2:
-            results = apart(step_seconds, scratch, kind, list(TRAINERS), 15 if ranks == 1 else 35, ranks=ranks)[0]
+            results = apart(step_seconds, scratch, kind, list(TRAINERS), 10 if ranks == 1 else 15, ranks=ranks)[0]
             floor = 1e6 * statistics.median(results["bare"])
             show(
                 f"Added to a bare step of {floor:.0f} µs: tiny MLP, {kind}, {ranks} rank(s)",
@@ -112,7 +117,7 @@ def steps(scratch: Path) -> None:
 
 
 def language(scratch: Path) -> None:
-    results = apart(step_seconds, scratch, "language", ["resumable", "Accelerate"], 45)[0]
+    results = apart(step_seconds, scratch, "language", ["resumable", "Accelerate"], 24)[0]
     floor = statistics.median(results["bare"])
     added = {name: 100 * seconds / floor for name, seconds in beyond(results, "bare").items()}
     show(f"Added to a bare step of {1e3 * floor:.1f} ms: the language model", added, "%")
@@ -120,10 +125,10 @@ def language(scratch: Path) -> None:
 
 def protection(scratch: Path) -> None:
     for kind, ranks, rounds in [
-        ("a TensorDataset", 1, 15),
-        ("a Dataset class", 1, 15),
-        ("a Dataset class", 2, 35),
-        ("language", 1, 45),
+        ("a TensorDataset", 1, 12),
+        ("a Dataset class", 1, 12),
+        ("a Dataset class", 2, 15),
+        ("language", 1, 24),
     ]:
         results = apart(step_seconds, scratch, kind, ["rs.protect", "Accelerate"], rounds, ranks=ranks)[0]
         floor = 1e6 * statistics.median(results["bare"])
@@ -176,6 +181,6 @@ def launch(scratch: Path) -> None:
 
     for name in TRAINERS:
         apart(launched, name, scratch / name, False)
-    results = in_turns({name: functools.partial(resume, name) for name in [*TRAINERS, "an optimizer", "torch"]}, 7)
+    results = in_turns({name: functools.partial(resume, name) for name in [*TRAINERS, "an optimizer", "torch"]}, 5)
     floor = statistics.median(results["torch"])
     show(f"From launch to the first resumed step, beyond {floor:.2f} s for `import torch`", beyond(results, "torch"))
