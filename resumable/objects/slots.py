@@ -231,7 +231,13 @@ class Variables(Attributes):
     def add_to(self, watch: Watch, apart_from: Container[str] = ()) -> None:
         """Let a `watch` notice a change to any variable `apart_from` some names."""
         self._apart_from = apart_from
-        watch.add_items(self)
+        names = [name for name in self._names if name not in apart_from]
+        # A watch reads a table quickest by itself. A closure has none, and a variable without a value is in none yet.
+        if self._cells.keys().isdisjoint(names) and len(self._read(names)) == len(names):
+            for name in names:
+                watch.add_entries(self._globals[name], [name.rpartition(".")[2]])
+        else:
+            watch.add_items(self)
 
     def is_output(self, name: str) -> bool:
         """Whether the function only adds to the variable `name`, as to a list of losses, and never looks at it."""
