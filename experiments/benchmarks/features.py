@@ -8,6 +8,7 @@ import statistics
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from torch.utils.data import DataLoader
 
 import resumable as rs
 from experiments.benchmarks.steps import mlp, noise, squared_error
-from experiments.benchmarks.timing import Figures, in_turns, medians, timed
+from experiments.benchmarks.timing import Figures, apart, in_turns, medians, timed
 
 # Each case sets up for a size, and gives the work to time by name.
 Works = dict[str, Callable[[], Any]]
@@ -117,18 +118,25 @@ def object_store(scratch: Path, megabytes: int) -> Works:
     }
 
 
+def thousand_samples() -> rs.Loader:
+    return rs.Loader(torch.zeros(1000), batch_size=1)
+
+
+def log_steps(path: Path, max_steps: int) -> None:
+    """The steps have no model, so that a million take about a minute."""
+    with rs.Run(path, resume=True, verbose=False) as opened:
+        for step in opened.steps(thousand_samples(), max_steps=max_steps):
+            for name in "error", "acc", "rate":
+                step.log(name, 1 / step.number)
+
+
 def ledger(scratch: Path, steps: int) -> Works:
-    """The steps have no model, so that a million take a minute or so. Two runs differ in their steps' times."""
-    run, data, folders = scratch / "run", rs.Loader(torch.zeros(1000), batch_size=1), new_folders(scratch)
-
-    def train(path: Path, max_steps: int) -> None:
-        with rs.Run(path, resume=True, verbose=False) as opened:
-            for step in opened.steps(data, max_steps=max_steps):
-                for name in "error", "acc", "rate":
-                    step.log(name, 1 / step.number)
-
-    train(run, steps)
-    train(scratch / "twin", steps)
+    run, data, folders = scratch / "run", thousand_samples(), new_folders(scratch)
+    # The twin's steps are the same, but for their times. Another process takes them meanwhile.
+    with ThreadPoolExecutor() as pool:
+        twin = pool.submit(apart, log_steps, scratch / "twin", steps)
+        log_steps(run, steps)
+        twin.result()
     rs.fork(run, scratch / "copy")
     more = itertools.count(steps + 1)
     return {
@@ -141,7 +149,7 @@ def ledger(scratch: Path, steps: int) -> Works:
         "diff of two runs with the same steps": command("diff", run, scratch / "twin"),
         "fork": lambda: rs.fork(run, next(folders)),
         "replay of the last step": lambda: rs.replay(run, steps, data),
-        "a resume for one more step": lambda: train(scratch / "copy", next(more)),
+        "a resume for one more step": lambda: log_steps(scratch / "copy", next(more)),
     }
 
 

@@ -91,15 +91,15 @@ def _measure(one: RawTensor, other: RawTensor) -> list[float]:
     ours = one.numbers().astype(wide)
     theirs = other.numbers().astype(wide)
     distance = np.where(unequal, np.abs(ours - theirs), 0)  # An infinite mask that both have is no difference.
-    norms = [_norm_of_finite(values) for values in (distance, np.abs(ours), np.abs(theirs))]
+    norms = [_norm_of_finite(values) for values in (distance, ours, theirs)]
     return [int(np.count_nonzero(unequal)), distance.max(), *norms]
 
 
-def _norm_of_finite(magnitudes: np.ndarray) -> float:
+def _norm_of_finite(values: np.ndarray) -> float:
     """The norm, without infinite elements."""
-    norm = _norm(magnitudes)
-    return norm if math.isfinite(norm) else _norm(magnitudes[~np.isinf(magnitudes)])
+    norm = _norm(values)
+    return norm if math.isfinite(norm) else _norm(values[~np.isinf(values)])
 
 
-def _norm(magnitudes: np.ndarray) -> float:
-    return math.sqrt(np.square(magnitudes).sum())
+def _norm(values: np.ndarray) -> float:
+    return math.sqrt(np.vdot(values, values).real)

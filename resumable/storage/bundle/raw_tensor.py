@@ -37,7 +37,7 @@ STORED_TYPES = {
     "uint8": StoredType("U8", 1),
     "bool": StoredType("BOOL", 1),
 }
-_SLICE = 1 << 16  # Elements converted at a time.
+_SLICE = 1 << 13  # Elements converted at a time. So few stay in the processor's cache, also as float64.
 
 
 class RawTensor(NamedTuple):
