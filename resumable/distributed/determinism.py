@@ -12,11 +12,10 @@ import torch.utils.deterministic
 from resumable.devices import exact_kernels
 from resumable.distributed.inexact_kernels import InexactKernels
 
-# With one graph for each input shape, this many shapes of one function are compiled before the run gives up.
+# Where each input shape needs a graph of its own, this many of one function are compiled before the run gives up.
 _MAX_COMPILED_SHAPES = 128
-# Left alone, torch.compile picks a kernel by the shapes that this process happened to see first.
-_ONE_GRAPH_PER_SHAPE = {
-    "automatic_dynamic_shapes": False,
+# Left alone, torch.compile stops compiling after 8 graphs, and those are the ones that this process needed first.
+_ALWAYS_COMPILED = {
     "recompile_limit": _MAX_COMPILED_SHAPES,
     "accumulated_recompile_limit": 100 * _MAX_COMPILED_SHAPES,
     "fail_on_recompile_limit_hit": True,
@@ -83,7 +82,7 @@ def _choose_kernels_by_inputs(undo: contextlib.ExitStack) -> None:
     # cuDNN's attention has no deterministic form. torch passes it over only where it is strict.
     undo.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
     torch.backends.cuda.enable_cudnn_sdp(False)
-    undo.enter_context(torch._dynamo.config.patch(_ONE_GRAPH_PER_SHAPE))
+    undo.enter_context(torch._dynamo.config.patch(_ALWAYS_COMPILED))
 
 
 def advice(error: BaseException) -> str | None:
@@ -104,8 +103,8 @@ def advice(error: BaseException) -> str | None:
         )
     if isinstance(error, torch._dynamo.exc.FailOnRecompileLimitHit):
         return (
-            f"torch.compile met over {_MAX_COMPILED_SHAPES} input shapes. Pad batches to fewer shapes, or pass "
-            "deterministic=False to Run. That is recorded; a resume then restores all state and the data order, but "
-            "rounding may differ."
+            f"torch.compile needs over {_MAX_COMPILED_SHAPES} graphs for one function, as for that many input shapes. "
+            "Pad batches to fewer shapes, or pass deterministic=False to Run. That is recorded; a resume then restores "
+            "all state and the data order, but rounding may differ."
         )
     return None

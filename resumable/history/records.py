@@ -56,6 +56,7 @@ class StartRecord(TypedDict):
     layout: NotRequired[dict[str, Any]]
     keys_own_generators: NotRequired[bool]
     keying: NotRequired[str]
+    shares_graphs: NotRequired[bool]
     sampler_is_per_rank: NotRequired[bool]
     has_hidden_state: NotRequired[bool]
     validation_workers: NotRequired[dict[str, int]]

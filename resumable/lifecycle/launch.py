@@ -7,6 +7,7 @@ import torch
 
 from resumable.data.supervision import Supervisor, supervised_by
 from resumable.distributed import determinism, launcher_link
+from resumable.distributed.compiling.selection import GraphSelection
 from resumable.distributed.inexact_kernels import InexactKernels
 from resumable.distributed.process_group import World
 from resumable.distributed.rendezvous import restarted_by
@@ -21,6 +22,7 @@ from resumable.lifecycle.options import LaunchOptions
 from resumable.lifecycle.run_folder import RunFolder
 from resumable.lifecycle.run_settings import RunSettings
 from resumable.lifecycle.settings import seconds
+from resumable.lifecycle.state.compiled_graphs import may_share_graphs
 from resumable.lifecycle.stop_requests import Listener
 from resumable.samplers import whole_number
 from resumable.storage.bundle.reader import Bundle
@@ -51,6 +53,7 @@ class Launch:
         time_limit = None if options.time_limit is None else seconds("time_limit", options.time_limit)
         self.listener = Listener(self.path, time_limit)
         self.inexact_kernels = InexactKernels()
+        self.graphs = GraphSelection()
         self._world = world
         self._max_bad_samples = whole_number("max_bad_samples", options.max_bad_samples, 0)
         self._resume = False if options.resume is None else options.resume
@@ -83,6 +86,8 @@ class Launch:
         cleanup.enter_context(
             determinism.pinned(options.deterministic, self._threads(), world.device, kernels, options.fills_on_cpu)
         )
+        if options.deterministic is not False:
+            cleanup.enter_context(self.graphs.installed(may_share_graphs(self.origin.past)))
         seed_all(world.device, self.settings.seeds.init, "init")
 
     def keep_kernels_deterministic(self) -> None:

@@ -50,6 +50,7 @@ from resumable.lifecycle.run_state import RunState, saved_progress
 from resumable.lifecycle.save_policy import SavePolicy, choose_retention
 from resumable.lifecycle.scoreboard import Scoreboard
 from resumable.lifecycle.start import Start
+from resumable.lifecycle.state.compiled_graphs import CompiledGraphs
 from resumable.lifecycle.step_result import StepResult
 from resumable.lifecycle.stop_requests import SAVE, STOP, Action, Request, preemption_in
 from resumable.storage.bundle.index import CheckpointId
@@ -155,6 +156,9 @@ class Lifecycle:
         self._source = source
         self._plan = plan
         self._policy = SavePolicy(plan.saving.save_every)
+        if plan.is_rank_independent:  # Which shapes a rank meets first depends on the number of ranks.
+            launch.graphs.stop_sharing()
+        self.register("graphs", CompiledGraphs(launch.graphs, self.world.rank))
         self.register("data", source)
         self.cleanup.callback(source.close)
 

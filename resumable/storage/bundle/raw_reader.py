@@ -30,11 +30,12 @@ def is_compared(key: str) -> bool:
     """Whether an entry of a checkpoint is the same in two runs that have the same bits.
 
     What a run has found by itself may hold the time. And which objects were changed in place depends on the starts.
+    What has been compiled depends on the validations too.
 
     Args:
         key: The entry's key, at the top of the state or of a rank's own part.
     """
-    return not key.startswith(("found.", "members."))
+    return not key.startswith(("found.", "members.", "compiled."))
 
 
 class RawBundle:
