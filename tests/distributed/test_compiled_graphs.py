@@ -243,10 +243,10 @@ def with_inductor(path, cache, lengths, stop_at=None):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_inductor_is_exact_with_a_cold_cache_and_with_that_of_another_run(tmp_path, where):
-    lengths = [50, 9, 3000, 50, 700, 3500, 12]
+    lengths = [50, 9, 3000, 50, 240, 170, 201, 3500]
     graphs = on_ranks(1, with_inductor, tmp_path / "unbroken", tmp_path / "first", lengths, timeout=500)[0]
     assert graphs < len(set(lengths))
-    on_ranks(1, with_inductor, tmp_path / "other", tmp_path / "foreign", [50, 3000], timeout=500)
+    on_ranks(1, with_inductor, tmp_path / "other", tmp_path / "foreign", [50, 250], timeout=500)
     for cache, stop_at in ("first", 2), ("cold", 4), ("foreign", 6):
         assert (
             attempt(1, with_inductor, tmp_path / "stopped", tmp_path / cache, lengths, stop_at, timeout=500)[0].code
