@@ -68,6 +68,8 @@ class FSDPEngine(ShardedEngine):
         self._sharded: dict[torch.Tensor, Any] = {}  # For each fragment, FSDP's parameter.
         self._units: list[FSDPModule] = []
         self._intercepted: set[torch.Tensor] = set()
+        # For each unit that has run, the fragments of its working parameters that have been frozen so far.
+        self._frozen: dict[nn.Module, dict[torch.Tensor, torch.Tensor]] = {}
 
     @property
     def _fragments_device(self) -> torch.device:
@@ -146,10 +148,18 @@ class FSDPEngine(ShardedEngine):
 
     def _see_gathered(self, state: ModelState, path: str, unit: nn.Module, inputs: Any) -> None:
         """FSDP makes a working parameter when it first gathers it, and keeps the object from then on."""
-        for name, parameter in unit.named_parameters(path):
-            if parameter.requires_grad and not isinstance(parameter, DTensor) and parameter not in self._intercepted:
+        if unit not in self._frozen:
+            self._frozen[unit] = {
+                parameter: state.fragments[state.aliases[plain_name(name)]]
+                for name, parameter in unit.named_parameters(path)
+                if not isinstance(parameter, DTensor)
+            }
+        frozen = self._frozen[unit]
+        for parameter in [parameter for parameter in frozen if parameter.requires_grad]:
+            fragment = frozen.pop(parameter)
+            if parameter not in self._intercepted:  # A parent sees the parameters of a child that is still gathered.
                 self._intercepted.add(parameter)
-                self._intercept(parameter, state.fragments[state.aliases[plain_name(name)]])
+                self._intercept(parameter, fragment)
 
     def _backward(self, loss: torch.Tensor) -> None:
         loss.backward()
@@ -169,6 +179,12 @@ class FSDPEngine(ShardedEngine):
             gradients.multiply(grads[optimizer], factor * self._unit)
         if factors:
             apply(list(factors))
+
+    def _used_anywhere(self, optimizer: Optimizer) -> list[torch.Tensor]:
+        """Return the optimizer's fragments whose parameter got a gradient on any rank."""
+        fragments = parameters_of(optimizer)
+        counts = self.world.add_up([fragment in self._used for fragment in fragments])
+        return [fragment for fragment, count in zip(fragments, counts, strict=True) if count]
 
     def _norms_of_all_shards(self, own: Number) -> torch.Tensor:
         return self.world.share_on_device(own)

@@ -44,6 +44,7 @@ class ShardedEngine(Engine):
         world.ensure_group()
         self._multiplier: Number | None = None  # Set during a backward.
         self._is_weightless: Condition = False
+        self._keeps_gradients = False  # Whether this backward's gradients need no change.
         self._excluded: set[torch.Tensor] = set()
         self._used: set[torch.Tensor] = set()
 
@@ -123,6 +124,7 @@ class ShardedEngine(Engine):
         others = (optimizer for optimizer in self.models.optimizers.values() if optimizer not in optimizers)
         self._excluded = {p for other in others for p in parameters_of(other)}
         self._is_weightless = weight == 0
+        self._keeps_gradients = self._is_weightless is False and _is_known_one(self._multiplier)
         try:
             with self.precision.autocast(enabled=False):
                 self._backward(scale_loss(loss, self.precision.scale * weight / self._multiplier))
@@ -142,15 +144,10 @@ class ShardedEngine(Engine):
             return torch.zeros_like(grad)
         if self._is_weightless is not True:
             self._used.add(fragment)
+        if self._keeps_gradients:
+            return None
         grad = without_nan(grad, self._is_weightless, self._equal_shares)
-        is_known_one = not isinstance(self._multiplier, torch.Tensor) and self._multiplier == 1
-        return grad if is_known_one else grad * self._multiplier
-
-    def _used_anywhere(self, optimizer: Optimizer) -> list[torch.Tensor]:
-        """Return the optimizer's fragments whose parameter got a gradient on any rank."""
-        fragments = parameters_of(optimizer)
-        counts = self.world.add_up([fragment in self._used for fragment in fragments])
-        return [fragment for fragment, count in zip(fragments, counts, strict=True) if count]
+        return grad if _is_known_one(self._multiplier) else grad * self._multiplier
 
     @property
     def _unit(self) -> float:
@@ -162,6 +159,10 @@ class ShardedEngine(Engine):
         for fragment in parameters_of(optimizer):
             fragment.grad = None
             self._used.discard(fragment)
+
+
+def _is_known_one(number: Number) -> bool:
+    return not isinstance(number, torch.Tensor) and number == 1
 
 
 def _require_elementwise(optimizer: Optimizer, group: dict[str, Any], engine: str, device: torch.device) -> None:

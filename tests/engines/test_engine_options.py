@@ -239,3 +239,20 @@ def test_an_embedding_that_rewrites_its_weights_is_refused(tmp_path):
             model=lambda: nn.Embedding(3, 3, max_norm=1),
             optimizer=lambda m: torch.optim.SGD(m.parameters()),
         )
+
+
+def thawing(path, engine):
+    with toy.open_run(path, engine=engine) as run:
+        model, _ = run.prepare(toy.Net(plain=True), lambda model: torch.optim.SGD(model.parameters(), 0.1))
+        for step in run.steps(toy.loader(toy.Sequences(augment=False)), max_steps=4):
+            model.head.weight.requires_grad_(step.number > 2)
+            for batch in step:
+                step.backward(toy.loss(model, batch))
+            step.update()
+
+
+@slow
+def test_a_parameter_that_thaws_in_mid_run_is_trained_under_fsdp(tmp_path):
+    for engine in "ddp", "fsdp":
+        on_ranks(2, thawing, tmp_path / engine, engine)
+    torch.testing.assert_close(*(rs.read(tmp_path / engine).weights() for engine in ("ddp", "fsdp")))

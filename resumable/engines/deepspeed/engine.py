@@ -1,7 +1,6 @@
 """DeepSpeed's ZeRO, which shards and sums. Scaling, clipping, skipping and the schedule are the run's, as elsewhere."""
 
 import contextlib
-import functools
 import math
 import os
 from collections.abc import Iterator, Sequence
@@ -40,7 +39,8 @@ class DeepSpeedEngine(ShardedEngine):
         self.configured = self._config.names
         self._zero: Zero | None = None
         self._has_gradients = False
-        self._arrivals: list[str] = []
+        self._arrivals: list[int] = []  # The numbers of the parameters, in the order in which their gradients came.
+        self._numbers: dict[torch.Tensor, int] = {}  # By fragment.
         self._linear = torch.nn.functional.linear
         self._local_rank = os.environ.get("LOCAL_RANK")
         self.shows_gradients = self._config.stage < 2
@@ -94,24 +94,34 @@ class DeepSpeedEngine(ShardedEngine):
             self._zero = Zero(state.model, list(self._trained.values()), config, self.world)
         shards = {name: self._zero.shard(parameter) for name, parameter in parameters.items()}
         state.hold(shards, replicated={name for name, p in parameters.items() if self._zero.is_replicated(p)})
+        self._numbers = {state.fragments[name]: number for number, name in enumerate(self._trained)}
         for name, parameter in self._trained.items():
             self._intercept(parameter, state.fragments[name])
-            parameter.register_hook(functools.partial(self._arrived, name))
 
-    def _arrived(self, name: str, grad: torch.Tensor) -> None:
-        self._arrivals.append(name)
+    def _adjust(self, fragment: torch.Tensor, grad: torch.Tensor) -> torch.Tensor | None:
+        self._arrivals.append(self._numbers[fragment])
+        return super()._adjust(fragment, grad)
 
-    def _require_same_arrivals(self) -> None:
-        """ZeRO sums whatever arrives in the same place on each rank, and would mix up parameters without an error."""
-        key = derive_key(*self._arrivals) >> 11  # 53 bits, which a float holds exactly.
+    def _agree_on_use(self, optimizer: Optimizer) -> set[torch.Tensor]:
+        """Return the fragments that got a gradient on any rank. The same collective checks the order of arrivals.
+
+        ZeRO sums whatever arrives in the same place on each rank, and would mix up parameters without an error.
+        """
+        keys = [0.0] * self.world.size
+        keys[self.world.rank] = derive_key(str(self._arrivals)) >> 11  # 53 bits, which a float holds exactly.
         self._arrivals = []
-        if self._config.stage and len(set(self.world.share(key))) > 1:
+        fragments = parameters_of(optimizer)
+        totals = self.world.add_up([*keys, *(fragment in self._used for fragment in fragments)])
+        keys = totals[: self.world.size]
+        counts = totals[self.world.size :]
+        if self._config.stage and len(set(keys)) > 1:
             raise agreed(
                 ResumableError(
                     'ZeRO needs all ranks to use the same parameters. Use engine="ddp" or stage 0.',
                     kind="deepspeed_unequal_use",
                 )
             )
+        return {fragment for fragment, count in zip(fragments, counts, strict=True) if count}
 
     def settings(self) -> dict[str, Any]:
         """Return the config's values that a resumed run compares with the saved ones."""
@@ -150,8 +160,7 @@ class DeepSpeedEngine(ShardedEngine):
             decide({optimizer: 0.0})
             return
         assert self._zero
-        self._require_same_arrivals()
-        used = set(self._used_anywhere(optimizer))
+        used = self._agree_on_use(optimizer)
         factors: list[float | None] = []  # Gets one entry, as only the first block calls `decide`.
 
         def step(norm: float, grads: dict[torch.Tensor, torch.Tensor]) -> None:
