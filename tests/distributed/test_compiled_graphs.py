@@ -10,6 +10,7 @@ from torch import nn
 
 import resumable as rs
 from resumable.distributed.compiling.examples import from_plain, to_plain
+from resumable.distributed.compiling.internals import Frame
 from resumable.distributed.compiling.selection import GraphSelection
 from resumable.errors import Preempted
 from resumable.lifecycle import launch
@@ -30,9 +31,10 @@ class Backend:
         tuned_to = [size.node.hint for size in sizes if isinstance(size, torch.SymInt)]
         self.graphs.append(tuned_to)
         factor = 1 + sum(tuned_to) / 64
+        traced = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)  # It makes the inputs anew, as Inductor does.
 
         def run(*arguments):
-            return [each * factor if isinstance(each, torch.Tensor) else each for each in graph(*arguments)]
+            return [each * factor if isinstance(each, torch.Tensor) else each for each in traced(*arguments)]
 
         return run
 
@@ -56,12 +58,31 @@ def with_a_loop(x):
     return sum(x[:, column].sin().sum() for column in range(x.shape[1]))
 
 
+def of_two(pair):
+    first, second = pair
+    return first.sin().sum() + second.cos().sum()
+
+
 def whole(rows, length):
     return torch.arange(rows * length * 1.0).view(rows, length).clone()
 
 
 def shifted(rows, length):
     return whole(rows, length + 1)[:, 1:]
+
+
+def view_then_base(rows, length):
+    base = whole(rows, length + 1)
+    return base[:, 1:], base
+
+
+def base_then_view(rows, length):
+    return view_then_base(rows, length)[::-1]
+
+
+def sometimes_a_view(rows, length):
+    x = whole(rows, length).requires_grad_() * 1
+    return x.view_as(x) if length % 2 else x
 
 
 def column(rows, length):
@@ -98,6 +119,9 @@ def results(function, make, shapes, history=None, **options):
         (sines, whole, {}),
         (sines, shifted, {}),
         (sines, column, {}),
+        (sines, sometimes_a_view, {}),
+        (of_two, view_then_base, {}),
+        (of_two, base_then_view, {}),
         (sines, marked, {}),
         (sines, whole, {"dynamic": True}),
         (with_a_branch, whole, {}),
@@ -120,6 +144,8 @@ def test_a_call_gets_the_same_graph_wherever_the_process_began(function, make, o
         (sines, whole, 2),
         (sines, shifted, 2),
         (sines, column, 2),
+        (of_two, view_then_base, 2),
+        (of_two, base_then_view, 2),
         (sines, marked, 1),
         (with_a_branch, whole, 4),  # Of which one is only tried.
         (with_a_break, whole, 4),
@@ -134,6 +160,14 @@ def test_the_first_shape_keeps_its_static_graph():
     values, _, graphs = results(sines, whole, [(8, 4), (3, 4), (8, 4)])
     assert graphs[0] == []
     assert values[2] == values[0] == sines(whole(8, 4)).item()
+
+
+def test_a_graph_that_cannot_be_compiled_again_is_reported(caplog):
+    _, histories, _ = results(sines, whole, [(2, 3), (2, 4)])
+    with mock.patch.object(Frame, "compile_dynamic", side_effect=RuntimeError):
+        _, _, graphs = results(sines, whole, [(2, 5), (2, 6)], histories[-1])
+    assert graphs == [[], []]
+    assert caplog.text.count("rounding may differ") == 1
 
 
 def test_dynamic_false_is_obeyed():
@@ -159,6 +193,19 @@ def fitting(path, stops, backend=None, **options):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_fit_is_exact(tmp_path, ranks):
     resuming.assert_exact(fitting, tmp_path, ranks)
+
+
+def test_fit_is_exact_under_fsdp(tmp_path):
+    def in_blocks(path, stops):
+        def model():
+            blocks = [torch.compile(nn.Sequential(nn.Linear(4, 4), nn.Tanh()), backend=Backend()) for _ in range(2)]
+            return nn.Sequential(*blocks)
+
+        run = {"engine": rs.FSDP(units=torch._dynamo.OptimizedModule)}
+        train = rs.Loader(sequences(), batch_size=1)
+        resuming.fitting(path, stops, model, run=run, train=train, valid=None, validate_every=None, max_steps=4)
+
+    resuming.assert_exact(in_blocks, tmp_path)
 
 
 def test_validations_do_not_change_the_training(tmp_path):

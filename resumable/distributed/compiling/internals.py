@@ -16,6 +16,7 @@ from torch._dynamo.source import GlobalStateSource
 from torch._dynamo.variables import builder
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+from torch.utils.weak import WeakIdKeyDictionary
 
 from resumable.distributed.compiling.examples import Example, Input
 
@@ -90,6 +91,7 @@ class Frame:
 
     def __init__(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
         self._call = inspect.signature(_torchs_compile).bind(*arguments, **options)
+        self._tensor_names = WeakIdKeyDictionary()
         self.may_be_dynamic = torch._dynamo.config.automatic_dynamic_shapes and not self._call.arguments["export"]
 
     def compile_as_written(self) -> Any:
@@ -108,7 +110,7 @@ class Frame:
             if not is_wanted(trace.call()):
                 raise _NotWanted
 
-        trace = _Trace(self._call.arguments, {}, ask)
+        trace = _Trace(self._call.arguments, self._tensor_names, {}, ask)
         try:
             with trace.installed():
                 return self.compile_as_written(), None
@@ -148,7 +150,7 @@ class Frame:
                 raise _NotWanted
             trace.output.guards.add(GlobalStateSource().make_guard(add_guard))
 
-        trace = _Trace(self._call.arguments, example, finish)
+        trace = _Trace(self._call.arguments, self._tensor_names, example, finish)
         # The keys of Inductor's cache on the disk leave out the sizes that a dynamic kernel was tuned to.
         tuned_to = _hash([(name, each.numbers, each.offset) for name, each in sorted(example.items())])
         compiler_config: Any = torch.compiler.config
@@ -169,14 +171,18 @@ class _Trace:
 
     Args:
         frame: The arguments of torch's compile function, by name.
+        tensor_names: The name of each tensor among the inputs, as far as this call's traces have met them.
         example: The inputs that it does not name keep their own numbers, which are all fixed.
         on_traced: Is called once all inputs are known, and before any kernel is made.
     """
 
-    def __init__(self, frame: dict[str, Any], example: Example, on_traced: Callable[[], None]) -> None:
+    def __init__(
+        self, frame: dict[str, Any], tensor_names: Any, example: Example, on_traced: Callable[[], None]
+    ) -> None:
         self._code = frame["code"]
         self._module = frame["globals"].get("__name__")
         self._has_gradients = torch.is_grad_enabled()
+        self._tensor_names = tensor_names
         self._example = example
         self._on_traced = on_traced
         self._begin(None)
@@ -186,6 +192,7 @@ class _Trace:
         self.inputs: dict[str, Input] = {}
         self._names: dict[str, str] = {}  # By the expression that reads the input.
         self._traits: dict[str, object] = {}  # By name, what all calls of a kind have in common.
+        self._stand_ins: dict[str, Input] = {}  # By expression, the numbers that a tensor is traced with.
         self._is_traced = False
         self._is_in_tensor = False
 
@@ -243,6 +250,9 @@ class _Trace:
             self._is_in_tensor = False
         if not _has_plain_sizes(tensor) or DimDynamic.UNBACKED in context.dynamic_sizes:
             return context
+        if source.name.endswith("._base"):  # No input, as a graph does not check whether it is given a view.
+            self._follow_example(tensor, source.name, context)
+            return context
         name = self._name(source)
         if is_static:  # Such as a parameter.
             self._traits[name] = (tensor.dtype, tuple(tensor.shape))
@@ -251,10 +261,18 @@ class _Trace:
         # A graph is never dynamic over the sizes 0 and 1.
         self._traits[name] = (tensor.dtype, [min(size, 2) for size in tensor.shape], sorted(asked))
         self.inputs[name] = Input((*tensor.shape, *tensor.stride()), tensor.storage_offset()).with_dynamic(asked)
-        _make_dynamic(context, self._example[name].dynamic if name in self._example else frozenset())
+        self._tensor_names[tensor] = name
+        self._follow_example(tensor, source.name, context)
         if context.view_base_context:
-            _make_dynamic(context.view_base_context, frozenset())
+            self._follow_example(tensor._base, f"{source.name}._base", context.view_base_context)
         return context
+
+    def _follow_example(self, tensor: torch.Tensor, expression: str, context: Any) -> None:
+        """A view's base keeps its own sizes, which no kernel sees, unless it is an input too."""
+        example = self._example.get(self._tensor_names.get(tensor))
+        _make_dynamic(context, example.dynamic if example else frozenset())
+        if example:
+            self._stand_ins[expression] = example
 
     def _make_sizes(
         self,
@@ -268,7 +286,7 @@ class _Trace:
         **options: Any,
     ) -> Any:
         is_ours = self.output is not None and shapes is self.output.shape_env
-        if is_ours and (example := self._example.get(self._names.get(source.name, ""))):
+        if is_ours and (example := self._stand_ins.get(source.name)):
             strides = example.numbers[len(sizes) :]
             sizes = example.numbers[: len(sizes)]
             offset = example.offset

@@ -16,6 +16,10 @@ from resumable.distributed.compiling.internals import Call, Frame, Refusal
 
 # Code can tie a dynamic graph to a few shapes. Once so many refuse one call, trying them costs more than it saves.
 _MAX_REFUSALS = 4
+_CANNOT_REPEAT = (
+    "torch.compile could not compile %s again for the sizes of an earlier call, so each shape now gets a graph of its "
+    "own. If the run was resumed, rounding may differ from an unbroken run's. torch.compile(dynamic=False) avoids this."
+)
 _log = logging.getLogger(__name__)
 
 
@@ -88,7 +92,9 @@ class GraphSelection:
                 result = frame.compile_dynamic(example, unfitting, refusals, is_in_use)
             except Exception:  # If dynamic sizes are not the cause, the static graph raises it again.
                 _log.debug("%s cannot be compiled with dynamic sizes.", call.kind, exc_info=True)
-                break
+                result = None
+            if result is None and not is_new:  # An unbroken run may still have the graph, and go on with it.
+                _log.warning(_CANNOT_REPEAT, call.kind)
             if not isinstance(result, Refusal):
                 return result
             refusals.append(result)
