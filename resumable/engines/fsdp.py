@@ -146,7 +146,7 @@ class FSDPEngine(ShardedEngine):
             shards[name] = Shard(local.view(-1), first_row * row_size, tuple(parameter.shape))
         return shards
 
-    @torch.compiler.disable  # As FSDP's own hooks are.
+    @torch.compiler.disable  # type: ignore[untyped-decorator]  # As FSDP's own hooks are.
     def _see_gathered(self, state: ModelState, path: str, unit: nn.Module, inputs: Any) -> None:
         """FSDP makes a working parameter when it first gathers it, and keeps the object from then on."""
         if unit not in self._frozen:
