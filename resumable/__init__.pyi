@@ -27,6 +27,7 @@ from .lifecycle.best_score import EarlyStop
 from .tools.arguments import argument_parser
 from .tools.diff import diff
 from .tools.replay import replay
+from .tools.reproduce.command import reproduce
 from .training.loss_output import Mean, Output, Sum
 from .training.model_setup import Model, Weights
 from .training.run import Run
@@ -76,6 +77,7 @@ __all__ = [
     "protect",
     "read",
     "replay",
+    "reproduce",
     "samplers",
     "testing",
 ]

@@ -81,6 +81,10 @@ class Pass:
         """By name, the objects with that state."""
         return {"iterable": self.iterable}
 
+    def last_indices(self) -> Sequence[Any] | None:
+        """Which samples of a data set the latest item has, if that is known."""
+        return None
+
     def _all_items(self, keys: PassKeys) -> Items:
         seed_all(device_for_loading(), keys.order)
         for number, item in enumerate(self._source(keys)):
@@ -143,6 +147,7 @@ class _LoaderPass(Pass):
     """A `DataLoader` over a data set that is read by index. Seeking runs its sampler, and reads no sample."""
 
     can_seek = True
+    _last_indices: Sequence[Any] | None = None
 
     def items(self, keys: PassKeys, start: int) -> Items:
         theirs = self.iterable
@@ -160,10 +165,15 @@ class _LoaderPass(Pass):
             BatchRequest(keys.augment, "train", 0, number, 0, samples, keying=Keying.BATCH)
             for number, samples in batches
         )
+        to_load, answered = itertools.tee(requests)
         omissions = _omissions(theirs.dataset, keys, earlier)
-        with contextlib.closing(self._our_loader().load(requests, omissions=omissions)) as loaded:
+        with contextlib.closing(self._our_loader().load(to_load, omissions=omissions)) as loaded:
             for each in loaded:
+                self._last_indices = each.narrow(next(answered)).samples
                 yield each.batch
+
+    def last_indices(self) -> Sequence[Any] | None:
+        return self._last_indices
 
     def objects(self) -> dict[str, Any]:
         parts = parts_of(self.iterable)
@@ -217,6 +227,10 @@ class _WrapperPass(Pass):
     def objects(self) -> dict[str, Any]:
         return self._inner.objects()
 
+    def last_indices(self) -> Sequence[Any] | None:
+        is_progress_bar = self._attribute == _ITEM_FOR_ITEM["tqdm"] and self._passes_on_start
+        return self._inner.last_indices() if is_progress_bar else None  # Any other wrapper may read ahead.
+
 
 class StandIn:
     """Stands for an `original` loader where other code will loop over it, and gives what `make_items` returns."""
@@ -257,6 +271,10 @@ class _CombinedPass(Pass):
 
     def objects(self) -> dict[str, Any]:
         return {f"{n}.{name}": each for n, part in enumerate(self._parts) for name, each in part.objects().items()}
+
+    def last_indices(self) -> Sequence[Any] | None:
+        is_enumerated = type(self.iterable) is enumerate
+        return self._parts[-1].last_indices() if is_enumerated else None
 
 
 def choose_pass(iterable: Any, loaders: Sequence[Any] = ()) -> Pass:

@@ -1,9 +1,10 @@
 """What the life cycle asks of training data, whatever it is read from."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from resumable.data.checksum import Checksum
 from resumable.data.fingerprint import Fingerprint, fingerprint
 from resumable.data.step_sizes import MicroBatches
 from resumable.data.workers import BatchRequest, Loaded
@@ -35,6 +36,11 @@ class StepBatches:
         requests: This rank's micro-batches.
         batches: Gives the loaded batch for each request in turn.
         ends_epoch: Whether this is the last step of its epoch.
+
+    Attributes:
+        checksum: Of the micro-batches that have been loaded.
+        sizes: By slot, how many samples each of those has.
+        indices: By slot, which samples those are, where that is known.
     """
 
     def __init__(
@@ -44,6 +50,7 @@ class StepBatches:
         self.requests = requests
         self.ends_epoch = ends_epoch
         self.seconds_waited = 0.0
+        self.forget_notes()
         self._batches = batches
         self._loaded: list[Loaded] = []
 
@@ -84,8 +91,32 @@ class StepBatches:
         """Make sure that the first `count` micro-batches are loaded, or as many as there are."""
         while len(self._loaded) < min(count, len(self.requests)):
             began = time.perf_counter()
-            self._loaded.append(next(self._batches))
+            loaded = next(self._batches)
             self.seconds_waited += time.perf_counter() - began
+            request = loaded.narrow(self.requests[len(self._loaded)])
+            self._loaded.append(loaded)
+            if request.counts:
+                self.note(loaded.batch, request.slot, loaded.size or len(request.samples), request.samples)
+
+    def forget_notes(self) -> None:
+        """Begin the checksum anew."""
+        self.checksum = Checksum()
+        self.sizes: dict[int, int] = {}
+        self.indices: dict[int, Sequence[Any]] = {}
+
+    def note(self, batch: Any, slot: int, size: int, indices: Sequence[Any] | None = None) -> None:
+        """Add a micro-batch to the checksum. `load` does so for those that it loads.
+
+        Args:
+            batch: As it comes from the loader.
+            slot: Its number among the step's micro-batches on all ranks.
+            size: How many samples it has.
+            indices: Theirs in the data set, if they are known.
+        """
+        self.checksum.add(batch, slot, size)
+        self.sizes[slot] = size
+        if indices is not None and len(indices) == size:
+            self.indices[slot] = indices
 
     def fingerprints(self) -> list[Fingerprint]:
         """A fingerprint of each of this rank's micro-batches."""

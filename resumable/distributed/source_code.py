@@ -1,4 +1,4 @@
-"""The user's source files, and which of them were edited between two starts."""
+"""The user's source files and packages, and which of the files were edited between two starts."""
 
 import contextlib
 import functools
@@ -17,7 +17,7 @@ def code() -> dict[str, str]:
     A commit says nothing of edits that are not committed yet, which is how most experiments run.
     """
     hashes = {}
-    for name, file in _users_files().items():
+    for name, file in users_files().items():
         with contextlib.suppress(OSError):
             hashes[name] = xxhash.xxh3_64_hexdigest(Path(file).read_bytes())
     return dict(sorted(hashes.items()))
@@ -32,7 +32,7 @@ def edited_files(saved: dict[str, str], present: dict[str, str]) -> list[str]:
         saved: The hashes from the earlier start.
         present: The hashes from this start.
     """
-    files = _users_files()
+    files = users_files()
     edited = [name for name in present if name in saved and saved[name] != present[name]]
     return [files.get(name, name) for name in edited]
 
@@ -51,7 +51,8 @@ def _installed_prefixes() -> tuple[str, ...]:
     return sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), "<frozen"
 
 
-def _users_files() -> dict[str, str]:
+def users_files() -> dict[str, str]:
+    """Return the path of each file that `code` hashes, by the same names."""
     files = {}
     for name, module in list(sys.modules.items()):
         # Looking into a lazy module could import it, and __mp_main__ is the script under a second name.
@@ -61,3 +62,15 @@ def _users_files() -> dict[str, str]:
         if isinstance(file, str) and file.endswith(".py") and is_users_file(file):
             files["the script" if name == "__main__" else name] = file
     return files
+
+
+def package_versions() -> dict[str, str]:
+    """Return the version of each imported package that states one, by name."""
+    versions = {}
+    for name, module in sorted(sys.modules.copy().items()):
+        if "." in name or name.startswith("_") or name in sys.stdlib_module_names or not isinstance(module, ModuleType):
+            continue
+        version = object.__getattribute__(module, "__dict__").get("__version__")  # It wakes no lazy module.
+        if isinstance(version, str):
+            versions[name] = str(version)
+    return versions

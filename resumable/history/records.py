@@ -63,6 +63,7 @@ class StartRecord(TypedDict):
     needs: NotRequired[list[list[int]]]  # The start and step of each checkpoint that ends an earlier stage.
     protected: NotRequired[dict[str, Any]]  # What `rs.protect` has decided at the first start.
     code: NotRequired[dict[str, str]]
+    packages: NotRequired[dict[str, str]]  # The version of each that the script has imported.
 
 
 class Spent(TypedDict):
@@ -93,6 +94,7 @@ class StepRecord(TypedDict):
     passed_over: NotRequired[Literal[True]]  # It was idle, as a rollback has left out its data.
     ends_epoch: NotRequired[Literal[True]]
     seconds: float  # Of the whole run so far.
+    data: NotRequired[str]  # See `data/checksum.py`.
     fingerprint: NotRequired[str]  # See `replay_check`.
     progress: NotRequired[Counters]  # Now and then, so that a reader finds all counters near the ledger's end.
     spent: NotRequired[Spent]  # About once a second.

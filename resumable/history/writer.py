@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from resumable.distributed.process_group import World
 from resumable.distributed.rendezvous import launcher
 from resumable.distributed.seeding import preserved
+from resumable.distributed.source_code import package_versions
 from resumable.history.backlog import values_since
 from resumable.history.ledger import Ledger, Record, add_note, encode, first_line, open_segment, storable
 from resumable.history.progress import Progress
@@ -371,6 +372,7 @@ def _start_record(facts: StartFacts, progress: Progress) -> Record:
         "launched": launch_time(),
         **facts.description,
         "code": facts.code,
+        "packages": package_versions(),
     }
 
 

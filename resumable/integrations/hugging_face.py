@@ -17,7 +17,7 @@ from transformers.trainer_callback import ExportableState
 from resumable.data.cursor import Cursor
 from resumable.data.fingerprint import fingerprint
 from resumable.data.pass_start import attributes_of
-from resumable.data.passes import StandIn, choose_pass, count_samples
+from resumable.data.passes import StandIn, choose_pass
 from resumable.errors import ResumableError
 from resumable.integrations import trainer_checkpoints
 from resumable.integrations.next_item import require_same_item
@@ -88,7 +88,6 @@ class _Protection:
         self._epoch = 0
         self._step_epoch = 0  # That of the step in progress.
         self._index = 0  # Of the epoch's next batch that has not been trained on.
-        self._samples = 0
         self._next_batch: Any = None
         self._is_over = False
         handler = trainer.callback_handler
@@ -178,7 +177,7 @@ class _Protection:
             session.begin_step()
             self._step_epoch = self._epoch
             self._index += len(batches)
-            self._samples = sum(map(count_samples, batches))
+            session.see_batches(batches)
             self._next_batch = None
         session.keys.seed(self._epoch, self._index, len(batches))
         return original(iter(batches), count, *rest)
@@ -257,7 +256,7 @@ class _Protection:
     def _finish_step(self) -> None:
         session = self._session
         ends_epoch = self._epoch != self._step_epoch or self._index >= self._steps_in_epoch
-        session.end_step(self._samples, goes_on=not (ends_epoch or self._is_over), ends_epoch=ends_epoch)
+        session.end_step(goes_on=not (ends_epoch or self._is_over), ends_epoch=ends_epoch)
         if session.lifecycle.progress.step == 1:
             session.tell_what_is_protected([path for path in session.check_state() if "._" not in path])
             if session.decided["continues"]:  # The Trainer will soon delete the checkpoint that this run began with.

@@ -16,7 +16,7 @@ from typing import Any
 
 from resumable.data.cursor import Cursor
 from resumable.data.fingerprint import fingerprint
-from resumable.data.passes import StandIn, choose_pass, count_samples
+from resumable.data.passes import StandIn, choose_pass
 from resumable.errors import ResumableError
 from resumable.integrations import lightning_state
 from resumable.integrations.next_item import require_same_item
@@ -80,7 +80,6 @@ class _Protection:
         self._cursors: dict[tuple[int, int], Cursor] = {}  # Of this epoch, by the loader's number and the pass's.
         self._epoch: int | None = None
         self._step_epoch = 0
-        self._samples = 0
         self._fetched: Any = None
         self._is_over = False
         self._rewound: dict[str, Any] | None = None
@@ -176,7 +175,7 @@ class _Protection:
         session.begin_step()
         fetched = _Fetched(self._fetched, fetcher.done)
         self._step_epoch = self._trainer.current_epoch
-        self._samples = count_samples(self._batch)
+        session.see_batches([self._batch])
         self._fetched = None
         session.keys.seed(self._step_epoch, self._trainer.fit_loop.batch_idx + 1)
         original(fetched)
@@ -225,7 +224,7 @@ class _Protection:
     def _finish_step(self) -> None:
         session = self._session
         ends_epoch = self._trainer.current_epoch != self._step_epoch
-        session.end_step(self._samples, goes_on=not (ends_epoch or self._is_over), ends_epoch=ends_epoch)
+        session.end_step(goes_on=not (ends_epoch or self._is_over), ends_epoch=ends_epoch)
         if session.lifecycle.progress.step == 1:
             session.tell_what_is_protected([path for path in session.check_state() if "._" not in path])
         session.settle(must_save=self._is_over)

@@ -3,13 +3,15 @@
 import contextlib
 import os
 import time
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 from os import PathLike
 from typing import Any
 
 import torch
 
+from resumable.data.checksum import take_checksum
 from resumable.data.fingerprint import Fingerprint
+from resumable.data.passes import count_samples
 from resumable.data.source import BatchSource, Position, StepBatches
 from resumable.distributed.metric_reduction import results, total
 from resumable.distributed.process_group import World, agreed
@@ -79,7 +81,7 @@ class Session:
             self.keys = randomness.Keys(launch.settings.seeds, self.world, is_per_rank)
             self.state = ScriptState(self.world, launch.settings, patterns_in(options), client)
             self.state.description["protected"] = self.decided
-            self.outputs = OutputFiles(launch.path, self.world)
+            self.outputs = OutputFiles(launch.path, self.world, launch.guide)
             for output in self._tracked_paths:
                 self.outputs.add(output, place=0, is_in_checkpoint=self.checkpoint is not None)
         self.lifecycle.cleanup.enter_context(self.state.watching_optimizers())
@@ -108,11 +110,16 @@ class Session:
         if not self.is_in_step:
             self.lifecycle.next_step()
 
-    def end_step(self, samples: int, goes_on: bool, ends_epoch: bool = True, seconds_waited: float = 0.0) -> bool:
+    def see_batches(self, batches: Sequence[Any], indices: Sequence[Any] | None = None) -> None:
+        """Note the step's `batches` before the script gets them. Of a single one, the `indices` may be known."""
+        self._batches.forget_notes()  # They were of an outer loop's item.
+        for number, batch in enumerate(batches):
+            self._batches.note(batch, number * self.world.size + self.world.rank, count_samples(batch), indices)
+
+    def end_step(self, goes_on: bool, ends_epoch: bool = True, seconds_waited: float = 0.0) -> bool:
         """Record a step. Every rank calls it.
 
         Args:
-            samples: How many this rank has had.
             goes_on: Whether this rank's loop has a further step.
             ends_epoch: Whether it ends an epoch if no rank's loop goes on.
             seconds_waited: For data.
@@ -121,16 +128,17 @@ class Session:
             Whether any rank's loop goes on. If not, the code after the loop comes before `settle`.
         """
         lifecycle = self.lifecycle
-        terms = self.logged.take_terms()
-        terms[_SAMPLES] = [samples]
+        batches = self._batches
+        terms = {**self.logged.take_terms(), **batches.checksum.terms()}
+        terms[_SAMPLES] = [sum(batches.sizes.values())]
         terms[_RANKS_GOING_ON] = [int(goes_on)]
         meeting = lifecycle.reducer.meet("the end of a step", lifecycle.progress.step + 1, terms, lifecycle.poll())
         any_goes_on = meeting.totals.pop(_RANKS_GOING_ON) > 0
-        batches = self._batches
         batches.all_samples = [range(int(meeting.totals.pop(_SAMPLES)))]  # type: ignore[list-item]
         batches.ends_epoch = ends_epoch and not any_goes_on
         batches.seconds_waited = seconds_waited
         result = StepResult(results(meeting.totals), owes_validation=not any_goes_on, requests=meeting.requests)
+        result.data_checksum = take_checksum(meeting.totals)
         lifecycle.record_step(result)
         self._step_ended = time.perf_counter()
         return any_goes_on

@@ -1,6 +1,6 @@
 """Whether a resume is still the same run. Nothing here reads a file or talks to another rank."""
 
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any
 
 from resumable.errors import SettingsChanged
@@ -19,10 +19,12 @@ class Permission:
     Args:
         may_change: Names, each of which covers every setting that has it as a part: "lr" covers `config.lr` and
             `optimizer.lr`.
+        report: If it is given, nothing is refused, and it gets all changes. A reproduction finds where they lead.
     """
 
-    def __init__(self, may_change: Iterable[str]) -> None:
+    def __init__(self, may_change: Iterable[str], report: Callable[[Mapping[str, str]], None] | None = None) -> None:
         self._names = list(may_change)
+        self._report = report
 
     def covers(self, key: str) -> bool:
         """Whether the setting `key` may change."""
@@ -31,6 +33,9 @@ class Permission:
 
     def require(self, changes: Mapping[str, str]) -> None:
         """Refuse the resume unless all `changes`, which are descriptions by key, are intended."""
+        if self._report:
+            self._report(changes)
+            return
         unasked = {key: text for key, text in changes.items() if not self.covers(key)}
         if not unasked:
             return

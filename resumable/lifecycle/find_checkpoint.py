@@ -11,6 +11,7 @@ from resumable.errors import DamagedBundle, ResumableError
 from resumable.history.checkpoints import Checkpoints
 from resumable.history.fork import require_whole
 from resumable.history.ledger import Ledger
+from resumable.lifecycle.check_plan import BY_CHECK
 from resumable.lifecycle.stop_requests import BY_CLOCK, BY_COMMAND
 from resumable.storage.bundle.index import CheckpointId
 from resumable.storage.bundle.manifest import Manifest
@@ -118,7 +119,7 @@ def survey(
     latest_start = next(filter(None, map(ledger.opening, reversed(ledger.starts))), {})
     if ending := ledger.ending(ledger.last_start):
         is_launchers_restart = restarted_by() not in (None, "slurm") and latest_start.get("launcher") == launcher()
-        if is_launchers_restart and ending["cause"] in (BY_COMMAND, BY_CLOCK):
+        if is_launchers_restart and ending["cause"] in (BY_COMMAND, BY_CLOCK, BY_CHECK):
             origin.stays_stopped = ending["cause"]
         if ending["status"] in ("completed", "early_stopped"):
             origin.ending = ending

@@ -19,6 +19,8 @@ from resumable.lifecycle.ending import requeue
 from resumable.lifecycle.find_checkpoint import Origin, find_origin, survey
 from resumable.lifecycle.loading_notes import LoadingNotes
 from resumable.lifecycle.options import LaunchOptions
+from resumable.lifecycle.reproduction_guide import ReproductionGuide
+from resumable.lifecycle.reproduction_plan import Scratch
 from resumable.lifecycle.run_folder import RunFolder
 from resumable.lifecycle.run_settings import RunSettings
 from resumable.lifecycle.settings import seconds
@@ -39,6 +41,9 @@ class Launch:
         world: The ranks.
         options: What the user has given.
         own_settings: Those of the client's that are known already.
+
+    Attributes:
+        guide: Is there if `resumable reproduce` has started the script.
     """
 
     origin: Origin  # Once it is open.
@@ -46,7 +51,10 @@ class Launch:
     def __init__(self, path: str | PathLike[str], world: World, options: LaunchOptions, own_settings: Settings) -> None:
         self.path = locate(path, options.storage_options).absolute()
         self.options = options
-        self.settings = RunSettings(self.path, world, options, own_settings)
+        scratch = Scratch.of_this_process()
+        self.guide = ReproductionGuide(scratch, self.path, world) if scratch else None
+        self.trackers = () if self.guide else options.trackers  # A reproduction is no experiment to list.
+        self.settings = RunSettings(self.path, world, options, own_settings, self.guide)
         self.console = Console(self.settings.redactor, options.verbose, is_silent=world.rank > 0)
         self.console.shows_steps = options.shows_steps
         self.folder = RunFolder(self.path, world)
@@ -71,9 +79,14 @@ class Launch:
 
         if self._resume is False and any(world.gather(restarted_by())):
             self._resume = True
+        if self.guide:
+            self._resume = True
+            self.guide.prepare_folder()
         cleanup.callback(self.folder.close)
         self.folder.take(self._vet, self.listener, self.settings.redactor)
         self.origin = find_origin(self.folder.claim, self._resume, world)
+        if self.guide and not self.origin.past:  # For the seed, the threads and the rules that the original began with.
+            self.origin.latest_start = self.guide.plan.first_start
         launcher_link.report_opening(self.origin.past["step"] if self.origin.checkpoint else 0)
         if self.origin.stays_stopped:
             raise Preempted(self.origin.stays_stopped)

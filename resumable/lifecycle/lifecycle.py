@@ -189,6 +189,8 @@ class Lifecycle:
         self._tracer = None
         if is_checking(launch.path):
             self._tracer = CheckTracer(launch.origin.start, self.world.rank, launch.inexact_kernels.names)
+        if launch.guide:
+            launch.guide.report_code()
         self.phase = Phase.BETWEEN_STEPS
 
         self._is_relaunch = bool(self.outcome and not changes and self._adopt_ending())
@@ -316,6 +318,9 @@ class Lifecycle:
         self._start.history.step(record, self.progress, self.scores, score is not None, timing)
         if self._tracer:
             self._tracer.see_step(self._batches, result.values)
+        if guide := self.launch.guide:
+            guide.see_step(record, self._batches)
+            self.hear(guide.requests(self.progress.step, self.owes_validation))
         if self.progress.skips_in_a_row >= self._plan.limits.max_skips:
             raise self._divergence()
         if self.owes_validation:
@@ -386,6 +391,11 @@ class Lifecycle:
         return preemption_in(self._requests) is not None
 
     @property
+    def should_validate(self) -> bool:
+        """Whether a validation is owed, and is not left to the next start as in the run that this one reproduces."""
+        return self.owes_validation and preemption_in(self._requests) != BY_CHECK
+
+    @property
     def has_save_that_can_wait(self) -> bool:
         """Whether `checkpoint_or_stop` would save now, and would still do so if it were called only a step later."""
         is_wanted = self._policy.is_due or SAVE in self._requests or self.is_preempted
@@ -401,6 +411,8 @@ class Lifecycle:
         if self._tracer and not self.owes_validation:
             self._tracer.trace(self._capture(), self.progress, self.scores)
             self.hear(self._tracer.follow_plan(self.progress.step, self._start.checkpointer.wait))
+        if guide := self.launch.guide:
+            self.hear(guide.requests(self.progress.step, self.owes_validation))
         requests = self._requests
         self._requests = set()
         self._was_stopped |= STOP in requests
@@ -601,8 +613,9 @@ class Lifecycle:
         return agreed(ending.divergence(self.progress, self._last_skip["cause"] if self._last_skip else None))
 
     def _end_check(self) -> None:
-        if self._tracer:  # What follows training, such as an upload, is no part of a check.
+        if self._tracer:
             self._tracer.finish()
+        if self._tracer or self.launch.guide:  # What follows training, such as an upload, is no part of either.
             raise agreed(Preempted(BY_CHECK))
 
     def _capture(self) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from resumable.lifecycle.check_plan import is_checking
 from resumable.lifecycle.compatibility import Permission, changed_settings
 from resumable.lifecycle.config import Config, inside_objects
 from resumable.lifecycle.options import LaunchOptions
+from resumable.lifecycle.reproduction_guide import ReproductionGuide
 from resumable.samplers import derive_key, whole_number
 from resumable.storage.plain_values import Settings, plain_value
 from resumable.storage.secrets import Redactor
@@ -24,9 +25,12 @@ class RunSettings:
         world: The ranks. Every rank makes one.
         launch: What the user has given.
         own: Settings of the client's that are known from the launch, such as the precision.
+        guide: If the run is being reproduced, it hears of each change, and none is refused.
     """
 
-    def __init__(self, path: Path, world: World, launch: LaunchOptions, own: Settings) -> None:
+    def __init__(
+        self, path: Path, world: World, launch: LaunchOptions, own: Settings, guide: ReproductionGuide | None
+    ) -> None:
         self.redactor = Redactor(launch.storage_options)
         self._config = Config(launch.config, path, self.redactor)
         self._launch = launch
@@ -36,7 +40,7 @@ class RunSettings:
         may_change = [launch.may_change] if isinstance(launch.may_change, str) else list(launch.may_change or ())
         if is_checking(path):
             may_change.append("data")  # A check should find where changed data leads, and not be refused at the door.
-        self.permission = Permission(may_change)
+        self.permission = Permission(may_change, guide.report_changes if guide else None)
 
         outer = outer_seed()
         if launch.seed is None:

@@ -50,8 +50,7 @@ class Start:
         self.first_step = progress.step
         self.latest = None if facts.goes_back else facts.parent
         claim = launch.folder.claim
-        trackers = launch.options.trackers
-        self.history = HistoryWriter(claim, world, launch.console, trackers, plan.saving.log_every, progress)
+        self.history = HistoryWriter(claim, world, launch.console, launch.trackers, plan.saving.log_every, progress)
         retention = Retention(**facts.description["retention"])
         self.checkpointer = Checkpointer(launch, retention, world, self.history, plan.earliest_way_back)
         self.recovery = Recovery(launch, world, state, plan, self.checkpointer, facts, end_run)

@@ -21,6 +21,7 @@ class StepResult:
         requests: Those of all ranks, if the client has pooled `Lifecycle.poll()` in a collective of its own. With
             None, the life cycle asks the ranks itself.
         figures: Each rank's own figures, for the curves.
+        data_checksum: Of all ranks' batches, as `take_checksum` gives it.
     """
 
     values: dict[str, float]
@@ -31,6 +32,7 @@ class StepResult:
     owes_validation: bool = False
     requests: set[Request] | None = None
     figures: list[list[float]] = field(default_factory=list)
+    data_checksum: str | None = None
 
     def as_record(self, number: int, batches: StepBatches, seconds: float) -> StepRecord:
         """Make the step's line of the ledger.
@@ -45,6 +47,8 @@ class StepResult:
         record = StepRecord(
             kind="step", step=number, samples=samples, weight=weight, values=self.values, seconds=seconds
         )
+        if self.data_checksum and not self.is_passed_over:
+            record["data"] = self.data_checksum
         if self.skip:
             record["skipped"] = self.skip
         elif self.is_idle:

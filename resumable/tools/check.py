@@ -1,17 +1,14 @@
 """Proof that a training script resumes exactly: for `resumable check`, and for your own tests."""
 
-import os
-import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from resumable.errors import ResumableError
 from resumable.terminal_text import printable
 from resumable.tools.check_traces import Mismatch, Stage, Trace, first_mismatch, last_step, trace_script
+from resumable.tools.script_command import Command, ScriptCommand
 
 __all__ = ["Verdict", "assert_resumes_exactly", "check"]
-
-Command = str | Sequence[str | os.PathLike[str]]
 
 _PARTS_SHOWN = 6
 _RANDOM = "an unseeded generator such as np.random.default_rng(), the clock, or the order of a set or of a folder"
@@ -102,12 +99,12 @@ def check(command: Command, *, steps: int = 20, say: Callable[[str], None] = lam
         >>> verdict.exact  # doctest: +SKIP
         True
     """
-    words = _command_words(command)
+    script = ScriptCommand(command)
     if steps < 2:
         raise ResumableError(f"A check needs at least 2 steps, not {steps}. The default is 20.", kind="too_few_steps")
 
     say(f"Running up to {steps} steps, unbroken...")
-    reference = trace_script(words, steps, save_steps=[])
+    reference = trace_script(script, steps, save_steps=[])
     steps_taken = last_step(reference)
     if steps_taken < 2:
         raise ResumableError(
@@ -119,24 +116,14 @@ def check(command: Command, *, steps: int = 20, say: Callable[[str], None] = lam
         return verdict
 
     say("Again, unbroken...")
-    if mismatch := first_mismatch(reference, trace_script(words, steps, save_steps=[])):
+    if mismatch := first_mismatch(reference, trace_script(script, steps, save_steps=[])):
         return _not_exact(mismatch, deterministic=False)
 
     save_steps = _choose_save_steps(reference)
     say(f"Again, with {len(save_steps)} SIGKILLs...")
-    if mismatch := first_mismatch(reference, trace_script(words, steps, save_steps)):
+    if mismatch := first_mismatch(reference, trace_script(script, steps, save_steps)):
         return _not_exact(mismatch, deterministic=True)
     return _exact(reference, save_steps)
-
-
-def _command_words(command: Command) -> list[str]:
-    words = shlex.split(command) if isinstance(command, str) else [os.fspath(word) for word in command]
-    if not any("{out}" in word for word in words):
-        raise ResumableError(
-            "The command needs {out} where the run's folder goes, as in: python train.py --out {out} --resume",
-            kind="needs_placeholder",
-        )
-    return words
 
 
 def _choose_save_steps(reference: Trace) -> list[int]:

@@ -5,23 +5,17 @@ holds the "start", "rank", "step" and "epoch", whether it is the state that a st
 hash of the batch, of each metric and of each piece of state. Its "kernels" are those with no deterministic form.
 """
 
-import contextlib
 import enum
 import json
-import os
-import subprocess
 import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from resumable.errors import ResumableError
 from resumable.lifecycle.check_plan import instructions
-from resumable.storage.secrets import Redactor
-from resumable.terminal_text import printable
+from resumable.tools.script_command import ScriptCommand
 
 Trace = list[dict[str, Any]]
-
-_LINES_SHOWN = 40
 
 
 class Stage(enum.Enum):
@@ -47,11 +41,11 @@ class Mismatch(NamedTuple):
     parts: list[str]
 
 
-def trace_script(words: list[str], steps: int, save_steps: list[int]) -> Trace:
+def trace_script(command: ScriptCommand, steps: int, save_steps: list[int]) -> Trace:
     """Run a script in a scratch folder, start it again after each planned kill, and return its trace.
 
     Args:
-        words: The command, with `{out}` for the run's folder.
+        command: Starts the script.
         steps: How many steps the script may take.
         save_steps: For each start that is to be killed, the step that it saves. It is killed one step later.
 
@@ -60,20 +54,18 @@ def trace_script(words: list[str], steps: int, save_steps: list[int]) -> Trace:
     """
     with tempfile.TemporaryDirectory(prefix="resumable-check-") as scratch:
         folder = Path(scratch).resolve()
-        command = [word.replace("{out}", str(folder / "run")) for word in words]
-        environment = os.environ | instructions(folder, steps, save_steps)
         log = folder / "log"
         trace: Trace = []
         # A launcher with restarts of its own may get through several starts in one launch.
         while (starts_before := _count_starts(trace)) <= len(save_steps):
-            _run_to_end(command, environment, log)
+            command.run_to_end(folder / "run", instructions(folder, steps, save_steps), log)
             trace = _read_trace(folder)
             was_killed = _ends_at_planned_kill(trace, save_steps)
             ended_as_planned = was_killed or (folder / "finished").exists()
             if _count_starts(trace) == starts_before or not ended_as_planned:
                 hint = " Does it pass resume=True to rs.Run?" if starts_before else ""
                 raise ResumableError(
-                    f"The script ended before the check did.{hint} Its last lines:\n{_last_lines(log, command)}",
+                    f"The script ended before the check did.{hint} Its last lines:\n{command.last_lines(log)}",
                     kind="script_ended",
                 )
             if not was_killed:
@@ -145,27 +137,3 @@ def _read_trace(folder: Path) -> Trace:
     for rank_file in sorted(folder.glob("trace-*")):
         trace += [json.loads(line) for line in rank_file.read_text().splitlines()]
     return trace
-
-
-def _run_to_end(command: list[str], environment: dict[str, str], log: Path) -> None:
-    try:
-        with log.open("wb") as file:
-            process = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=file, stderr=file)
-    except OSError as error:
-        raise ResumableError(
-            printable(f"{command[0]} cannot be started: {error}. Begin the command with a program, such as python."),
-            kind="not_a_program",
-        ) from error
-    # If the wait is interrupted, the script must end before its scratch folder is deleted.
-    with contextlib.ExitStack() as cleanup:
-        cleanup.callback(process.wait)
-        cleanup.callback(process.terminate)
-        process.wait()
-
-
-def _last_lines(log: Path, command: list[str]) -> str:
-    output = log.read_text(errors="replace")
-    scripts_output = output.partition("failed (exitcode:")[0]  # torchrun's report would bury the error.
-    redactor = Redactor(None)
-    redactor.value(command)  # So that it knows the command's credentials, which a script may print.
-    return "\n".join(f"| {printable(redactor.text(line))}" for line in scripts_output.splitlines()[-_LINES_SHOWN:])

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from os import PathLike
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from resumable.errors import ResumableError
@@ -12,10 +13,7 @@ from resumable.history.ledger import Ledger, readable
 from resumable.history.run_view import RunView, read
 from resumable.history.step_cursor import steps_side_by_side
 from resumable.storage.bundle.index import CheckpointId
-from resumable.storage.plain_values import flatten
-
-# By name: (the value in the first run, the value in the second). None stands for what a run lacks.
-Pairs = dict[str, tuple[Any, Any]]
+from resumable.tools.inputs import Inputs, Pairs
 
 
 class Gap(NamedTuple):
@@ -116,12 +114,12 @@ def diff(
     first = read(one, storage_options)
     second = read(other, storage_options)
     parts_at, values = _first_differing_step(first, second)
-    first_inputs = _inputs_of(first)
-    second_inputs = _inputs_of(second)
+    first_inputs = _latest_inputs(first)
+    second_inputs = _latest_inputs(second)
     difference = Difference(
-        settings=_unequal(first_inputs.settings, second_inputs.settings),
-        code=_unequal_code(first_inputs, second_inputs),
-        environment=_unequal(first_inputs.environment, second_inputs.environment),
+        settings=first_inputs.unequal_settings(second_inputs),
+        code=first_inputs.unequal_code(second_inputs),
+        environment=first_inputs.unequal_environment(second_inputs),
         steps=(first.progress.step, second.progress.step),
         parts_at=parts_at,
         values=values,
@@ -130,43 +128,9 @@ def diff(
     return difference
 
 
-class _Inputs(NamedTuple):
-    """What a run was given at its latest start."""
-
-    settings: dict[str, Any]
-    commit: str | None
-    source_hashes: dict[str, Any]
-    environment: dict[str, Any]
-
-
-def _inputs_of(run: RunView) -> _Inputs:
+def _latest_inputs(run: RunView) -> Inputs:
     starts = run.starts
-    latest = starts[-1] if starts else {}
-    incidental = latest.get("incidental", ())  # The config's keys that change nothing, such as the run's own path.
-    settings: dict[str, Any] = {}
-    for key, value in latest.get("settings", {}).items():
-        if key not in incidental:
-            settings |= flatten(key, value)
-    environment = dict(latest.get("environment", {}))
-    commit = environment.pop("commit", None)
-    return _Inputs(settings, commit, latest.get("code", {}), environment)
-
-
-def _unequal(first: Mapping[str, Any], second: Mapping[str, Any]) -> Pairs:
-    pairs: Pairs = {}
-    for key in {**first, **second}:
-        if first.get(key) != second.get(key):
-            pairs[key] = (first.get(key), second.get(key))
-    return pairs
-
-
-def _unequal_code(first: _Inputs, second: _Inputs) -> Pairs:
-    pairs = _unequal({"commit": first.commit}, {"commit": second.commit})
-    for name, hashes in _unequal(first.source_hashes, second.source_hashes).items():
-        # A module that only one run has imported shows as a change in the module that imports it.
-        if None not in hashes:
-            pairs[name] = hashes
-    return pairs
+    return Inputs.of(starts[-1] if starts else {})
 
 
 def _first_differing_step(first: RunView, second: RunView) -> tuple[int | None, Pairs]:
@@ -196,16 +160,19 @@ def _compare_checkpoints(first: RunView, second: RunView, at: int | str | None, 
     chosen = _choose_checkpoints(first, second, at, difference.parts_at)
     if chosen is None:
         return
-    from resumable.storage.bundle.compare import compare  # It imports NumPy.
-
     first_checkpoint, second_checkpoint = chosen
     first_folder = Checkpoints(first.path).path(first_checkpoint)
     second_folder = Checkpoints(second.path).path(second_checkpoint)
     difference.bundle_steps = (first_checkpoint.step, second_checkpoint.step)
-    figures, state, tensors_compared = compare(first_folder, second_folder)
-    difference.tensors = _furthest_first({name: Gap(*gap) for name, gap in figures.items()})
-    difference.state = state
-    difference.tensors_compared = tensors_compared
+    difference.tensors, difference.state, difference.tensors_compared = compare_checkpoints(first_folder, second_folder)
+
+
+def compare_checkpoints(one: Path, other: Path) -> tuple[dict[str, Gap], Pairs, int]:
+    """Return the `tensors`, `state` and `tensors_compared` of a `Difference`, for checkpoints in `one` and `other`."""
+    from resumable.storage.bundle.compare import compare  # It imports NumPy.
+
+    figures, state, tensors_compared = compare(one, other)
+    return _furthest_first({name: Gap(*gap) for name, gap in figures.items()}), state, tensors_compared
 
 
 def _furthest_first(gaps: dict[str, Gap]) -> dict[str, Gap]:

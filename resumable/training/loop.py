@@ -181,7 +181,7 @@ class Loop:
                 continue
             runner = yield from self._compute(lifecycle.next_step())
             must_save = self._record(runner, owes_validation=self._is_validation_due(runner))
-            if lifecycle.owes_validation:
+            if lifecycle.should_validate:
                 self._validate_between_steps()
             lifecycle.checkpoint_or_stop(must_save)
             if must_save:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from resumable.data.checksum import take_checksum
 from resumable.data.source import StepBatches
 from resumable.devices.numbers import Number
 from resumable.distributed.metric_reduction import Terms, Totals
@@ -26,12 +27,14 @@ class StepMetrics:
         totals: The sums over all ranks, as of the last meeting.
         requests: What any rank has asked for.
         figures: Each rank's own figures, if there are several ranks.
+        data_checksum: Of all ranks' batches.
     """
 
     def __init__(self, lifecycle: Lifecycle, batches: StepBatches) -> None:
         self.totals: Totals = {}
         self.requests: set[Request] = set()
         self.figures: list[list[float]] = []
+        self.data_checksum: str | None = None
         self._lifecycle = lifecycle
         self._world = lifecycle.world
         self._batches = batches
@@ -78,8 +81,9 @@ class StepMetrics:
     def meet(self, occasion: str, more_terms: Terms | None = None) -> None:
         """At this `occasion`, add up the metrics so far and any `more_terms` over the ranks, and pool the requests."""
         lifecycle = self._lifecycle
-        terms = {**self._tally.drain(), **(more_terms or {})}
+        terms = {**self._tally.drain(), **self._batches.checksum.terms(), **(more_terms or {})}
         meeting = lifecycle.reducer.meet(occasion, self._step, terms, lifecycle.poll(), self._own_figures(terms))
+        self.data_checksum = take_checksum(meeting.totals)
         self.requests |= meeting.requests
         self.figures = self.figures or meeting.figures
         for key, amount in meeting.totals.items():

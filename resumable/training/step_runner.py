@@ -300,6 +300,7 @@ class StepRunner:
             is_passed_over=self.is_passed_over,
             requests=self._metrics.requests,
             figures=self._metrics.figures,
+            data_checksum=self._metrics.data_checksum,
         )
 
     def take_back(self) -> None:

@@ -68,7 +68,7 @@ class TrainingSetup:
         lifecycle.register("engine", engine)
         lifecycle.register("tracked", self.tracked)
         lifecycle.register("found", self.found)
-        self._outputs = OutputFiles(lifecycle.launch.path, self.world)
+        self._outputs = OutputFiles(lifecycle.launch.path, self.world, lifecycle.launch.guide)
         lifecycle.register("outputs", self._outputs)
 
     @property

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import wave
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from resumable.lifecycle.lifecycle import Lifecycle
 from tests.support import toy
 from tests.support.cases import exhaustive
 from tests.support.faults import Once
-from tests.support.launchers import ROOT
+from tests.support.launchers import ENVIRONMENT, ROOT, TORCHRUN
 from tests.support.ranks import KILLED, attempt, die, on_ranks
 
 
@@ -25,7 +26,16 @@ def demo(folder, *args):
     text = subprocess.run(command, cwd=folder, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
     assert "The same bits." in text
     (killed,) = folder.glob("runs/*/killed")
+    ranks = rs.read(killed).starts[-1]["environment"]["ranks"]
+    launcher = [*TORCHRUN, "--standalone", f"--nproc-per-node={ranks}"] if ranks > 1 else [sys.executable]
+    assert_reproduces(killed, [*launcher, *map(str, args[args.index("--") + 1 :])])
     return rs.read(killed)
+
+
+def assert_reproduces(run, command, **options):
+    with mock.patch.dict(os.environ, ENVIRONMENT):
+        found = rs.reproduce(run, [*command, "--out={out}", "--resume"], **options)
+    assert found.exact and not found.changes.keys() & {"Settings", "Data"}, found.message
 
 
 @pytest.mark.slow
@@ -146,3 +156,4 @@ def test_the_spike_guard_saves_a_run_that_diverges_also_when_it_is_killed_in_the
         assert attempt(1, diverging, tmp_path / "killed", "--guard", dies_in=dies_in) == [KILLED]
     on_ranks(1, diverging, tmp_path / "killed", "--guard")
     assert toy.outcome(tmp_path / "killed") == toy.outcome(tmp_path / "guarded")
+    assert_reproduces(tmp_path / "killed", [sys.executable, divergence.__file__, "--guard"], whole=True)

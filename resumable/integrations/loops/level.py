@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from resumable.data.cursor import Cursor
 from resumable.data.fingerprint import fingerprint
-from resumable.data.passes import Pass, PassKeys, count_samples
+from resumable.data.passes import Pass, PassKeys
 from resumable.objects.control_flow import ForLoop, for_loop_at, instruction_of
 from resumable.objects.frames import is_generator
 from resumable.objects.ownership import is_users_frame, package_of_frame
@@ -124,7 +124,6 @@ class Level:
         self.loops = {frame: loop for frame in self.frames if (loop := for_loop_at(frame.f_code, frame.f_lasti))}
         self.index = 0
         self.item = NO_ITEM
-        self.samples = 0
         self.seconds_waited = 0.0
         self.ending: str | None = None
         self.inner: list[dict[str, Any]] = []
@@ -170,7 +169,6 @@ class Level:
             raise self.failure
         item = self.item
         self.item = NO_ITEM
-        self.samples = count_samples(item)
         return item
 
     def close(self) -> None:

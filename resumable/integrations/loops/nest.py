@@ -110,7 +110,9 @@ class Nest:
         self._stage.begin_iteration(level, is_on_way_back=not session.has_begun)
         level.first_step = session.lifecycle.progress.step if session.has_begun else -1
         session.keys.seed(level.place, level.index)
-        return level.hand_over()
+        item = level.hand_over()
+        session.see_batches([item], level.data.last_indices())
+        return item
 
     def leave(self, level: Level) -> None:
         """End a `level` at its `break` or `return`."""
@@ -183,7 +185,7 @@ class Nest:
         level.is_saved = way.is_at_end_of_stage and not others_go_on and not session.lifecycle.owes_validation
         if level.ending and others_go_on:
             session.begin_step()
-            self._record_step(level, samples=0)
+            self._record_step(level)
 
     def _end_iteration(self, level: Level) -> None:
         self._end_loops_inside(level)
@@ -204,7 +206,7 @@ class Nest:
             level.failure = error
         level.is_after_step = True
         if is_step:
-            self._record_step(level, level.samples)
+            self._record_step(level)
 
     def _break(self, level: Level, is_late: bool = False) -> None:
         """End a loop that the script has left. If that `is_late` to be noticed, the code after the loop has run."""
@@ -214,19 +216,19 @@ class Nest:
         level.ending = "left"
         self._stage.end_iteration(level)
         if is_step:
-            self._record_step(level, level.samples)
+            self._record_step(level)
         self._end_loop(level, is_late)
 
-    def _record_step(self, level: Level, samples: int) -> None:
+    def _record_step(self, level: Level) -> None:
         session = self.session
         ends_epoch = len(self.levels) > 1 or level.data.first is None  # A lone range or counter counts steps.
-        any_goes_on = session.end_step(samples, level.ending is None, ends_epoch, level.seconds_waited)
+        any_goes_on = session.end_step(level.ending is None, ends_epoch, level.seconds_waited)
         if session.lifecycle.progress.step == 1:
             self._stage.check_first_step()
         while level.ending and any_goes_on:  # This rank has run out first, and must still take part in the saves.
             session.settle()
             session.begin_step()
-            any_goes_on = session.end_step(0, goes_on=False, ends_epoch=ends_epoch)
+            any_goes_on = session.end_step(goes_on=False, ends_epoch=ends_epoch)
 
     def _end_loop(self, level: Level, is_late: bool = False) -> None:
         session = self.session

@@ -3,6 +3,7 @@
 import io
 import os
 import shutil
+import tempfile
 import time
 from pathlib import Path
 from typing import IO, Any
@@ -48,6 +49,12 @@ class OutputFile:
         if self._path.exists():
             with self._path.open("rb") as file:
                 os.fsync(file.fileno())
+
+    def discard_writes(self) -> None:
+        """If the file is open, let all that is written to it from now on go nowhere."""
+        if self._file:
+            with tempfile.TemporaryFile() as nowhere:  # Unlike the null device, it can be synced.
+                os.dup2(nowhere.fileno(), self._file.fileno())
 
     def length(self) -> int:
         """How many bytes have been written, without waiting for the disk."""

@@ -9,6 +9,7 @@ from typing import IO, Any
 
 from resumable.distributed.process_group import World
 from resumable.errors import StateGone
+from resumable.lifecycle.reproduction_guide import ReproductionGuide
 from resumable.lifecycle.state.output_file import OutputFile
 from resumable.samplers import derive_key
 from resumable.storage.bundle.reader import Bundle
@@ -25,9 +26,11 @@ class OutputFiles(StateProvider):
     Args:
         run: The run's folder.
         world: The ranks.
+        guide: If the run is a reproduction. A file outside its scratch folder then has the original's rows.
     """
 
-    def __init__(self, run: Path, world: World) -> None:
+    def __init__(self, run: Path, world: World, guide: ReproductionGuide | None) -> None:
+        self._guide = guide
         self._folder = run / "outputs"
         self._world = world
         self._files: dict[str, OutputFile] = {}
@@ -46,7 +49,10 @@ class OutputFiles(StateProvider):
         """
         output = OutputFile(file)
         self._files[output.name] = output
-        if is_in_checkpoint or not output.is_appended_to:
+        is_originals = output.is_appended_to and not self._is_own(output.name)
+        if is_originals:
+            output.discard_writes()
+        if is_in_checkpoint or is_originals or not output.is_appended_to:
             return output
         record = self._folder / f"{derive_key(output.name, place, self._world.rank):016x}.json"
         if record.name in list_names(self._folder):  # An earlier start has been here.
@@ -105,8 +111,11 @@ class OutputFiles(StateProvider):
         """Fill the files that this start has emptied as in `checkpoint`. If it `cuts`, also shorten the others."""
         where = find_copy(checkpoint, _KEY, self._world.rank)
         for name, state in checkpoint.load(*where).items() if where else ():
-            if name in self._files and (cuts or "contents" in state):
+            if name in self._files and ("contents" in state or (cuts and self._is_own(name))):
                 self._files[name].load_state_dict(state)
+
+    def _is_own(self, name: str) -> bool:
+        return self._guide is None or self._guide.is_in_scratch(name)
 
 
 def _as_state(states: dict[str, Any]) -> State:

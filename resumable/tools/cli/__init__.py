@@ -20,6 +20,7 @@ from resumable.tools.cli.diff import diff
 from resumable.tools.cli.export import export
 from resumable.tools.cli.fork import fork
 from resumable.tools.cli.report import report
+from resumable.tools.cli.reproduce import reproduce
 from resumable.tools.cli.run import run
 from resumable.tools.cli.status import status
 from resumable.tools.cli.verify import verify
@@ -30,7 +31,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (status, verify, export, save, stop, check, fork, diff, ablate, report):
+for command in (status, verify, export, save, stop, check, reproduce, fork, diff, ablate, report):
     app.command()(command)
 # From the first word of its command on, all options are the script's, also without `--`.
 app.command(context_settings={"allow_interspersed_args": False})(run)

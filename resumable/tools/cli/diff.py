@@ -7,8 +7,9 @@ import typer
 
 from resumable.storage.secrets import Redactor
 from resumable.terminal_text import printable
-from resumable.tools.diff import Difference, Gap, Pairs
+from resumable.tools.diff import Difference, Gap
 from resumable.tools.diff import diff as diff_runs
+from resumable.tools.inputs import Pairs
 
 _LINES_SHOWN = 12  # In each section, without --all.
 _LONGEST_VALUE = 60

@@ -1,0 +1,94 @@
+"""The checksum of a step's data, and the sample that it gives away."""
+
+import hypothesis.strategies as st
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+
+from resumable.data.checksum import Checksum, Place, changed_place, take_checksum
+from resumable.distributed.metric_reduction import total
+from resumable.history.ledger import Ledger
+from tests.support import toy
+from tests.support.ranks import on_ranks
+
+
+def checksum(batches, size, ranks=1):
+    shares = [Checksum() for _ in range(ranks)]
+    for slot, batch in enumerate(batches):
+        shares[slot % ranks].add(batch, slot, size)
+    return take_checksum(total(*(share.terms() for share in shares)))
+
+
+def places(slots, size):
+    return [Place(slot, row) for slot in range(slots) for row in range(size)]
+
+
+DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16, torch.int64, torch.uint8, torch.complex128]
+
+
+@given(st.data(), st.sampled_from(DTYPES), st.integers(1, 5), st.integers(1, 40), st.integers(1, 3))
+def test_any_flipped_bit_gives_its_sample_away_however_the_ranks_share(data, dtype, slots, size, ranks):
+    torch.manual_seed(size)
+    batches = [{"x": (9 * torch.rand(size, 3, 2)).to(dtype), "y": [np.arange(size)]} for _ in range(slots)]
+    before = checksum(batches, size)
+    assert checksum(batches, size, ranks) == before
+
+    place = data.draw(st.sampled_from(places(slots, size)))
+    row = batches[place.slot]["x"][place.row].view(-1).view(torch.uint8)
+    row[data.draw(st.integers(0, len(row) - 1))] ^= 1 << data.draw(st.integers(0, 7))
+    assert changed_place(before, checksum(batches, size, ranks), places(slots, size)) == place
+
+
+def test_a_changed_text_is_named():
+    before = checksum([(torch.ones(3), ["a", "b", "c\udc80"])], 3)
+    now = checksum([(torch.ones(3), ["a", "B", "c\udc80"])], 3)
+    assert changed_place(before, now, places(1, 3)) == Place(0, 1)
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        [torch.tensor([9, 9, 3]), torch.zeros(5)],
+        [torch.tensor([2, 1, 3]), torch.zeros(5)],
+        [torch.tensor([1, 2, 3]), torch.ones(5)],
+    ],
+    ids=["two samples", "another order", "no one sample's"],
+)
+def test_no_sample_is_blamed_for_what_no_single_one_explains(other):
+    before = checksum([[torch.tensor([1, 2, 3]), torch.zeros(5)]], 3)
+    now = checksum([other], 3)
+    assert now != before
+    assert changed_place(before, now, places(1, 3)) is None
+
+
+@pytest.mark.parametrize("shape", [(4, 3, 224, 224), (100_000,), (1, 1_000_001)])
+def test_a_replaced_sample_shows_in_a_batch_of_which_only_a_part_is_hashed(shape):
+    images = torch.rand(shape, dtype=torch.float64)
+    before = checksum([images], shape[0])
+    images[-1] += 1
+    assert checksum([images], shape[0]) != before
+
+
+def test_what_cannot_be_read_cheaply_is_passed_over():
+    odd = [torch.eye(2).to_sparse(), torch.empty(2, device="meta"), torch.empty(2, 0), object(), None, 1.5, [[]], {}]
+    odd += [np.array(["a", None]), ["a", 1][1:], torch.ones(2).to(torch.float8_e4m3fn)]
+    assert checksum([odd], 2) is None
+    assert checksum([torch.ones(2, 3, requires_grad=True).T.T], 2) == checksum([np.ones((2, 3), np.float32)], 2)
+
+
+def test_the_checksum_stays_as_ledgers_have_stored_it():
+    assert checksum([[torch.arange(6.0).view(2, 3), ["a", "b"]], torch.arange(2)], 2) == "c8d60bbb3b62320f617627"
+
+
+def checksums_of(path):
+    return [record["data"] for record in Ledger(path).steps() if record["kind"] == "step"]
+
+
+@pytest.mark.slow
+def test_a_run_has_the_same_checksums_on_any_ranks_and_with_any_stops(tmp_path):
+    toy.train(tmp_path / "one", epochs=1)
+    on_ranks(2, toy.train, tmp_path / "two", epochs=1)
+    toy.with_stops(toy.train, tmp_path / "stopped", stop_at="every step", epochs=1, train=toy.loader(num_workers=1))
+    assert checksums_of(tmp_path / "one") == checksums_of(tmp_path / "two") == checksums_of(tmp_path / "stopped")
+    assert len(set(checksums_of(tmp_path / "one"))) == 6
