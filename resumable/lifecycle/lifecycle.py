@@ -615,6 +615,8 @@ class Lifecycle:
     def _end_check(self) -> None:
         if self._tracer:
             self._tracer.finish()
+        if self.launch.guide and self.outcome and self.outcome.status != "preempted":
+            self.launch.guide.report_end()
         if self._tracer or self.launch.guide:  # What follows training, such as an upload, is no part of either.
             raise agreed(Preempted(BY_CHECK))
 

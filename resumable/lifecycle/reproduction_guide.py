@@ -64,6 +64,10 @@ class ReproductionGuide:
         if self._world.rank == 0:
             self._scratch.report(0, "files", source_code.users_files())
 
+    def report_end(self) -> None:
+        """Say that the script has no further step to take."""
+        self._scratch.report(self._world.rank, "end", {})
+
     def see_step(self, record: StepRecord, batches: StepBatches) -> None:
         """At the first step whose `record` has another checksum than the original's, say what its `batches` held."""
         expected = self.plan.data_checksums.get(str(record["step"]))

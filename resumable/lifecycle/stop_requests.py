@@ -13,6 +13,7 @@ from typing import NamedTuple
 from resumable.distributed import slurm
 from resumable.distributed.signals import BY_CTRL_C, Signals
 from resumable.errors import EXIT_PREEMPTED
+from resumable.lifecycle.check_plan import BY_CHECK
 from resumable.storage.files import is_remote, list_names
 from resumable.storage.folder_lock import Lease
 from resumable.storage.request_files import Inbox
@@ -55,7 +56,8 @@ STOP = Request(Action.STOP)
 
 def preemption_in(requests: Iterable[Request]) -> str | None:
     """The cause of a preemption among `requests`, if there is one. Every rank picks the same of several."""
-    return min((request.cause for request in requests if request.action is Action.PREEMPT), default=None)
+    causes = {request.cause for request in requests if request.action is Action.PREEMPT}
+    return BY_CHECK if BY_CHECK in causes else min(causes, default=None)  # After any other, a script may start again.
 
 
 class Listener:

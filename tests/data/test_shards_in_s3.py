@@ -7,6 +7,7 @@ import subprocess
 import sys
 import uuid
 import weakref
+from unittest import mock
 
 import pytest
 import s3fs
@@ -155,3 +156,6 @@ def test_the_pretraining_experiment(server, relay, tmp_path):
     (killed,) = map(rs.read, tmp_path.glob("runs/*/killed"))
     assert [start["environment"]["ranks"] for start in killed.starts] == [2, 3, 1]
     assert killed.progress.best_score < 3
+    with mock.patch.dict(os.environ, environment):
+        found = rs.reproduce(killed.path, [sys.executable, *script, "--out={out}", "--resume"])
+    assert found.exact, found.message

@@ -71,6 +71,16 @@ def test_the_speech_classifier_learns_and_survives_sigkill_under_torchrun(tmp_pa
     assert view.history("test/acc") == [(60, 1.0)]
 
 
+@pytest.mark.exhaustive
+def test_a_run_of_the_sloppy_resume_study_reproduces(tmp_path):
+    for take in range(15):
+        write_tone(tmp_path / f"{take % 2}_tone_{take}.wav", 200 + take)
+    script = [sys.executable, "-m", "experiments.studies.sloppy_resume", f"--data={tmp_path}", "--batch-size=2"]
+    script += ["--steps=9", "--preempt-every=3"]
+    subprocess.run([*script, f"--out={tmp_path / 'run'}"], env=os.environ | ENVIRONMENT, check=True)
+    assert_reproduces(tmp_path / "run", script, whole=True)
+
+
 def test_text_reads_alike_however_it_was_saved(tmp_path):
     (tmp_path / "clean").write_text("one líne\nanother\n", encoding="utf-8")
     (tmp_path / "messy").write_bytes("\ufeffone líne \r\n\r\n \r\nanother".encode())

@@ -4,9 +4,12 @@ The files in `scripts/` were written by a language model that had not seen this 
 """
 
 import functools
+import os
 import re
 import signal
+import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -15,7 +18,9 @@ from resumable.errors import Preempted
 from tests.support import protected, toy
 from tests.support.cases import exhaustive, on_devices
 from tests.support.devices import DEVICE
+from tests.support.launchers import ENVIRONMENT
 from tests.support.ranks import KILLED, attempt, on_ranks
+from tests.tools.reproduce.scripts import contents
 
 pytestmark = pytest.mark.slow
 
@@ -99,6 +104,20 @@ def test_a_stop_at_every_step_changes_nothing(tmp_path, name, request):
 )
 def test_the_same_on_several_ranks(tmp_path, name, ranks, request):
     on_ranks(ranks, prove, add_our_lines(name, tmp_path), tmp_path, arguments_for(name, request), timeout=280)
+
+
+@pytest.mark.parametrize("name", [*map(exhaustive, [*LOOPS, "with_lightning"]), "hugging_face"])
+def test_a_run_reproduces_and_stays_as_it_is(tmp_path, name, request):
+    file = add_our_lines(name, tmp_path)
+    arguments = arguments_for(name, request)
+    for step in 3, 1000:
+        protected.launch(protected.run_file, file, tmp_path / "out", *arguments, act=protected.stop_at(step))
+    before = contents(tmp_path / "out")
+    with mock.patch.dict(os.environ, ENVIRONMENT):
+        for whole in False, True:
+            found = rs.reproduce(tmp_path / "out", [sys.executable, file, "--out={out}", *arguments], whole=whole)
+            assert found.exact and not found.changes.keys() & {"Data", "Settings"}, found.message
+    assert contents(tmp_path / "out") == before
 
 
 def finish(file, out, arguments):

@@ -129,6 +129,7 @@ class _Reproducer:
         self._starts = starts
         self._stretch = stretch
         self._scratch = scratch
+        self._has_arrived = False  # At the end of the latest leg.
         self._found = Comparison(original.path, stretch.first, stretch.last, ignore)
         self._ends = {step: self._secure(step) for step in stretch.leg_ends if step in stretch.checkpoints}
         if stretch.first:
@@ -142,18 +143,18 @@ class _Reproducer:
         found = self._found
         for end in self._stretch.leg_ends:
             say(f"Training from step {found.reached:,} to step {end:,} again...")
-            has_arrived = self._take_leg(script, end)
-            if has_arrived and end in self._ends:
+            self._has_arrived = self._take_leg(script, end)
+            if self._has_arrived and end in self._ends:
                 checkpoints = Checkpoints(self._run)
                 found.compare_state(end, self._ends[end].folder, checkpoints.path(checkpoints.find(end, None)))
-            if found.has_difference or not has_arrived:
+            if found.has_difference or not self._has_arrived:
                 return
 
     def conclude(self) -> Reproduction:
         """Say what `train` has found."""
         found = self._found
         stretch = self._stretch
-        is_exact = found.reached == stretch.last and not found.has_difference
+        is_exact = self._has_arrived and not found.has_difference
         if is_exact and not (found.values_compared or found.checkpoints):
             raise ResumableError(
                 f"There was nothing to compare, as the run has no metrics and no checkpoint of step {stretch.last:,}. "
@@ -209,15 +210,12 @@ class _Reproducer:
             starts_before = Ledger(self._run).last_start
             script.run_to_end(self._scratch.out, self._scratch.write_plan(plan), log)
             found.compare_steps(self._run, self._stretch.first, end)
-            ledger = Ledger(self._run)
-            ending = (ledger.ending(ledger.last_start) if ledger.last_start > starts_before else None) or {}
-            status = ending.get("status")
-            has_saved_end = any(
-                each.step == end and not each.weights_only for each in Checkpoints(self._run).committed()
-            )
-            if has_saved_end and status in ("preempted", "completed", "early_stopped"):
+            status = self._status_of_launch(starts_before)
+            is_over = status in ("completed", "early_stopped") or bool(self._scratch.reports("end"))
+            saved = [each.step for each in Checkpoints(self._run).committed() if not each.weights_only]
+            if end in saved and (is_over or status == "preempted"):
                 return True
-            if found.has_difference or status in ("completed", "early_stopped"):
+            if found.has_difference or (is_over and found.reached < end):
                 return False
             if status != "preempted" or found.reached == step_before:  # Otherwise its own time limit has ended it.
                 raise ResumableError(
@@ -225,6 +223,12 @@ class _Reproducer:
                     f"{script.last_lines(log)}",
                     kind="script_ended",
                 )
+
+    def _status_of_launch(self, starts_before: int) -> str | None:
+        """How the script has ended. None if it has not come as far as to start its run, or was killed."""
+        ledger = Ledger(self._run)
+        ending = ledger.ending(ledger.last_start) if ledger.last_start > starts_before else None
+        return ending["status"] if ending else None
 
     def _changes(self, present: Inputs, up_to: int, names_machines: bool) -> dict[str, list[str]]:
         originals = [Inputs.of(start) for start in self._starts.of_steps(self._stretch.first, up_to)]
