@@ -32,6 +32,7 @@ conformance: .venv/has-tools
 # The peers get an environment of their own, where our tools do not slow their imports.
 bench: .venv-bench/has-peers
 	.venv-bench/bin/python -m experiments.benchmarks $(ONLY)
+	$(if $(ONLY),,$(MAKE) bench-engines)
 
 bench-engines: .venv/has-tools
 	$(BIN)/python -m experiments.benchmarks engines memory

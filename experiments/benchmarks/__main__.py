@@ -10,6 +10,7 @@ import compileall
 import importlib
 import os
 import tempfile
+import time
 from pathlib import Path
 
 GROUPS = {
@@ -34,8 +35,10 @@ def main() -> None:
     for package in "resumable", "samplers", "experiments":
         compileall.compile_dir(package, quiet=1)  # As pip has done for the peers.
     for name in names:
+        began = time.monotonic()
         with tempfile.TemporaryDirectory(prefix="bench-", dir=".") as scratch:  # Not /tmp, which may be memory.
             getattr(importlib.import_module(f"{__package__}.{modules[name]}"), name)(Path(scratch))
+        print(f"\nThe benchmark `{name}` took {time.monotonic() - began:.0f} s.", flush=True)
 
 
 if __name__ == "__main__":

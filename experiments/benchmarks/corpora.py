@@ -27,7 +27,7 @@ from torch.utils.data import DataLoader
 
 import resumable as rs
 from experiments.benchmarks.relay import Relay
-from experiments.benchmarks.timing import apart, beyond, in_turns, medians, peak_mb, show, timed
+from experiments.benchmarks.timing import SLOW_PEER, apart, beyond, in_turns, medians, peak_mb, show, timed
 from samplers import Mixture
 
 BATCH = 64
@@ -113,7 +113,7 @@ def compare(title: str, paths: Any, count: int, scratch: Path, peers: dict[str, 
     for workers in 0, 2:
         contenders = {"resumable": functools.partial(our_epoch, paths, count, workers, scratch)}
         contenders |= {name: functools.partial(epoch, count=count, workers=workers) for name, epoch in peers.items()}
-        show(f"{title}: an epoch with {workers} workers", medians(dict(contenders), 3), "s")
+        show(f"{title}: an epoch with {workers} workers", medians(dict(contenders), 3, SLOW_PEER), "s")
 
 
 def tars(scratch: Path) -> None:

@@ -4,10 +4,9 @@ import functools
 import itertools
 import os
 import shutil
-import statistics
 import subprocess
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ from torch.utils.data import DataLoader
 
 import resumable as rs
 from experiments.benchmarks.steps import mlp, noise, squared_error
-from experiments.benchmarks.timing import Figures, apart, in_turns, medians, timed
+from experiments.benchmarks.timing import apart, medians, timed
 
 # Each case sets up for a size, and gives the work to time by name.
 Works = dict[str, Callable[[], Any]]
@@ -135,10 +134,12 @@ def ledger(scratch: Path, steps: int) -> Works:
     # The twin's steps are the same, but for their times. Another process takes them meanwhile.
     with ThreadPoolExecutor() as pool:
         twin = pool.submit(apart, log_steps, scratch / "twin", steps)
+        log_steps(run, steps - 100)
         log_steps(run, steps)
         twin.result()
     rs.fork(run, scratch / "copy")
     more = itertools.count(steps + 1)
+    again = f"import sys, {__name__} as features; features.log_steps(sys.argv[1], {steps})"
     return {
         "status": command("status", run),
         "report": command("report", run, "--metric=train/error"),
@@ -150,6 +151,7 @@ def ledger(scratch: Path, steps: int) -> Works:
         "fork": lambda: rs.fork(run, next(folders)),
         "replay of the last step": lambda: rs.replay(run, steps, data),
         "a resume for one more step": lambda: log_steps(scratch / "copy", next(more)),
+        "reproduce the last 100 steps": command("reproduce", run, "--", sys.executable, "-c", again, "{out}"),
     }
 
 
@@ -168,8 +170,19 @@ def study(scratch: Path, runs: int) -> Works:
 
 
 def check(scratch: Path, steps: int) -> Works:
-    script = [sys.executable, "-m", "experiments.language_model", "--out={out}", "--resume", "--max-tokens=256"]
-    return {"check": command("check", f"--steps={steps}", "--", *script)}
+    script = [sys.executable, "-m", "experiments.language_model", "--resume", "--max-tokens=256"]
+
+    def train(out: Path) -> None:
+        subprocess.run([*script, f"--out={out}", f"--max-steps={steps}"], capture_output=True, check=True)
+
+    train(scratch / "run")
+    folders = new_folders(scratch)
+    again = [*script, "--out={out}", f"--max-steps={steps}"]
+    return {
+        "check": command("check", f"--steps={steps}", "--", *script, "--out={out}"),
+        "reproduce --whole": command("reproduce", scratch / "run", "--whole", "--", *again),
+        "the script by itself": lambda: train(next(folders)),
+    }
 
 
 CASES: list[tuple[Callable[[Path, int], Works], int, str]] = [
@@ -188,20 +201,12 @@ CASES: list[tuple[Callable[[Path, int], Works], int, str]] = [
 SLOW = 2.0
 
 
-def medians_of_quick_ones(works: Mapping[str, Callable[[], float]]) -> Figures:
-    """The median of three rounds, or the first round's time for slow work."""
-    first = medians(works, 1)
-    quick = {name: work for name, work in works.items() if first[name] < SLOW}
-    later = in_turns(quick, 2) if quick else {}
-    return {name: statistics.median([seconds, *later.get(name, [])]) for name, seconds in first.items()}
-
-
 def measure(case: Callable[[Path, int], Works], size: int, unit: str, scratch: Path) -> None:
     columns = []
     for count in size, 10 * size:
         (folder := scratch / f"{case.__name__}-{count}").mkdir()
         works = {name: functools.partial(timed, work) for name, work in case(folder, count).items()}
-        columns.append(medians_of_quick_ones(works))
+        columns.append(medians(works, 3, SLOW))
     print(f"\n{f'{size:,} and {10 * size:,} {unit}'}")
     for name, seconds in columns[0].items():
         print(f"  {name:<44}{seconds:10.3f} s{columns[1][name]:10.3f} s", flush=True)

@@ -14,7 +14,7 @@ from unittest import mock
 import numpy as np
 from torch.utils.data import DataLoader
 
-from experiments.benchmarks.timing import apart, in_turns, medians, peak_mb, show, timed
+from experiments.benchmarks.timing import SLOW_PEER, apart, in_turns, medians, peak_mb, show, timed
 from samplers import DistributedDynamicBatchSampler, StatefulDistributedSampler
 
 BATCH, BUDGET = 32, 20_000
@@ -91,7 +91,7 @@ def first_batch(name: str, size: int) -> tuple[float, float]:
 
 def seek(scratch: Path) -> None:
     for size, names in (10**8, list(SEEKERS)), (10**10, ["resumable"]):
-        results = in_turns({name: functools.partial(apart, first_batch, name, size) for name in names}, 3)
+        results = in_turns({name: functools.partial(apart, first_batch, name, size) for name in names}, 3, SLOW_PEER)
         for column, (what, unit) in enumerate([("The first batch", "ms"), ("Memory for it", "MB")]):
             figures = {name: statistics.median(ranks[0][column] for ranks in each) for name, each in results.items()}
             show(f"{what}, 90% into {size:,} samples", figures, unit)
@@ -144,7 +144,7 @@ def plan(name: str, count: int) -> tuple[float, float, int]:
 
 def batches(scratch: Path) -> None:
     for count, names in (10**6, list(PLANNERS)), (10**7, ["resumable"]):
-        results = in_turns({name: functools.partial(apart, plan, name, count) for name in names}, 3)
+        results = in_turns({name: functools.partial(apart, plan, name, count) for name in names}, 3, SLOW_PEER)
         for column, (what, unit) in enumerate([("An epoch", "ms"), ("Padding", "%"), ("Over the budget", "")]):
             figures = {name: statistics.median(ranks[0][column] for ranks in each) for name, each in results.items()}
             show(f"{what}: dynamic batches for {count:,} lengths", figures, unit)

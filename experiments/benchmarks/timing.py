@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import math
 import statistics
 import subprocess
 import sys
@@ -12,6 +13,8 @@ from typing import Any
 
 Figures = dict[str, float]
 
+SLOW_PEER = 10.0  # Seconds. One that takes longer is so far behind that one turn shows it.
+
 
 def timed(work: Callable[..., Any], *arguments: Any) -> float:
     began = time.perf_counter()
@@ -19,17 +22,28 @@ def timed(work: Callable[..., Any], *arguments: Any) -> float:
     return time.perf_counter() - began
 
 
-def in_turns(contenders: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, list[Any]]:
-    """Each round begins with another contender, so that none always follows the same one."""
-    names, results = list(contenders), {name: list[Any]() for name in contenders}
+def in_turns(contenders: Mapping[str, Callable[[], Any]], rounds: int, slow: float = math.inf) -> dict[str, list[Any]]:
+    """Each round begins with another contender, so that none always follows the same one.
+
+    One whose turn has taken more than `slow` seconds gets no further turn.
+    """
+    names = list(contenders)
+    results: dict[str, list[Any]] = {name: [] for name in names}
+    finished = set()
     for number in range(rounds):
-        for name in names[number % len(names) :] + names[: number % len(names)]:
+        first = number % len(names)
+        for name in names[first:] + names[:first]:
+            if name in finished:
+                continue
+            began = time.perf_counter()
             results[name].append(contenders[name]())
+            if time.perf_counter() - began > slow:
+                finished.add(name)
     return results
 
 
-def medians(contenders: Mapping[str, Callable[[], float]], rounds: int) -> Figures:
-    return {name: statistics.median(each) for name, each in in_turns(contenders, rounds).items()}
+def medians(contenders: Mapping[str, Callable[[], float]], rounds: int, slow: float = math.inf) -> Figures:
+    return {name: statistics.median(each) for name, each in in_turns(contenders, rounds, slow).items()}
 
 
 def beyond(results: dict[str, list[float]], floor: str) -> Figures:
