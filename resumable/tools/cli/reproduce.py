@@ -15,7 +15,7 @@ def reproduce(
     last: Annotated[int | None, typer.Option("--to", help="The last step to train.")] = None,
     whole: Annotated[bool, typer.Option("--whole", help="Train from the beginning to the last checkpoint.")] = False,
     ignore: Annotated[
-        list[str] | None, typer.Option(help="A metric that is bound to differ, such as 'train/*_time'. Repeatable.")
+        list[str] | None, typer.Option(help="A metric or a variable that is bound to differ, such as '*_time'.")
     ] = None,
     scratch: Annotated[str | None, typer.Option(help="A new folder to train in, which is then kept.")] = None,
 ) -> None:

@@ -72,7 +72,7 @@ def reproduce(
         first: The step to go on from: 0, or one with a kept checkpoint. By default, the last such before `last`.
         last: The last step to train. By default, the next one with a kept checkpoint.
         whole: Whether to train from the beginning to the run's last checkpoint.
-        ignore: The tags of metrics that are bound to differ, such as timings. They may have `*` in them.
+        ignore: The metrics and variables that are bound to differ, such as timings. They may have `*` in them.
         scratch: A new folder to train in, which is then kept. By default it is a temporary one.
         storage_options: For a URL, the options of its fsspec file system.
         say: Called with a line of text before each launch, for example `print`.
@@ -173,7 +173,8 @@ class _Reproducer:
         redactor = Redactor(None)
         message = "\n".join(printable(redactor.text(line)) for line in lines)
         steps = stretch.first, stretch.last
-        return Reproduction(is_exact, message, steps, step, tuple(found.values), tuple(found.tensors), changed)
+        tensors = (*found.tensors, *found.variables)
+        return Reproduction(is_exact, message, steps, step, tuple(found.values), tensors, changed)
 
     @property
     def _run(self) -> Path:

@@ -12,6 +12,7 @@ from resumable.history.ledger import Ledger
 from resumable.history.records import nan_if_null
 from resumable.tools.diff import Gap, compare_checkpoints
 from resumable.tools.inputs import Pairs
+from resumable.tools.reproduce.variables import compare_variables
 
 
 @dataclass
@@ -50,7 +51,7 @@ class Comparison:
         original: The original's folder.
         first: The step that the reproduction goes on from.
         last: The last that it is to take.
-        ignore: Patterns for the tags of metrics that do not count.
+        ignore: Patterns for the metrics and the variables that do not count.
 
     Attributes:
         expected: By step, what the original has recorded.
@@ -67,6 +68,7 @@ class Comparison:
         tensors_compared: How many the latest checkpoint had.
         state_differs_at: The step of the first checkpoint that differs, if there is one.
         tensors: Those that differ in it, furthest apart first.
+        variables: The names of those in plain variables and attributes that do.
         state: What else does.
 
     Raises:
@@ -97,6 +99,7 @@ class Comparison:
         self.tensors_compared = 0
         self.state_differs_at: int | None = None
         self.tensors: dict[str, Gap] = {}
+        self.variables: list[str] = []
         self.state: Pairs = {}
 
     @property
@@ -120,7 +123,10 @@ class Comparison:
     def compare_state(self, step: int, originals: Path, reproduced: Path) -> None:
         """Compare the checkpoints of a `step`, in the folders of the `originals` and of the `reproduced` one."""
         self.tensors, self.state, self.tensors_compared = compare_checkpoints(originals, reproduced)
-        if self.tensors or self.state:
+        unequal, equal_count = compare_variables(originals, reproduced)
+        self.variables = [name for name in unequal if not self._ignores(name.removeprefix("variable "))]
+        self.tensors_compared += equal_count + len(self.variables)
+        if self.tensors or self.state or self.variables:
             self.state_differs_at = step
         else:
             self.checkpoints.append(step)

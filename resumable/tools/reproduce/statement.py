@@ -67,9 +67,9 @@ def not_reproduced(name: str, stretch: Stretch, found: Comparison, changes: Chan
     else:
         yield f"  The script ended its training at step {found.reached:,}, where the run went on."
     if found.state_differs_at:
-        counts = f"{len(found.tensors):,} of {found.tensors_compared:,} tensors"
+        counts = f"{len(found.tensors) + len(found.variables):,} of {found.tensors_compared:,} tensors"
         yield f"  In the checkpoint of step {found.state_differs_at:,}, {counts} differ:"
-        yield from _some([*_tensor_lines(found), *_state_lines(found)])
+        yield from _some([*_tensor_lines(found), *found.variables, *_state_lines(found)])
     elif found.parts_at and max(found.checkpoints, default=0) >= found.parts_at:
         yield (
             f"  The checkpoint of step {found.checkpoints[-1]:,} is the same. If these metrics are timings, leave them "

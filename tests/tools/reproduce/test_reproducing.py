@@ -82,6 +82,18 @@ def test_a_refactoring_is_shown_to_change_nothing_and_a_timing_can_be_ignored():
     assert rs.read("kept/run").progress.step == 11
 
 
+def test_tensors_in_plain_variables_are_compared_whatever_a_refactoring_has_added():
+    averages = "        average.lerp_(model[0].weight.detach(), 0.1)\n        total = total + 2 * value.detach()\n"
+    begins = "steps = 0\naverage = model[0].weight.detach().clone()\ntotal = 0"
+    scripts.write("protected", ("steps = 0", begins), ("        run.log(", f"{averages}        run.log("))
+    scripts.train()
+    scripts.edit("train.py", "        run.log(", "        another = 3 * value.detach()\n        run.log(")
+    scripts.edit("train.py", "0.1)", "0.2)")
+    assert rs.reproduce("runs/a", COMMAND).tensors == ("variable average",)
+    scripts.edit("train.py", "total + 2", "total + 4")
+    assert rs.reproduce("runs/a", COMMAND, ignore=["average"]).tensors == ("variable of float32[]",)
+
+
 @pytest.mark.parametrize("style", ["fit", exhaustive("protected")])
 def test_a_checkpoint_from_before_its_steps_validation_is_compared_as_it_is(style):
     failing = {
