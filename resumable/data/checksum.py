@@ -2,13 +2,15 @@
 
 It is two sums over the rows of the step's batches. The first adds up a hash of each row, and the second that hash times
 the row's place in the step. If one row changes, the second sum moves by its place times as much as the first, which
-gives the place away. Sums can also be added over the ranks, in any order.
+gives the place away. The hash depends on the place too, or equal changes to two rows would point at the one between
+them. Sums can be added over the ranks, in any order.
 
 Ledgers store these checksums, so the hash must never change.
 """
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections import UserDict
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +25,8 @@ _MODULUS = 1 << _BITS
 _HEX_DIGITS = _BITS // 4
 _PLACES_IN_A_SLOT = 4099  # A prime. In a larger micro-batch, a place may stand for two samples.
 # These bound the cost. Of a larger array, evenly spaced values of each row are hashed.
-_MOST_WORDS = 1 << 16
+_MOST_BYTES = 1 << 18
+_MOST_TEXTS = 1 << 12
 _MOST_VALUES = 32
 _DEEPEST = 4
 # They travel with the step's metrics, under names that no tag has.
@@ -70,23 +73,22 @@ class Checksum:
         return {_PLAIN: [self._plain % _MODULUS], _BY_PLACE: [self._by_place % _MODULUS]}
 
     def _add(self, value: Any, slot: int, size: int, depth: int) -> None:
-        if (array := _as_array(value)) is not None:
-            self._add_array(array, slot, size)
-        elif isinstance(value, list | tuple | Mapping) and depth < _DEEPEST:
-            for item in value.values() if isinstance(value, Mapping) else value:
+        if (rows := _as_rows(value, size)) is not None:
+            self._add_rows(rows, slot, size)
+        elif depth < _DEEPEST:
+            for item in _contents(value):
                 if self._values_seen >= _MOST_VALUES:
                     return
                 self._values_seen += 1
                 self._add(item, slot, size, depth + 1)
 
-    def _add_array(self, array: NDArray[Any], slot: int, size: int) -> None:
-        has_row_for_each = array.ndim > 0 and len(array) == size
-        words = _words(array.reshape(size if has_row_for_each else 1, -1))
-        rows, columns = words.shape
-        plain, by_row = (_row_weights(rows) @ (words @ _column_weights()[:columns])).tolist()
-        factor = 2 * self._values_seen + 1  # So that the same change in two arrays cannot cancel out.
+    def _add_rows(self, rows: NDArray[Any], slot: int, size: int) -> None:
+        words = np.ascontiguousarray(rows).view(f"u{min(rows.itemsize, 4)}")
+        count, columns = words.shape
+        plain, by_row = (_row_weights(count) @ (words @ _column_weights()[:columns])).tolist()
+        factor = _factor(slot, self._values_seen)
         self._plain += factor * plain
-        if has_row_for_each:
+        if count == size:
             self._by_place += factor * (_number_of(Place(slot, 0)) * plain + by_row)
 
 
@@ -115,48 +117,74 @@ def _number_of(place: Place) -> int:
     return 1 + place.slot * _PLACES_IN_A_SLOT + place.row  # 0 is left for what belongs to no one sample.
 
 
-def _as_array(value: Any) -> NDArray[Any] | None:
-    """Its numbers, or the hashes of its texts. None if it has neither, or if they are not at hand."""
-    if type(value) is torch.Tensor:
-        if not value.is_cpu:
-            return None
+def _contents(value: Any) -> Iterable[Any]:
+    """Any other mapping may do work when it is read, which the script has not asked for."""
+    if isinstance(value, UserDict):  # Such as a tokenizer's result.
+        value = value.data
+    if isinstance(value, dict):
+        return dict.values(value)
+    return value if isinstance(value, list | tuple) else ()
+
+
+def _as_rows(value: Any, size: int) -> NDArray[Any] | None:
+    """Its numbers or its texts' hashes, if it has any: in a row for each of `size` samples, or else in one."""
+    array: Any = _hashes_of_texts(value) if isinstance(value, str | bytes | list | tuple) else value
+    if not _is_at_hand(array):
+        return None
+    has_row_for_each = array.ndim > 0 and len(array) == size
+    array = _thinned(array, first_axis=1 if has_row_for_each else 0)
+    if isinstance(array, torch.Tensor):
         try:
-            value = (value.view(torch.int16) if value.dtype is torch.bfloat16 else value).numpy(force=True)
-        except (TypeError, RuntimeError):  # NumPy has no such dtype or layout.
+            array = (array.view(torch.int16) if array.dtype is torch.bfloat16 else array).numpy(force=True)
+        except (TypeError, RuntimeError):  # NumPy has no such dtype.
             return None
-    if isinstance(value, np.ndarray):
-        return np.asarray(value) if value.size and value.dtype.kind in "biufc" else None
+    return np.asarray(array).reshape(size if has_row_for_each else 1, -1) if array.size else None
+
+
+def _is_at_hand(value: Any) -> bool:
+    if type(value) is torch.Tensor:
+        return value.is_cpu and value.layout is torch.strided and not (value.is_nested or value.is_quantized)
+    return isinstance(value, np.ndarray) and value.dtype.kind in "biufc"
+
+
+def _thinned(array: Any, first_axis: int) -> Any:
+    """A view that is small enough. Unlike reshaping, slicing copies nothing, whatever the strides."""
+    while array.nbytes > _MOST_BYTES and max(array.shape[first_axis:], default=1) > 1:
+        longest = max(range(first_axis, array.ndim), key=array.shape.__getitem__)
+        array = array[(slice(None),) * longest + (slice(None, None, 3),)]
+    return array
+
+
+def _hashes_of_texts(value: Any) -> NDArray[np.uint32] | None:
     if isinstance(value, str | bytes):
         return np.array(_hash_of_text(value), np.uint32)
-    if isinstance(value, list | tuple) and value and isinstance(value[0], str | bytes):
-        are_texts = all(isinstance(item, str | bytes) for item in value)
-        return np.array(list(map(_hash_of_text, value)), np.uint32) if are_texts else None
-    return None
+    are_texts = 0 < len(value) <= _MOST_TEXTS and all(isinstance(item, str | bytes) for item in value)
+    return np.array(list(map(_hash_of_text, value)), np.uint32) if are_texts else None
 
 
 def _hash_of_text(text: str | bytes) -> int:
     return xxhash.xxh32_intdigest(text if isinstance(text, bytes) else text.encode(errors="surrogatepass"))
 
 
-def _words(rows: NDArray[Any]) -> NDArray[Any]:
-    """The bits of each row, as unsigned integers of up to 32 bits."""
-    word_size = min(rows.itemsize, 4)
-    count = rows.nbytes // word_size
-    if count > _MOST_WORDS:
-        spacing = count // (_MOST_WORDS - 4) + 1
-        rows = rows[:, :: spacing | 1]  # An odd one does not keep to one column or one channel of an image.
-    return np.ascontiguousarray(rows).view(f"u{word_size}")
-
-
-@functools.cache
-def _column_weights() -> NDArray[np.uint64]:
-    """Odd numbers that look random: the cubes of a sequence with the golden ratio's step, with their halves mixed."""
-    numbers = np.arange(1, _MOST_WORDS + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+def _odd_numbers(count: int, seed: int) -> NDArray[np.uint64]:
+    """They look random: the cubes of a sequence with the golden ratio's step, with their halves mixed."""
+    numbers = np.arange(count, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(seed)
     cubes = numbers * numbers * numbers
     return (cubes ^ (cubes >> np.uint64(32))) | np.uint64(1)
 
 
+@functools.cache
+def _column_weights() -> NDArray[np.uint64]:
+    return _odd_numbers(_MOST_BYTES, seed=0x243F6A8885A308D3)
+
+
 @functools.lru_cache(64)
 def _row_weights(rows: int) -> NDArray[np.uint64]:
-    """For the two sums: ones, and the rows' numbers."""
-    return np.stack([np.ones(rows, np.uint64), np.arange(rows, dtype=np.uint64)])
+    """For the two sums: a weight for each row, and that times the row's number."""
+    weights = _odd_numbers(rows, seed=0x13198A2E03707344)
+    return np.stack([weights, weights * np.arange(rows, dtype=np.uint64)])
+
+
+@functools.lru_cache(4096)
+def _factor(slot: int, array_number: int) -> int:
+    return xxhash.xxh3_64_intdigest(f"{slot} {array_number}".encode()) | 1

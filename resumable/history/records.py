@@ -52,6 +52,7 @@ class StartRecord(TypedDict):
     inits: NotRequired[dict[str, Any]]
     loss_rules: NotRequired[Any]
     validation_data: NotRequired[dict[str, Any]]
+    folder: NotRequired[str]
     identity: NotRequired[str]
     layout: NotRequired[dict[str, Any]]
     keys_own_generators: NotRequired[bool]

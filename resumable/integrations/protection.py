@@ -8,7 +8,9 @@ from resumable.integrations import process_end
 from resumable.integrations.loops.run import ProtectedRun
 from resumable.integrations.options import ProtectOptions, check_options
 from resumable.integrations.randomness import seed_for_building
+from resumable.lifecycle.reproduction_plan import Scratch
 from resumable.objects.ownership import package_of
+from resumable.storage.files import locate
 
 
 @overload
@@ -77,6 +79,8 @@ def protect(
     process_end.close_idle_runs()
     packages = {package_of(cls) for cls in type(target).__mro__ if cls.__name__ == "Trainer"}
     if isinstance(target, str | PathLike) and path is None:
+        if scratch := Scratch.of_this_process():  # Now, as the script's next lines may write to the folder.
+            scratch.require_inside(locate(target, options.get("storage_options")))
         seed_for_building(options)
         return ProtectedRun(target, options)
     # Each imports its library, which the script has imported already.

@@ -17,6 +17,7 @@ class RunDescription(TypedDict):
     incidental: list[str]  # The keys of settings that do not set two runs apart.
     retention: dict[str, int]  # How many of the "last" and of the "best" checkpoints are kept.
     request: str | None  # The checkpoint that `resume=` names.
+    folder: str  # As the script has spelled it.
     identity: str  # The same at every resume, and new after going back.
 
 

@@ -50,6 +50,7 @@ class Launch:
 
     def __init__(self, path: str | PathLike[str], world: World, options: LaunchOptions, own_settings: Settings) -> None:
         self.path = locate(path, options.storage_options).absolute()
+        self.spelled_path = str(path)
         self.options = options
         scratch = Scratch.of_this_process()
         self.guide = ReproductionGuide(scratch, self.path, world) if scratch else None
@@ -87,6 +88,8 @@ class Launch:
         self.origin = find_origin(self.folder.claim, self._resume, world)
         if self.guide and not self.origin.past:  # For the seed, the threads and the rules that the original began with.
             self.origin.latest_start = self.guide.plan.first_start
+        if self.guide and self.origin.checkpoint:
+            self.guide.redirect_paths(self.origin.checkpoint)
         launcher_link.report_opening(self.origin.past["step"] if self.origin.checkpoint else 0)
         if self.origin.stays_stopped:
             raise Preempted(self.origin.stays_stopped)

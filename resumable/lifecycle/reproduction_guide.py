@@ -1,18 +1,19 @@
 """The side of `resumable reproduce` that runs inside the user's script."""
 
-import os
 from collections.abc import Mapping
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from resumable.data.source import StepBatches
 from resumable.distributed import source_code
 from resumable.distributed.process_group import World
-from resumable.errors import ResumableError
+from resumable.errors import Preempted
 from resumable.history.records import StepRecord
 from resumable.lifecycle.check_plan import BY_CHECK
+from resumable.lifecycle.reproduction_folders import copy_scripts_files, move_files, out_of, redirected
 from resumable.lifecycle.reproduction_plan import Scratch
 from resumable.lifecycle.stop_requests import Action, Request
-from resumable.storage.files import is_remote
+from resumable.storage.bundle.encoded_tree import replace_texts
+from resumable.storage.bundle.reader import Bundle
 from resumable.storage.write_guard import forbid_writing_in
 
 
@@ -29,26 +30,30 @@ class ReproductionGuide:
     """
 
     def __init__(self, scratch: Scratch, run: Path, world: World) -> None:
-        if is_remote(run) or not run.resolve().is_relative_to(scratch.out):
-            raise ResumableError(
-                f"A run is reproduced in a scratch folder, but the script's run is in {run}. Pass it {{out}}.",
-                kind="check_ignores_out",
-            )
+        scratch.require_inside(run)
         self.plan = scratch.read_plan()
         self._scratch = scratch
         self._run = run.resolve()
+        self._added = self._run.relative_to(scratch.out).parts  # By the script, to `{out}`.
         self._world = world
         self._has_reported_data = False
 
     def prepare_folder(self) -> None:
         """Move the fork to where the script wants its run, and put the original out of reach. Every rank calls it."""
-        self._world.on_first(self._move_fork)
-        if "://" not in self.plan.original:
-            forbid_writing_in(
-                self._originals_out(),
-                why="it belongs to the run that is being reproduced. If a saved variable holds this path, only a "
-                "stretch from step 0 can do without it",
-            )
+        self._world.on_first(self._fill_folder)
+        if out := self._originals_out():
+            forbid_writing_in(out, why="it belongs to the run that is being reproduced. Derive the path from {out}")
+
+    def redirect_paths(self, checkpoint: Bundle) -> None:
+        """Where a variable in a `checkpoint` holds a path in the original's folder, make it the same in ours."""
+        moves: list[tuple[PurePath, Path]] = []
+        for folder in filter(None, [checkpoint.manifest.info.get("folder"), self.plan.original]):
+            moves.append((PurePath(folder), self._run))
+            out = out_of(PurePath(folder), self._added)
+            if not Path.cwd().is_relative_to(out):
+                moves.append((out, self._scratch.out))
+        for node in checkpoint.entries("found.script", "found.state"):
+            replace_texts(node, lambda text: redirected(text, moves))
 
     def is_in_scratch(self, path: str) -> bool:
         """Whether the file at `path` is the reproduction's own. Any other may hold the original's results."""
@@ -83,21 +88,26 @@ class ReproductionGuide:
         must_wait = owes_validation and not self.plan.stops_before_validation
         return set() if step < self.plan.last_step or must_wait else {Request(Action.PREEMPT, BY_CHECK)}
 
-    def _move_fork(self) -> None:
-        if not self._scratch.fork.exists():  # An earlier launch has done so.
+    def _fill_folder(self) -> None:
+        scratch = self._scratch
+        earlier = scratch.reports("run")
+        if scratch.run == self._run:
             return
-        self._run.mkdir(parents=True, exist_ok=True)
-        for entry in self._scratch.fork.iterdir():
-            entry.rename(self._run / entry.name)
-        self._scratch.fork.rmdir()
-        self._scratch.report(0, "run", {"path": str(self._run)})
+        if earlier and earlier[-1]["launch"] == self.plan.launch:  # The script has gone on to a second run.
+            raise Preempted(BY_CHECK)
+        move_files(scratch.run, self._run)  # Also from an earlier launch's folder, if the script names it by the time.
+        scratch.report(0, "run", {"path": str(self._run), "launch": self.plan.launch})
+        has_checkpoint = (self._run / "bundles").exists()
+        if not earlier and has_checkpoint and (out := self._originals_out()):
+            copy_scripts_files(out, self._run if out == Path(self.plan.original) else scratch.out)
 
-    def _originals_out(self) -> Path:
-        """What the original had for `{out}`: its own folder, or one above it if the script adds to the path."""
+    def _originals_out(self) -> Path | None:
+        """What the original had for `{out}`, as far as that is its own. None if it is in an object store."""
+        if "://" in self.plan.original:
+            return None
         original = Path(self.plan.original)
-        added = self._run.relative_to(self._scratch.out).parts
-        if not added or original.parts[-len(added) :] != added:
-            return original
-        out = original.parents[len(added) - 1]
-        is_shared_with_others = Path(os.getcwd()).is_relative_to(out) or self._scratch.folder.is_relative_to(out)
-        return original if is_shared_with_others else out
+        for folder in Path(out_of(original, self._added)), original:
+            is_shared = Path.cwd().is_relative_to(folder) or self._scratch.folder.is_relative_to(folder)
+            if not is_shared:
+                return folder
+        return None

@@ -5,6 +5,9 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from resumable.errors import ResumableError
+from resumable.storage.files import is_remote
+
 _VARIABLE = "RESUMABLE_REPRODUCE"
 
 
@@ -13,6 +16,7 @@ class Plan(NamedTuple):
 
     Args:
         original: The run that is reproduced, which must stay as it is.
+        launch: Which launch this is, from 1.
         last_step: The step at which to save and exit.
         stops_before_validation: Whether to do so before that step's validation, as the original had.
         first_start: The original's first start record, for a script that has no checkpoint to go on from.
@@ -20,6 +24,7 @@ class Plan(NamedTuple):
     """
 
     original: str
+    launch: int
     last_step: int
     stops_before_validation: bool
     first_start: dict[str, Any]
@@ -46,6 +51,20 @@ class Scratch:
     def of_this_process(cls) -> "Scratch | None":
         """Return the folder if `resumable reproduce` has started this script, and otherwise None."""
         return cls(Path(os.environ[_VARIABLE])) if _VARIABLE in os.environ else None
+
+    def require_inside(self, run: Path) -> None:
+        """Refuse a script whose `run` is not in `out`."""
+        if is_remote(run) or not run.resolve().is_relative_to(self.out):
+            raise ResumableError(
+                f"A run is reproduced in a scratch folder, but the script's run is in {run}. Pass it {{out}}.",
+                kind="check_ignores_out",
+            )
+
+    @property
+    def run(self) -> Path:
+        """Where the reproduction's run is now."""
+        reports = self.reports("run")
+        return Path(reports[-1]["path"]) if reports else self.fork
 
     def write_plan(self, plan: Plan) -> dict[str, str]:
         """Store the `plan` of the next launch, and return the variables to add to its environment."""

@@ -160,6 +160,7 @@ def describe_start(
         incidental=launch.settings.incidental,
         retention={"last": retention.last, "best": retention.best},
         request=origin.request,
+        folder=launch.settings.redactor.text(launch.spelled_path),
         identity=identity or uuid.uuid4().hex,
     )
     return StartFacts(

@@ -3,8 +3,9 @@
 import contextlib
 import os
 import shlex
+import signal
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from resumable.errors import ResumableError
@@ -14,6 +15,16 @@ from resumable.terminal_text import printable
 Command = str | Sequence[str | os.PathLike[str]]
 
 _LINES_SHOWN = 40
+
+
+@contextlib.contextmanager
+def cleaning_up_at_signals() -> Iterator[None]:
+    """Let SIGTERM and SIGHUP end a command as Ctrl-C does, so that it leaves no script and no scratch folder."""
+    with contextlib.ExitStack() as undo:
+        for number in signal.SIGTERM, signal.SIGHUP:
+            if signal.getsignal(number) is signal.SIG_DFL:  # nohup has set another.
+                undo.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
+        yield
 
 
 class ScriptCommand:

@@ -146,7 +146,10 @@ class WayBack:
     def _open(self, checkpoint: CheckpointId) -> Bundle:
         folder = Checkpoints(self._session.lifecycle.launch.path).path(checkpoint)
         try:
-            return open_checkpoint(folder, self._session.world)
+            bundle = open_checkpoint(folder, self._session.world)
+            if guide := self._session.lifecycle.launch.guide:
+                guide.redirect_paths(bundle)
+            return bundle
         except DamagedBundle as error:
             raise agreed(
                 DamagedBundle(

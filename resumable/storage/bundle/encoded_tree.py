@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from resumable.storage.bundle.pieces import joined
@@ -69,6 +69,24 @@ def leaves(node: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
             # The "items" of a tuple or a set belong to the encoding, and are no key of the state.
             is_wrapper = kind and key == "items"
             yield from leaves(item, place if is_wrapper else (*place, key))
+
+
+def replace_texts(node: Any, replace: Callable[[str], str]) -> None:
+    """Change the strings in a tree, in place. Those that say where a tensor is stored stay.
+
+    Args:
+        node: A tree, or any part of one.
+        replace: Gives the new text for each key and each value.
+    """
+    if isinstance(node, list):
+        for number, item in enumerate(node):
+            node[number] = replace(item) if isinstance(item, str) else item
+            replace_texts(item, replace)
+    elif isinstance(node, dict) and not is_tensor_node(node):
+        entries = [list(entry) for entry in node.items()]
+        replace_texts(entries, replace)
+        node.clear()
+        node.update({key: item for key, item in entries})
 
 
 def merge(trees: list[Any]) -> Any:

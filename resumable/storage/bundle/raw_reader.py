@@ -96,6 +96,15 @@ class RawBundle:
             if all(is_compared(str(each)) for each in key):
                 yield place, leaf
 
+    def entries(self, *keys: str) -> Iterator[Any]:
+        """The nodes under some keys, at the top of the state and in each rank's own part.
+
+        Args:
+            *keys: Such as "found.script".
+        """
+        for place in (), *(("ranks", rank) for rank in self.keys("ranks")):
+            yield from (node for key, node in encoded_tree.children(self.node(place)).items() if key in keys)
+
     def read_joined(self, nodes: Mapping[Place, Any]) -> np.ndarray:
         """Read the bytes of several tensors into one flat array, one tensor after another.
 

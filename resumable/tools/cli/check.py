@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from resumable.tools.script_command import cleaning_up_at_signals
+
 
 def check(
     command: Annotated[list[str], typer.Argument(help="After `--`: the command, with {out} for the run's folder.")],
@@ -13,7 +15,8 @@ def check(
     """Prove that a script resumes exactly: resumable check -- python train.py --out {out} --resume"""
     from resumable.tools.check import check as check_script
 
-    verdict = check_script(command, steps=steps, say=_show_progress)
+    with cleaning_up_at_signals():
+        verdict = check_script(command, steps=steps, say=_show_progress)
     print(verdict.message)
     raise typer.Exit(0 if verdict.exact else 1)
 

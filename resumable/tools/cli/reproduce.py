@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from resumable.tools.script_command import cleaning_up_at_signals
+
 
 def reproduce(
     run: Annotated[str, typer.Argument(help="The run's folder or URL. It is only read.")],
@@ -22,9 +24,10 @@ def reproduce(
     """Train a stretch of a run again, and compare every bit: resumable reproduce RUN -- python train.py --out {out}"""
     from resumable.tools.reproduce.command import reproduce as reproduce_run
 
-    found = reproduce_run(
-        run, command, first=first, last=last, whole=whole, ignore=ignore or (), scratch=scratch, say=_show_progress
-    )
+    with cleaning_up_at_signals():
+        found = reproduce_run(
+            run, command, first=first, last=last, whole=whole, ignore=ignore or (), scratch=scratch, say=_show_progress
+        )
     print(found.message)
     raise typer.Exit(0 if found.exact else 1)
 

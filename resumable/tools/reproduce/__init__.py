@@ -7,6 +7,7 @@ The *original* is the run that is reproduced. A *stretch* is the steps that are 
     stretch         chooses the steps and the legs
     comparison      compares the metrics, the data's checksums and the checkpoints
     variables       the same for the tensors in a script's plain variables
+    output_files    puts back the files that the script's loop writes to
     changes         finds what is not as it was: files, versions, hardware, settings and data
     statement       puts the result into words
 

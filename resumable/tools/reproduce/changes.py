@@ -13,13 +13,14 @@ _HARDWARE = ("cpu", "device", "other_devices", "shares_devices", "ranks", "ranks
 _SAMPLES_SHOWN = 16
 
 
-def changed_code(originals: Sequence[Inputs], present: Inputs, scratch: Scratch) -> list[str]:
+def changed_code(originals: Sequence[Inputs], present: Inputs, scratch: Scratch, is_public: bool) -> list[str]:
     """Name each source file that has been edited.
 
     Args:
         originals: Of the original's starts that took the steps.
         present: Of the reproduction.
         scratch: Has the files' paths.
+        is_public: Whether it is for a paper, in which no folder of this machine belongs.
     """
     paths = {name: path for report in scratch.reports("files") for name, path in report.items()}
     sentences = []
@@ -28,17 +29,17 @@ def changed_code(originals: Sequence[Inputs], present: Inputs, scratch: Scratch)
             if name == "commit":
                 sentences.append(f"the git commit was {before or 'none'} and is now {now or 'none'}")
             else:
-                sentences.append(f"{_short(paths.get(name, name))} has been edited")
+                sentences.append(f"{_short(paths.get(name, name), is_public)} has been edited")
     return list(dict.fromkeys(sentences))
 
 
-def changed_environment(originals: Sequence[Inputs], present: Inputs, names_machines: bool) -> dict[str, list[str]]:
+def changed_environment(originals: Sequence[Inputs], present: Inputs, is_public: bool) -> dict[str, list[str]]:
     """Describe the other "Versions" and "Hardware".
 
     Args:
         originals: Of the original's starts that took the steps.
         present: Of the reproduction.
-        names_machines: Whether to give the names of hosts, which do not belong in a paper.
+        is_public: Whether it is for a paper, in which no name of a host belongs.
     """
     sentences: dict[str, list[str]] = {"Versions": [], "Hardware": []}
     for original in originals:
@@ -46,7 +47,7 @@ def changed_environment(originals: Sequence[Inputs], present: Inputs, names_mach
             if before is None or now is None:  # Another release, or another kind of device, has other entries.
                 continue
             sentence = f"{name} was {before} and is now {now}"
-            if name in _MACHINE and not (names_machines and name == "host"):
+            if name in _MACHINE and (is_public or name != "host"):
                 sentence = "it is another machine" if name == "host" else "the devices are other ones"
             section = sentences["Hardware" if name in (*_MACHINE, *_HARDWARE) else "Versions"]
             if sentence not in section:
@@ -54,14 +55,20 @@ def changed_environment(originals: Sequence[Inputs], present: Inputs, names_mach
     return sentences
 
 
-def changed_settings(scratch: Scratch) -> dict[str, list[str]]:
-    """Describe, under "Settings" and "Data", what the script in a `scratch` folder has found at its resume."""
+def changed_settings(scratch: Scratch, is_public: bool) -> dict[str, list[str]]:
+    """Describe, under "Settings" and "Data", what the script has found at its resume.
+
+    Args:
+        scratch: Has the script's reports.
+        is_public: Whether it is for a paper, in which no path belongs.
+    """
     sentences: dict[str, list[str]] = {"Settings": [], "Data": []}
     reported = {key: text for report in scratch.reports("changes") for key, text in report.items()}
     for key, text in reported.items():
-        is_about_out = str(scratch.folder) in text
-        if not is_about_out:
-            sentences["Data" if key.partition(".")[0] == "data" else "Settings"].append(text.partition(". ")[0])
+        if str(scratch.folder) in text:  # It only follows from `{out}`.
+            continue
+        sentence = f"{key} has another value" if is_public and os.sep in text else text.partition(". ")[0]
+        sentences["Data" if key.partition(".")[0] == "data" else "Settings"].append(sentence)
     return sentences
 
 
@@ -96,6 +103,6 @@ def changed_sample(step: int, before: str, now: str, scratch: Scratch) -> str:
     return f"{sentence}. They have the samples {', '.join(map(str, indices[:_SAMPLES_SHOWN]))}{more}"
 
 
-def _short(path: str) -> str:
-    here = os.getcwd() + os.sep
-    return path.removeprefix(here)
+def _short(path: str, is_public: bool) -> str:
+    path = path.removeprefix(os.getcwd() + os.sep)
+    return os.path.basename(path) if is_public and os.path.isabs(path) else path

@@ -22,7 +22,9 @@ from resumable.terminal_text import printable
 from resumable.tools.inputs import Inputs
 from resumable.tools.reproduce import changes, statement
 from resumable.tools.reproduce.comparison import Comparison
+from resumable.tools.reproduce.output_files import output_files, putting_back
 from resumable.tools.reproduce.stretch import StartsOfHistory, Stretch, choose_stretch
+from resumable.tools.reproduce.variables import has_learnt_state
 from resumable.tools.script_command import Command, ScriptCommand
 
 
@@ -98,7 +100,8 @@ def reproduce(
             return _Reproducer(original, starts, stretch, folder, [ignore] if isinstance(ignore, str) else ignore)
 
         reproducer = retry_after_pruning([original.path], prepare)
-        reproducer.train(script, say)
+        with reproducer.sparing_output_files():
+            reproducer.train(script, say)
         return reproducer.conclude()
 
 
@@ -129,14 +132,25 @@ class _Reproducer:
         self._starts = starts
         self._stretch = stretch
         self._scratch = scratch
+        self._launches = 0
         self._has_arrived = False  # At the end of the latest leg.
         self._found = Comparison(original.path, stretch.first, stretch.last, ignore)
         self._ends = {step: self._secure(step) for step in stretch.leg_ends if step in stretch.checkpoints}
+        self._outputs: dict[Path, bool] = {}
+        newest = [Checkpoints(original.path).path(each) for _, each in sorted(stretch.checkpoints.items())[-1:]]
+        for folder in [manifest.folder for manifest in self._ends.values()] or newest:
+            self._outputs |= output_files(folder)
         if stretch.first:
             fork(original.path, scratch.fork, at=stretch.checkpoints[stretch.first].name)
         else:
             scratch.fork.mkdir()
             copy_bad_samples(original.path, scratch.fork)
+
+    def sparing_output_files(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context after which the original's output files are as they are now."""
+        return putting_back(
+            self._outputs, self._original.path, self._original.status == "running", self._scratch.folder
+        )
 
     def train(self, script: ScriptCommand, say: Callable[[str], None]) -> None:
         """Take the legs, until one differs or the script's training ends."""
@@ -145,7 +159,7 @@ class _Reproducer:
             say(f"Training from step {found.reached:,} to step {end:,} again...")
             self._has_arrived = self._take_leg(script, end)
             if self._has_arrived and end in self._ends:
-                checkpoints = Checkpoints(self._run)
+                checkpoints = Checkpoints(self._scratch.run)
                 found.compare_state(end, self._ends[end].folder, checkpoints.path(checkpoints.find(end, None)))
             if found.has_difference or not self._has_arrived:
                 return
@@ -155,15 +169,11 @@ class _Reproducer:
         found = self._found
         stretch = self._stretch
         is_exact = self._has_arrived and not found.has_difference
-        if is_exact and not (found.values_compared or found.checkpoints):
-            raise ResumableError(
-                f"There was nothing to compare, as the run has no metrics and no checkpoint of step {stretch.last:,}. "
-                "End at a step with a checkpoint.",
-                kind="bad_stretch",
-            )
+        if is_exact:
+            self._require_evidence()
         step = found.parts_at or found.state_differs_at
-        present = Inputs.of(read(self._run).starts[-1])
-        changed = self._changes(present, up_to=step or stretch.last, names_machines=not is_exact)
+        present = Inputs.of(read(self._scratch.run).starts[-1])
+        changed = self._changes(present, up_to=step or stretch.last, is_public=is_exact)
         if is_exact:
             name = f"the run {self._original.path.absolute().name}"
             lines = list(statement.reproduced(name, stretch, found, present, changed))
@@ -176,11 +186,16 @@ class _Reproducer:
         tensors = (*found.tensors, *found.variables)
         return Reproduction(is_exact, message, steps, step, tuple(found.values), tensors, changed)
 
-    @property
-    def _run(self) -> Path:
-        """Where the script has put its run, which may be a folder inside `{out}`."""
-        reports = self._scratch.reports("run")
-        return Path(reports[0]["path"]) if reports else self._scratch.fork
+    def _require_evidence(self) -> None:
+        """A learning rate, or weights that nothing trains, would be the same whatever the script has computed."""
+        found = self._found
+        has_results = any("lr" not in tag.split("/") for tag in found.tags)
+        if not (has_results or any(has_learnt_state(self._ends[step].folder) for step in found.checkpoints)):
+            raise ResumableError(
+                "Nothing differs, but no result of these steps was compared: they have no metric, and no checkpoint "
+                "with trained state. Let the script log a number that depends on its results, or end at a checkpoint.",
+                kind="nothing_to_compare",
+            )
 
     def _secure(self, step: int) -> Manifest:
         """Make sure now, and not after the training, that the original's checkpoint is sound and will stay."""
@@ -200,6 +215,7 @@ class _Reproducer:
         original = self._original.path
         plan = Plan(
             original=str(original if is_remote(original) else original.resolve()),
+            launch=0,
             last_step=end,
             stops_before_validation=end in self._ends and bool(self._ends[end].info.get("owes_validation")),
             first_start=self._starts.records[0],
@@ -208,13 +224,16 @@ class _Reproducer:
         log = self._scratch.folder / "log"
         while True:
             step_before = found.reached
-            starts_before = Ledger(self._run).last_start
-            script.run_to_end(self._scratch.out, self._scratch.write_plan(plan), log)
-            found.compare_steps(self._run, self._stretch.first, end)
+            starts_before = Ledger(self._scratch.run).last_start
+            self._launches += 1
+            script.run_to_end(self._scratch.out, self._scratch.write_plan(plan._replace(launch=self._launches)), log)
             status = self._status_of_launch(starts_before)
             is_over = status in ("completed", "early_stopped") or bool(self._scratch.reports("end"))
-            saved = [each.step for each in Checkpoints(self._run).committed() if not each.weights_only]
-            if end in saved and (is_over or status == "preempted"):
+            saved = [each.step for each in Checkpoints(self._scratch.run).committed() if not each.weights_only]
+            has_arrived = end in saved and (is_over or status == "preempted")
+            has_validated = has_arrived and not plan.stops_before_validation
+            found.compare_steps(self._scratch.run, self._stretch.first, end, has_validated)
+            if has_arrived:
                 return True
             if found.has_difference or (is_over and found.reached < end):
                 return False
@@ -227,16 +246,16 @@ class _Reproducer:
 
     def _status_of_launch(self, starts_before: int) -> str | None:
         """How the script has ended. None if it has not come as far as to start its run, or was killed."""
-        ledger = Ledger(self._run)
+        ledger = Ledger(self._scratch.run)
         ending = ledger.ending(ledger.last_start) if ledger.last_start > starts_before else None
         return ending["status"] if ending else None
 
-    def _changes(self, present: Inputs, up_to: int, names_machines: bool) -> dict[str, list[str]]:
+    def _changes(self, present: Inputs, up_to: int, is_public: bool) -> dict[str, list[str]]:
         originals = [Inputs.of(start) for start in self._starts.of_steps(self._stretch.first, up_to)]
         found = {
-            "Code": changes.changed_code(originals, present, self._scratch),
-            **changes.changed_settings(self._scratch),
-            **changes.changed_environment(originals, present, names_machines),
+            "Code": changes.changed_code(originals, present, self._scratch, is_public),
+            **changes.changed_settings(self._scratch, is_public),
+            **changes.changed_environment(originals, present, is_public),
         }
         if other_data := self._found.other_data:
             found["Data"].insert(0, changes.changed_sample(*other_data, self._scratch))
@@ -244,6 +263,9 @@ class _Reproducer:
 
     def _likely_causes(self, changed: Mapping[str, list[str]]) -> Iterator[str]:
         stretch = self._stretch
+        added = self._scratch.run.relative_to(self._scratch.out).parts
+        if added and self._original.path.absolute().parts[-len(added) :] != added:
+            yield f"The script's first run, in {{out}}/{'/'.join(added)}, was taken for this one."
         if kernels := self._original.inexact_kernels:
             yield f"The run has used {', '.join(kernels)}, with no deterministic form, so its bits were not promised."
         elif any(not start.get("environment", {}).get("deterministic", True) for start in self._starts.records):

@@ -23,20 +23,25 @@ class StepRecords:
         values: Its metrics and its validation's, by tag.
         samples: How many it had.
         data: Their checksum, if it has one.
+        closing_tags: Of what was recorded after the run's end, which a reproduction does not get to.
     """
 
     values: dict[str, Any] = field(default_factory=dict)
     samples: int | None = None
     data: str | None = None
+    closing_tags: set[str] = field(default_factory=set)
 
 
 def read_steps(run: Path, after: int, up_to: int) -> dict[int, StepRecords]:
     """Return what a `run` has recorded of each step `after` one and `up_to` another, in order."""
     steps: dict[int, StepRecords] = {}
     for record in itertools.takewhile(lambda record: record["step"] > after, Ledger(run).steps_backwards()):
-        if record["step"] > up_to or record["kind"] == "closing":  # The script is stopped before that validation.
+        if record["step"] > up_to:
             continue
         step = steps.setdefault(record["step"], StepRecords())
+        if record["kind"] == "closing":
+            step.closing_tags |= record["values"].keys()
+            continue
         step.values = record["values"] | step.values
         if record["kind"] == "step":
             step.samples = record["samples"]
@@ -60,7 +65,7 @@ class Comparison:
         values: Those metrics.
         values_compared: How many have had the same bits.
         tags: Their tags.
-        tags_not_compared: The original's other tags, which were ignored or not recorded again.
+        tags_not_compared: The original's other tags, which were ignored, or come after the script is stopped.
         samples: How many the steps have had.
         steps_with_same_data: How many have had the original's checksum.
         other_data: The first step with another checksum, the original's, and the present one.
@@ -107,15 +112,23 @@ class Comparison:
         """Whether any metric or any state has differed."""
         return self.parts_at is not None or self.state_differs_at is not None
 
-    def compare_steps(self, run: Path, first: int, up_to: int) -> None:
-        """Compare the steps that the reproduction in `run` has taken after step `first`, `up_to` another."""
+    def compare_steps(self, run: Path, first: int, up_to: int, has_validated: bool) -> None:
+        """Compare the steps that the reproduction has taken.
+
+        Args:
+            run: Its folder.
+            first: The step that it went on from.
+            up_to: The last to compare.
+            has_validated: Whether its last step is known to have had its validation.
+        """
         self.values_compared = self.samples = self.steps_with_same_data = 0
         self.tags_not_compared.clear()
         # From the beginning each time, as a leg may begin with the validation that the one before has left.
-        for step, found in read_steps(run, first, up_to).items():
+        steps = read_steps(run, first, up_to)
+        for step, found in steps.items():
             self.reached = step
             self._compare_data(step, found)
-            if unequal := self._unequal_values(self.expected[step], found):
+            if unequal := self._unequal_values(self.expected[step], found, has_validated or step + 1 in steps):
                 self.parts_at = step
                 self.values = unequal
                 return
@@ -139,13 +152,16 @@ class Comparison:
         elif expected and found.data and not self.other_data:
             self.other_data = step, expected, found.data
 
-    def _unequal_values(self, expected: StepRecords, found: StepRecords) -> Pairs:
+    def _unequal_values(self, expected: StepRecords, found: StepRecords, is_whole: bool) -> Pairs:
+        self.tags_not_compared |= expected.closing_tags
         unequal: Pairs = {}
         if expected.samples != found.samples:
             unequal["samples"] = expected.samples, found.samples
         for tag, value in expected.values.items():
-            if tag not in found.values or self._ignores(tag):
+            if self._ignores(tag) or not (tag in found.values or is_whole):
                 self.tags_not_compared.add(tag)
+            elif tag not in found.values:
+                unequal[tag] = nan_if_null(value), None
             elif repr(value) != repr(found.values[tag]):  # Unlike ==, this tells 0.0 from -0.0.
                 unequal[tag] = nan_if_null(value), nan_if_null(found.values[tag])
             else:

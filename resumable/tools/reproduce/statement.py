@@ -13,6 +13,7 @@ from resumable.tools.reproduce.stretch import Stretch
 Changes = Mapping[str, list[str]]
 
 _MOST_SHOWN = 6
+_MOST_CHANGES = 12
 
 
 def reproduced(name: str, stretch: Stretch, found: Comparison, inputs: Inputs, changes: Changes) -> Iterator[str]:
@@ -40,6 +41,7 @@ def reproduced(name: str, stretch: Stretch, found: Comparison, inputs: Inputs, c
         yield f"  State: all {found.tensors_compared:,} tensors and all counters were identical at {steps} {at}."
     if stretch.last not in found.checkpoints:
         yield f"  State at step {stretch.last:,}: not compared, as the run keeps no checkpoint of it."
+    yield "  Files that the script writes, and its plain numbers and texts, were not compared."
     yield f"  Code: {_code(inputs)}."
     yield f"  Data: {_data(found, inputs, stretch.last - stretch.first)}."
     yield f"  Hardware: {_hardware(inputs)}."
@@ -59,7 +61,7 @@ def not_reproduced(name: str, stretch: Stretch, found: Comparison, changes: Chan
     yield f"NOT REPRODUCED: {_steps(stretch.first, stretch.last)} of {name}."
     if found.parts_at:
         yield f"  The first step that differs is {found.parts_at:,}:"
-        yield from _some([f"{tag} was {before!r} and is now {now!r}" for tag, (before, now) in found.values.items()])
+        yield from _some(list(_value_lines(found)))
     elif found.state_differs_at:
         same_at = max([stretch.first, *found.checkpoints])
         reason = "Every metric is the same" if found.tags else "The script logs no metric that would show which"
@@ -72,10 +74,15 @@ def not_reproduced(name: str, stretch: Stretch, found: Comparison, changes: Chan
         yield from _some([*_tensor_lines(found), *found.variables, *_state_lines(found)])
     elif found.parts_at and max(found.checkpoints, default=0) >= found.parts_at:
         yield (
-            f"  The checkpoint of step {found.checkpoints[-1]:,} is the same. If these metrics are timings, leave them "
-            "out with --ignore."
+            f"  The checkpoint of step {found.checkpoints[-1]:,} is the same. If these metrics are bound to differ, "
+            "as timings are, leave them out with --ignore."
         )
     yield from _changes(changes, "These have changed since the run:")
+
+
+def _value_lines(found: Comparison) -> Iterator[str]:
+    for tag, (before, now) in found.values.items():
+        yield f"{tag} was {before!r} and is {'no longer recorded' if now is None else f'now {now!r}'}"
 
 
 def _tensor_lines(found: Comparison) -> Iterator[str]:
@@ -91,8 +98,10 @@ def _state_lines(found: Comparison) -> Iterator[str]:
 def _changes(changes: Changes, title: str) -> Iterator[str]:
     yield title if changes else "No change was found in the code, the settings, the data, the versions or the hardware."
     for heading, sentences in changes.items():
-        for sentence in sentences:
+        for sentence in sentences[:_MOST_CHANGES]:
             yield f"  {heading}: {sentence}."
+        if len(sentences) > _MOST_CHANGES:
+            yield f"  {heading}: and {len(sentences) - _MOST_CHANGES:,} more."
 
 
 def _code(inputs: Inputs) -> str:
@@ -109,7 +118,9 @@ def _data(found: Comparison, inputs: Inputs, steps: int) -> str:
     text += f", under the seed {inputs.settings.get('seed')}. "
     if found.steps_with_same_data == steps:
         return text + "Every step's batches had the run's checksum"
-    if found.steps_with_same_data or found.other_data:
+    if found.other_data:
+        return text + "Some batches had other checksums, in parts that training does not depend on"
+    if found.steps_with_same_data:
         return text + f"The batches of {_counted(found.steps_with_same_data, 'step')} had the run's checksum"
     return text + "There are no checksums of the batches to compare"
 
@@ -118,7 +129,7 @@ def _hardware(inputs: Inputs) -> str:
     environment = inputs.environment
     ranks = _counted(environment["ranks"], "rank")
     threads = _counted(environment["threads"], "thread")
-    return f"{ranks} on {environment['device']} ({environment['cpu']}, {threads} each)"
+    return f"{ranks} on {environment['device']} ({environment['cpu']}, {threads} for each rank)"
 
 
 def _software(inputs: Inputs) -> str:

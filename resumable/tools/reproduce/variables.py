@@ -5,15 +5,13 @@ refactoring may change, so they are matched by their contents.
 """
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import xxhash
 
 from resumable.storage.bundle import encoded_tree
 from resumable.storage.bundle.encoded_tree import Place
 from resumable.storage.bundle.raw_reader import RawBundle, batches, split
-
-_ENTRIES = ("found.script", "found.state")
 
 
 class _Tensor(NamedTuple):
@@ -44,21 +42,25 @@ def compare_variables(originals: Path, reproduced: Path) -> tuple[list[str], int
     return list(dict.fromkeys(names)), len(before) - len(gone)
 
 
+def has_learnt_state(folder: Path) -> bool:
+    """Whether the checkpoint in a `folder` has an optimizer, or a tensor that the loop writes to in place."""
+    bundle = RawBundle(folder)
+    return bool(bundle.keys("run", "schedules")) or any("changes" in place for place in _nodes_in(bundle))
+
+
+def _nodes_in(bundle: RawBundle) -> dict[Place, Any]:
+    leaves = encoded_tree.leaves(list(bundle.entries("found.script", "found.state")))
+    return {place: leaf for place, leaf in leaves if encoded_tree.is_tensor_node(leaf)}
+
+
 def _tensors_in(folder: Path) -> list[_Tensor]:
     bundle = RawBundle(folder)
-    leaves = encoded_tree.leaves(bundle.node(()))
-    nodes = {place: leaf for place, leaf in leaves if _is_found(place) and encoded_tree.is_tensor_node(leaf)}
     tensors = []
-    for batch in batches(nodes):
+    for batch in batches(_nodes_in(bundle)):
         for place, tensor in zip(batch, split(bundle.read_joined(batch), batch.values()), strict=True):
             form = f"{tensor.dtype}{list(tensor.shape)}"
             tensors.append(_Tensor(_name(place, form), form, xxhash.xxh3_128_digest(tensor.data.data)))
     return tensors
-
-
-def _is_found(place: Place) -> bool:
-    key = place[2] if place[0] == "ranks" and len(place) > 2 else place[0]
-    return key in _ENTRIES
 
 
 def _name(place: Place, form: str) -> str:

@@ -1,5 +1,6 @@
 """`resumable reproduce` on real scripts: what it confirms, what it finds, and what it leaves alone."""
 
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -9,10 +10,11 @@ import pytest
 
 import resumable as rs
 from resumable.history.ledger import Ledger
-from tests.support import command
+from tests.support import command, toy
 from tests.support.cases import exhaustive
 from tests.support.errors import raises
 from tests.support.launchers import TORCHRUN
+from tests.support.ranks import wait_until
 from tests.tools.reproduce import scripts
 from tests.tools.reproduce.scripts import COMMAND, STYLES
 
@@ -114,31 +116,95 @@ def test_a_checkpoint_from_before_its_steps_validation_is_compared_as_it_is(styl
     assert found.exact and "at steps 7, 8" in found.message and "valid/loss" in found.message
 
 
-def test_the_originals_files_are_safe_from_what_the_script_remembers(tmp_path):
-    keeps_latest = """
-        log.write(f"{steps}\\n")
+KEEPS_FILES = """
+        for file in log, emptied:
+            print(steps, file=file)
+        with open("rows.csv", "a") as file:
+            print(steps, file=file)
         if latest:
+            torch.load(latest)
+            torch.save(steps, latest)
             os.remove(latest)
-        latest = f"{out}/{steps}.txt"
-        open(latest, "w").close()
+        latest = f"{out}/{steps}.pt"
+        torch.save(steps, latest)
+        if "STRAY" in os.environ:
+            open("runs/a/stray", "w")
 open("""
-    edits = [("steps = 0", "steps = 0\nlatest = None\nlog = open('log.csv', 'a')"), ("\nopen(", keeps_latest)]
-    scripts.write("protected", *edits, ("protect(out,", "protect(out + '/checkpoints',"))
+
+
+def test_the_scripts_own_files_serve_the_reproduction_and_stay_as_they_are(tmp_path, monkeypatch):
+    opens = "steps = 0\nlatest = None\nlog = open('log.csv', 'a')\nemptied = open('emptied.csv', 'w')"
+    protects = "protect(out + '/checkpoints', track={'rows': __import__('pathlib').Path('rows.csv')},"
+    makes_folder = "os.makedirs(out + '/checkpoints/tensorboard/mine', exist_ok=True)\nmodel = build"
+    edits = [
+        ("steps = 0", opens),
+        ("\nopen(", KEEPS_FILES),
+        ("protect(out,", protects),
+        ("model = build", makes_folder),
+    ]
+    scripts.write("protected", *edits)
+    scripts.train("runs/old")
+    shutil.copy("runs/old/14.pt", "runs/old/12.pt")
+    Path("runs/old").rename("runs/a")
+
+    def files():
+        return {path: data for path, (data, _) in scripts.contents(tmp_path).items()}
+
+    before = files()
+    assert rs.reproduce("runs/a/checkpoints", COMMAND, first=12, last=13).exact
+    monkeypatch.setenv("STRAY", "1")
+    with raises("script_ended", "may not change this file", "stray"):
+        rs.reproduce("runs/a/checkpoints", COMMAND, first=0)
+    assert files() == before
+
+
+@pytest.mark.exhaustive
+def test_a_folder_that_is_named_by_the_time_and_a_setting_that_is_a_path():
+    scripts.write("fit", ("Run(out,", "Run(f'{out}/{time.time()}', config={'data': '/home/data'},"))
     scripts.train()
-    shutil.copy("runs/a/14.txt", "runs/a/12.txt")
-    before = scripts.contents(tmp_path)
-    assert rs.reproduce("runs/a/checkpoints", COMMAND, first=0).exact
-    with raises("script_ended", "may not change this file", "12.txt"):
-        rs.reproduce("runs/a/checkpoints", COMMAND)
-    assert scripts.contents(tmp_path) == before
+    scripts.edit("train.py", "/home/data", "/mnt/data")
+    found = rs.reproduce(next(Path("runs/a").iterdir()), COMMAND, first=4, last=8)
+    assert found.exact and "config.data has another value" in found.message and "/data" not in found.message
+
+
+@pytest.mark.exhaustive
+def test_what_shows_no_result_is_not_called_reproduced():
+    scripts.write("protected")
+    scripts.train()
+    scripts.edit("train.py", "run.log(loss=value)", "run.log(error=value)")
+    assert "train/loss was" in rs.reproduce("runs/a", COMMAND).message
+
+    no_training = ["optimizer = torch.optim.Adam(model.parameters(), lr=0.01)", "optimizer.zero_grad()"]
+    no_training += ["value.backward()", "optimizer.step()", "run.log(loss=value)"]
+    scripts.write("protected", *((line, "pass") for line in no_training))
+    scripts.train("runs/b")
+    with raises("nothing_to_compare"):
+        rs.reproduce("runs/b", COMMAND)
+
+
+def test_sigterm_ends_the_script_too(tmp_path):
+    toy.train("run", epochs=1)
+    (tmp_path / "scratch").mkdir()
+    waits = "import os, time; open('pid.new', 'w').write(str(os.getpid())); os.rename('pid.new', 'pid'); time.sleep(99)"
+    words = ["reproduce", "run", "--", sys.executable, "-c", waits, "{out}"]
+    with command.started(*words, env={"TMPDIR": str(tmp_path / "scratch")}) as process:
+        wait_until(Path("pid").exists)
+        process.terminate()
+        assert process.wait(30)
+    with pytest.raises(ProcessLookupError):
+        os.kill(int(Path("pid").read_text()), 0)
+    assert not list((tmp_path / "scratch").iterdir())
 
 
 def test_a_script_that_ignores_out_or_ends_too_early_reproduces_nothing(tmp_path):
     scripts.write("fit")
     scripts.train()
+    Path("protected.py").write_text("import resumable as rs; rs.protect('runs/a'); open('runs/a/run.json', 'w')")
     before = scripts.contents(tmp_path / "runs")
     with raises("script_ended", "Pass it {out}"):
         rs.reproduce("runs/a", [sys.executable, "train.py", "runs/a", "{out}"])
+    with raises("script_ended", "Pass it {out}"):
+        rs.reproduce("runs/a", [sys.executable, "protected.py", "{out}"])
     with raises("script_ended"):
         rs.reproduce("runs/a", [sys.executable, "-c", "pass", "{out}"])
     assert scripts.contents(tmp_path / "runs") == before
