@@ -15,7 +15,7 @@ from tests.recovery import jobs
 from tests.support import toy
 from tests.support.cases import exhaustive, on_devices
 from tests.support.constants import set_constant
-from tests.support.faults import Fault, Once, fail, never
+from tests.support.faults import Fault, Once, commit_each_save_at_once, fail, never
 from tests.support.ranks import KILLED, attempt, die, on_ranks, rank
 
 pytestmark = pytest.mark.slow
@@ -32,17 +32,6 @@ def protected(path, fault):
     except Exception as error:
         _open_runs.close_all(error)  # As when nothing catches it.
         raise
-
-
-def commit_each_save_at_once():
-    """So that a rank does not die, by chance, while the best checkpoint is being written."""
-    save = checkpointer.Checkpointer.save
-
-    def save_and_wait(self, *arguments, **options):
-        save(self, *arguments, **options)
-        self.wait()
-
-    checkpointer.Checkpointer.save = save_and_wait
 
 
 def launch(job, path, point=None, act=None, victim=0, seconds_for_mirror=1000, **options):

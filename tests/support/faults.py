@@ -3,6 +3,7 @@
 import itertools
 from unittest import mock
 
+from resumable.lifecycle.checkpointer import Checkpointer
 from resumable.lifecycle.recovery.recovery import Recovery
 from tests.support.ranks import rank
 
@@ -10,6 +11,17 @@ from tests.support.ranks import rank
 def without_rescue():
     """A context in which an error loses the steps since the last save, as a kill of all ranks does."""
     return mock.patch.object(Recovery, "rescue", lambda *_: None)
+
+
+def commit_each_save_at_once():
+    """For the rest of the process, so that no rank dies, by chance, while the best checkpoint is being written."""
+    save = Checkpointer.save
+
+    def save_and_wait(self, *arguments, **options):
+        save(self, *arguments, **options)
+        self.wait()
+
+    Checkpointer.save = save_and_wait
 
 
 class Fault(Exception):

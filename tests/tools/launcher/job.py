@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 from tests.support import toy
+from tests.support.faults import commit_each_save_at_once
 from tests.support.ranks import die
 
 FAULTS = {
@@ -41,6 +42,8 @@ def before(run):
             FAULTS[kind]()
 
 
+if args.faults:
+    commit_each_save_at_once()
 run = {"verbose": True, "resume": False, "timeout": args.timeout, "engine": args.engine, "seed": args.seed}
 train = toy.loader(num_workers=1, persistent_workers=True)
 toy.train(args.out, run=run, before=before, train=train, epochs=6, save_every=5)
