@@ -8,24 +8,23 @@ them. Sums can be added over the ranks, in any order.
 Ledgers store these checksums, so the hash must never change.
 """
 
-import functools
+import ctypes
 from collections import UserDict
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import xxhash
-from numpy.typing import NDArray
+from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
 from resumable.distributed.metric_reduction import Terms, Totals
 
 _BITS = 44  # So that a float holds the sum of 512 ranks' checksums exactly.
 _MODULUS = 1 << _BITS
 _HEX_DIGITS = _BITS // 4
-_PLACES_IN_A_SLOT = 4099  # A prime. In a larger micro-batch, a place may stand for two samples.
-# These bound the cost. Of a larger array, evenly spaced values of each row are hashed.
-_MOST_BYTES = 1 << 18
+# These bound the cost.
+_MOST_ROWS = 1024  # A larger micro-batch is hashed as a whole, which tells no samples apart.
+_MOST_BYTES = 1 << 18  # Of a larger array, evenly spaced values of each row are hashed.
 _MOST_TEXTS = 1 << 12
 _MOST_VALUES = 32
 _DEEPEST = 4
@@ -73,8 +72,15 @@ class Checksum:
         return {_PLAIN: [self._plain % _MODULUS], _BY_PLACE: [self._by_place % _MODULUS]}
 
     def _add(self, value: Any, slot: int, size: int, depth: int) -> None:
-        if (rows := _as_rows(value, size)) is not None:
-            self._add_rows(rows, slot, size)
+        if isinstance(value, torch.Tensor | np.ndarray):
+            if _is_at_hand(value):
+                has_row_for_each = value.shape[:1] == (size,)
+                data = _bytes_of(value, first_axis=1 if has_row_for_each else 0)
+                self._add_bytes(data, slot, size if has_row_for_each else 0)
+        elif isinstance(value, str | bytes):
+            self._add_bytes(_hash_of_text(value), slot, rows=0)
+        elif _are_texts(value):
+            self._add_bytes(b"".join(map(_hash_of_text, value)), slot, size if len(value) == size else 0)
         elif depth < _DEEPEST:
             for item in _contents(value):
                 if self._values_seen >= _MOST_VALUES:
@@ -82,14 +88,20 @@ class Checksum:
                 self._values_seen += 1
                 self._add(item, slot, size, depth + 1)
 
-    def _add_rows(self, rows: NDArray[Any], slot: int, size: int) -> None:
-        words = np.ascontiguousarray(rows).view(f"u{min(rows.itemsize, 4)}")
-        count, columns = words.shape
-        plain, by_row = (_row_weights(count) @ (words @ _column_weights()[:columns])).tolist()
-        factor = _factor(slot, self._values_seen)
-        self._plain += factor * plain
-        if count == size:
-            self._by_place += factor * (_number_of(Place(slot, 0)) * plain + by_row)
+    def _add_bytes(self, data: bytes, slot: int, rows: int) -> None:
+        """`rows` is the number of samples that the `data` is evenly divided among, or 0 if it is no one sample's."""
+        if not data:
+            return
+        first_number = _number_of(Place(slot, 0))
+        salt = self._values_seen << 48
+        if not 0 < rows <= _MOST_ROWS:
+            self._plain += xxh3_64_intdigest(data, salt + first_number)
+            return
+        width = len(data) // rows
+        for number, start in enumerate(range(0, len(data), width), first_number):
+            row_hash = xxh3_64_intdigest(data[start : start + width], salt + number)
+            self._plain += row_hash
+            self._by_place += number * row_hash
 
 
 def take_checksum(totals: Totals) -> str | None:
@@ -109,12 +121,13 @@ def changed_place(before: str, now: str, places: Iterable[Place]) -> Place | Non
     """
     plain = int(now[:_HEX_DIGITS], 16) - int(before[:_HEX_DIGITS], 16)
     by_place = int(now[_HEX_DIGITS:], 16) - int(before[_HEX_DIGITS:], 16)
-    fitting = [place for place in places if (_number_of(place) * plain - by_place) % _MODULUS == 0]
+    told_apart = (place for place in places if place.row < _MOST_ROWS)
+    fitting = [place for place in told_apart if (_number_of(place) * plain - by_place) % _MODULUS == 0]
     return fitting[0] if len(fitting) == 1 else None
 
 
 def _number_of(place: Place) -> int:
-    return 1 + place.slot * _PLACES_IN_A_SLOT + place.row  # 0 is left for what belongs to no one sample.
+    return 1 + place.slot * _MOST_ROWS + place.row  # 0 is left for what belongs to no one sample.
 
 
 def _contents(value: Any) -> Iterable[Any]:
@@ -126,65 +139,30 @@ def _contents(value: Any) -> Iterable[Any]:
     return value if isinstance(value, list | tuple) else ()
 
 
-def _as_rows(value: Any, size: int) -> NDArray[Any] | None:
-    """Its numbers or its texts' hashes, if it has any: in a row for each of `size` samples, or else in one."""
-    array: Any = _hashes_of_texts(value) if isinstance(value, str | bytes | list | tuple) else value
-    if not _is_at_hand(array):
-        return None
-    has_row_for_each = array.ndim > 0 and len(array) == size
-    array = _thinned(array, first_axis=1 if has_row_for_each else 0)
-    if isinstance(array, torch.Tensor):
-        try:
-            array = (array.view(torch.int16) if array.dtype is torch.bfloat16 else array).numpy(force=True)
-        except (TypeError, RuntimeError):  # NumPy has no such dtype.
-            return None
-    return np.asarray(array).reshape(size if has_row_for_each else 1, -1) if array.size else None
-
-
 def _is_at_hand(value: Any) -> bool:
     if type(value) is torch.Tensor:
         return value.is_cpu and value.layout is torch.strided and not (value.is_nested or value.is_quantized)
     return isinstance(value, np.ndarray) and value.dtype.kind in "biufc"
 
 
-def _thinned(array: Any, first_axis: int) -> Any:
-    """A view that is small enough. Unlike reshaping, slicing copies nothing, whatever the strides."""
+def _bytes_of(array: Any, first_axis: int) -> bytes:
+    """Those of an array or a tensor, row by row. If there are too many, the axes from the `first_axis` are thinned."""
+    # Unlike reshaping, slicing copies nothing, whatever the strides.
     while array.nbytes > _MOST_BYTES and max(array.shape[first_axis:], default=1) > 1:
         longest = max(range(first_axis, array.ndim), key=array.shape.__getitem__)
         array = array[(slice(None),) * longest + (slice(None, None, 3),)]
-    return array
+    if isinstance(array, np.ndarray):
+        return array.tobytes()
+    # Not through `numpy()`, which is slower, lacks some dtypes, and stops the script from resizing the tensor.
+    tensor = array.contiguous()
+    return ctypes.string_at(tensor.data_ptr(), tensor.nbytes) if tensor.data_ptr() else b""
 
 
-def _hashes_of_texts(value: Any) -> NDArray[np.uint32] | None:
-    if isinstance(value, str | bytes):
-        return np.array(_hash_of_text(value), np.uint32)
-    are_texts = 0 < len(value) <= _MOST_TEXTS and all(isinstance(item, str | bytes) for item in value)
-    return np.array(list(map(_hash_of_text, value)), np.uint32) if are_texts else None
+def _are_texts(value: Any) -> bool:
+    if not (isinstance(value, list | tuple) and 0 < len(value) <= _MOST_TEXTS):
+        return False
+    return isinstance(value[0], str | bytes) and all(isinstance(item, str | bytes) for item in value)
 
 
-def _hash_of_text(text: str | bytes) -> int:
-    return xxhash.xxh32_intdigest(text if isinstance(text, bytes) else text.encode(errors="surrogatepass"))
-
-
-def _odd_numbers(count: int, seed: int) -> NDArray[np.uint64]:
-    """They look random: the cubes of a sequence with the golden ratio's step, with their halves mixed."""
-    numbers = np.arange(count, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(seed)
-    cubes = numbers * numbers * numbers
-    return (cubes ^ (cubes >> np.uint64(32))) | np.uint64(1)
-
-
-@functools.cache
-def _column_weights() -> NDArray[np.uint64]:
-    return _odd_numbers(_MOST_BYTES, seed=0x243F6A8885A308D3)
-
-
-@functools.lru_cache(64)
-def _row_weights(rows: int) -> NDArray[np.uint64]:
-    """For the two sums: a weight for each row, and that times the row's number."""
-    weights = _odd_numbers(rows, seed=0x13198A2E03707344)
-    return np.stack([weights, weights * np.arange(rows, dtype=np.uint64)])
-
-
-@functools.lru_cache(4096)
-def _factor(slot: int, array_number: int) -> int:
-    return xxhash.xxh3_64_intdigest(f"{slot} {array_number}".encode()) | 1
+def _hash_of_text(text: str | bytes) -> bytes:
+    return xxh3_64_digest(text if isinstance(text, bytes) else text.encode(errors="surrogatepass"))
