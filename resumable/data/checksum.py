@@ -72,11 +72,11 @@ class Checksum:
         return {_PLAIN: [self._plain % _MODULUS], _BY_PLACE: [self._by_place % _MODULUS]}
 
     def _add(self, value: Any, slot: int, size: int, depth: int) -> None:
-        if isinstance(value, torch.Tensor | np.ndarray):
-            if _is_at_hand(value):
-                has_row_for_each = value.shape[:1] == (size,)
-                data = _bytes_of(value, first_axis=1 if has_row_for_each else 0)
-                self._add_bytes(data, slot, size if has_row_for_each else 0)
+        if _is_array_at_hand(value):
+            shape = value.shape
+            has_row_for_each = len(shape) > 0 and shape[0] == size
+            data = _bytes_of(value, first_axis=1 if has_row_for_each else 0)
+            self._add_bytes(data, slot, size if has_row_for_each else 0)
         elif isinstance(value, str | bytes):
             self._add_bytes(_hash_of_text(value), slot, rows=0)
         elif _are_texts(value):
@@ -92,7 +92,7 @@ class Checksum:
         """`rows` is the number of samples that the `data` is evenly divided among, or 0 if it is no one sample's."""
         if not data:
             return
-        first_number = _number_of(Place(slot, 0))
+        first_number = _number_of(slot, row=0)
         salt = self._values_seen << 48
         if not 0 < rows <= _MOST_ROWS:
             self._plain += xxh3_64_intdigest(data, salt + first_number)
@@ -108,7 +108,8 @@ def take_checksum(totals: Totals) -> str | None:
     """Remove the step's checksum from the ranks' `totals`, and return it as text. None if no data was seen."""
     plain = int(totals.pop(_PLAIN, 0)) % _MODULUS
     by_place = int(totals.pop(_BY_PLACE, 0)) % _MODULUS
-    return f"{plain:0{_HEX_DIGITS}x}{by_place:0{_HEX_DIGITS}x}" if plain or by_place else None
+    both = (plain << _BITS) | by_place
+    return both.to_bytes(2 * _BITS // 8).hex() if both else None
 
 
 def changed_place(before: str, now: str, places: Iterable[Place]) -> Place | None:
@@ -122,24 +123,24 @@ def changed_place(before: str, now: str, places: Iterable[Place]) -> Place | Non
     plain = int(now[:_HEX_DIGITS], 16) - int(before[:_HEX_DIGITS], 16)
     by_place = int(now[_HEX_DIGITS:], 16) - int(before[_HEX_DIGITS:], 16)
     told_apart = (place for place in places if place.row < _MOST_ROWS)
-    fitting = [place for place in told_apart if (_number_of(place) * plain - by_place) % _MODULUS == 0]
+    fitting = [place for place in told_apart if (_number_of(*place) * plain - by_place) % _MODULUS == 0]
     return fitting[0] if len(fitting) == 1 else None
 
 
-def _number_of(place: Place) -> int:
-    return 1 + place.slot * _MOST_ROWS + place.row  # 0 is left for what belongs to no one sample.
+def _number_of(slot: int, row: int) -> int:
+    return 1 + slot * _MOST_ROWS + row  # 0 is left for what belongs to no one sample.
 
 
 def _contents(value: Any) -> Iterable[Any]:
     """Any other mapping may do work when it is read, which the script has not asked for."""
+    if isinstance(value, list | tuple):
+        return value
     if isinstance(value, UserDict):  # Such as a tokenizer's result.
         value = value.data
-    if isinstance(value, dict):
-        return dict.values(value)
-    return value if isinstance(value, list | tuple) else ()
+    return dict.values(value) if isinstance(value, dict) else ()
 
 
-def _is_at_hand(value: Any) -> bool:
+def _is_array_at_hand(value: Any) -> bool:
     if type(value) is torch.Tensor:
         return value.is_cpu and value.layout is torch.strided and not (value.is_nested or value.is_quantized)
     return isinstance(value, np.ndarray) and value.dtype.kind in "biufc"
