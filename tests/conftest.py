@@ -2,6 +2,7 @@ import gc
 import importlib
 import os
 import re
+import signal
 
 import hypothesis
 import pytest
@@ -16,6 +17,12 @@ for name in [name for name in os.environ if name.startswith(("SLURM_", "AWS_", "
     del os.environ[name]
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", HF_HUB_OFFLINE="1")
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SILENT="true")
+
+# Under nohup or a shell's `&`, the processes that tests signal would ignore these too. A handler is not passed on.
+if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda number, frame: None)
 
 # The models are tiny, and tests run side by side.
 os.environ["OMP_NUM_THREADS"] = "1"
