@@ -3,7 +3,6 @@
 import contextlib
 import fcntl
 import functools
-import gc
 import json
 import multiprocessing
 import os
@@ -15,6 +14,7 @@ from typing import Any
 
 import torch
 
+from resumable import garbage_collection
 from resumable.distributed import signals
 
 # A fork can inherit a lock that another thread was holding, and would then wait for ever.
@@ -87,7 +87,7 @@ def _read_answer(connection: socket.socket, deadline: float) -> Any:
 
 def _work_in_child(work: Callable[[], object]) -> None:
     try:
-        gc.freeze()  # Collecting the parent's garbage would run its finalizers, which may delete its files.
+        garbage_collection.leave_parents_garbage()
         if signals.CAN_SHIELD_WORKERS:
             signals.shield_worker(None, 0)
         torch.set_num_threads(1)  # The parent's thread pool does not survive a fork.

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 import xxhash
 
+from resumable import garbage_collection
 from resumable.data.forked_call import file_positions, reopen_files
 from resumable.data.pool.channel import Channel
 from resumable.data.pool.parcels import Parcel
@@ -137,6 +138,7 @@ class ForkLauncher(Launcher):
 
 def _be_spare(job: Job, positions: dict[int, int], end: socket.socket) -> None:
     """Each question has a worker's number, and either the seconds to end it in, or the socket to start it with."""
+    garbage_collection.leave_parents_garbage()
     channel = Channel(end)
     if signals.CAN_SHIELD_WORKERS:
         signals.shield_worker(None, 0)

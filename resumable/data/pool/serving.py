@@ -11,6 +11,7 @@ import torch
 from torch._utils import ExceptionWrapper
 from torch.utils.data._utils import signal_handling
 
+from resumable import garbage_collection
 from resumable.data import pulse
 from resumable.data.pool.channel import Channel
 from resumable.data.pool.parcels import Parcel, pack
@@ -52,6 +53,7 @@ class Job(NamedTuple):
 
 def serve(job: Job, number: int, end: socket.socket) -> None:
     """Be the worker with this `number` in a `job`, until the connection at this `end` closes."""
+    garbage_collection.leave_parents_garbage()
     channel = Channel(end)
     own = job.pulses[number]
     pulse.show_in(own)
