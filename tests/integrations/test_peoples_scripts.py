@@ -18,9 +18,10 @@ from resumable.errors import Preempted
 from tests.support import protected, toy
 from tests.support.cases import exhaustive, on_devices
 from tests.support.devices import DEVICE
+from tests.support.errors import raises
 from tests.support.launchers import ENVIRONMENT
 from tests.support.ranks import KILLED, attempt, on_ranks
-from tests.tools.reproduce.scripts import contents
+from tests.tools.reproduce.scripts import contents, edit
 
 pytestmark = pytest.mark.slow
 
@@ -106,9 +107,17 @@ def test_the_same_on_several_ranks(tmp_path, name, ranks, request):
     on_ranks(ranks, prove, add_our_lines(name, tmp_path), tmp_path, arguments_for(name, request), timeout=280)
 
 
+def log_a_result(file):
+    """What `reproduce` asks of the inference script, as it trains nothing."""
+    line = "all_probs.append(probs)"
+    edit(file, line, f"{line}; run.log(confidence=probs.max())")
+
+
 @pytest.mark.parametrize("name", [*map(exhaustive, [*LOOPS, "with_lightning"]), "hugging_face"])
 def test_a_run_reproduces_and_stays_as_it_is(tmp_path, name, request):
     file = add_our_lines(name, tmp_path)
+    if name == "inference":
+        log_a_result(file)
     arguments = arguments_for(name, request)
     for step in 3, 1000:
         protected.launch(protected.run_file, file, tmp_path / "out", *arguments, act=protected.stop_at(step))
@@ -118,6 +127,22 @@ def test_a_run_reproduces_and_stays_as_it_is(tmp_path, name, request):
             found = rs.reproduce(tmp_path / "out", [sys.executable, file, "--out={out}", *arguments], whole=whole)
             assert found.exact and not found.changes.keys() & {"Data", "Settings"}, found.message
     assert contents(tmp_path / "out") == before
+
+
+@pytest.mark.exhaustive
+@mock.patch.dict(os.environ, ENVIRONMENT)
+def test_an_inference_job_is_judged_by_what_it_logs(tmp_path):
+    file = add_our_lines("inference", tmp_path)
+    command = [sys.executable, file, "--out={out}"]
+    finish(file, tmp_path / "silent", [])
+    with raises("nothing_to_compare"):
+        rs.reproduce(tmp_path / "silent", command)
+
+    log_a_result(file)
+    finish(file, tmp_path / "logged", [])
+    edit(file, "nn.Dropout(0.2)", "nn.Dropout(0.5)")
+    found = rs.reproduce(tmp_path / "logged", command)
+    assert (found.exact, found.step, found.metrics) == (False, 1, ("train/confidence",))
 
 
 def finish(file, out, arguments):
