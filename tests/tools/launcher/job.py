@@ -24,6 +24,7 @@ FAULTS = {
 parser = argparse.ArgumentParser()
 parser.add_argument("out")
 parser.add_argument("--slow-while", type=Path)
+parser.add_argument("--slow-by", type=float, default=0.1, help="seconds for each micro-batch")
 parser.add_argument("--engine", default="ddp")
 parser.add_argument("--timeout", default="60s")
 parser.add_argument("--seed", type=int, default=1)
@@ -33,7 +34,7 @@ args = parser.parse_args()
 
 def before(run):
     if args.slow_while and args.slow_while.exists():
-        time.sleep(0.1)
+        time.sleep(args.slow_by)
     for fault in args.faults:
         kind, rank, step = fault.split(":")
         marker = Path(f"{args.out}.{fault}")

@@ -175,9 +175,10 @@ def test_an_elastic_run_goes_on_without_a_lost_node(network, loss):
 
 @pytest.mark.exhaustive
 def test_a_node_joins_a_running_job_and_no_step_is_lost(network):
-    with network.launch(0, "--engine=elastic") as first:
+    job = "--engine=elastic", "--slow-by=1"  # On a busy machine too, steps must be left when the second node is ready.
+    with network.launch(0, *job) as first:
         wait_until(lambda: network.path.exists())
-        with network.launch(1, "--engine=elastic") as second:
+        with network.launch(1, *job) as second:
             network.wait_for_steps(ranks=2)
             network.slow.unlink()
             assert [first.wait(), second.wait()] == [0, 0]
