@@ -18,7 +18,8 @@ for name in [name for name in os.environ if name.startswith(("SLURM_", "AWS_", "
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", HF_HUB_OFFLINE="1")
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SILENT="true")
 
-# Under nohup or a shell's `&`, the processes that tests signal would ignore these too. A handler is not passed on.
+# nohup and a shell's `&` make a process ignore these signals. The programs that tests start would inherit that, and
+# then not react to a test's signal. With a handler here, they start with the default action instead.
 if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
 if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:

@@ -15,7 +15,7 @@ _known: weakref.WeakSet[Any] = weakref.WeakSet()
 _held: list[list[Any]] = []  # An entry for each fork that is being made. In the fork it stays.
 
 
-def keep_in_forks() -> None:
+def hold_across_forks() -> None:
     """Let no later fork free any of the groups that torch has now. This process frees them as ever."""
     _known.update(torchs_groups.pg_map)
 

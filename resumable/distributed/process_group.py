@@ -60,7 +60,7 @@ class World:
         self._wire = torch.device("cpu") if "gloo" in (self.backend or "gloo") else self.device
         if self.size > 1:
             groups.make_control(self._wire, timeout)
-        inherited_groups.keep_in_forks()
+        inherited_groups.hold_across_forks()
         host = groups.processes[self.rank].host if self.size > 1 else None
         processes = enumerate(groups.processes if self.size > 1 else ())
         self._neighbours = {rank: each for rank, each in processes if each.host == host and each.is_seen_alive()}
@@ -71,7 +71,7 @@ class World:
             backend = dist.get_default_backend_for_device(self.device)
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
             groups.own_default()
-            inherited_groups.keep_in_forks()
+            inherited_groups.hold_across_forks()
 
     def leave(self) -> None:
         """After a failure, close the connections. That wakes the ranks that wait for this one, and waits for none."""
