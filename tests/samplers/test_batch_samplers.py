@@ -155,6 +155,7 @@ def share_in_a_process_group():
 
     sampler = StatefulDistributedSampler(range(21), 4)
     dist.init_process_group("gloo")
+    dist.barrier()  # Rank 0 hosts the store, so it must not end while the other rank is still connecting.
     return flat(sampler)
 
 

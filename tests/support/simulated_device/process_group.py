@@ -66,6 +66,8 @@ class StrictGroup(dist.ProcessGroup):
         self._gloo = dist.ProcessGroupGloo(dist.PrefixStore("collectives", store), rank, size, timeout)
         # A group of its own, so that a rank's leaving is never matched with another rank's collective.
         self._leaving = dist.ProcessGroupGloo(dist.PrefixStore("leaving", store), rank, size, timeout)
+        # Rank 0 may host the store, so it must not go on and end while another rank is still connecting.
+        self._leaving.barrier().wait()
 
     def shutdown(self):
         """Like ncclCommFinalize, this waits for the other ranks, and does not wake them."""
