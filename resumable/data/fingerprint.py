@@ -20,7 +20,7 @@ import torch
 import xxhash
 from numpy.typing import NDArray
 
-from resumable.data.object_contents import contents_of
+from resumable.data.object_contents import contents_of, is_lazy, readable_values
 from resumable.storage.bundle.state_tree import digest
 
 Fingerprint = dict[str, Any]
@@ -38,17 +38,19 @@ def fingerprint(batch: Any) -> Fingerprint:
     Python floats and the contents of other objects are summarized apart, under "extra", as they may also hold
     something that is not data, such as the time that loading took.
 
+    This reads every value of a lazy batch. For one that the script will get, call `harmless_fingerprint` instead.
+
     Args:
         batch: What the collate function returned.
     """
-    core = _Summary()
-    extra = _Summary()
-    for value in core.add(batch):
-        extra.add_other(value, depth=1)
-    result = core.result()
-    if extra.other_count:
-        result["extra"] = extra.result()
+    result = _summarize(batch, reads_lazy_parts=True)
+    assert result
     return result
+
+
+def fingerprint_unless_lazy(batch: Any) -> Fingerprint | None:
+    """Like `fingerprint`, but give None if reading the `batch` would run the user's own code."""
+    return _summarize(batch, reads_lazy_parts=False)
 
 
 def same(saved: Fingerprint, present: Fingerprint) -> bool:
@@ -91,6 +93,19 @@ def steady_part(first: Fingerprint, second: Fingerprint) -> Fingerprint | None:
     return {"exact": first["exact"], "floats": first["floats"]}
 
 
+def _summarize(batch: Any, reads_lazy_parts: bool) -> Fingerprint | None:
+    core = _Summary(reads_lazy_parts)
+    extra = _Summary(reads_lazy_parts)
+    for value in core.add(batch):
+        extra.add_other(value, depth=1)
+    if core.lacks_lazy_parts or extra.lacks_lazy_parts:
+        return None
+    result = core.result()
+    if extra.other_count:
+        result["extra"] = extra.result()
+    return result
+
+
 def _are_close(saved_sums: list[float], present_sums: list[float]) -> bool:
     saved_norm, saved_wave = saved_sums
     present_norm, present_wave = present_sums
@@ -101,8 +116,10 @@ def _are_close(saved_sums: list[float], present_sums: list[float]) -> bool:
 class _Summary:
     """Collects the "exact" and "floats" keys of a fingerprint."""
 
-    def __init__(self) -> None:
+    def __init__(self, reads_lazy_parts: bool) -> None:
+        self.lacks_lazy_parts = False
         self.other_count = 0  # How many values were given to `add_other`.
+        self._reads_lazy_parts = reads_lazy_parts
         self._exact = xxhash.xxh3_64()
         self._tensor_sums: list[list[float]] = []
         self._python_floats: list[float] = []
@@ -115,8 +132,13 @@ class _Summary:
             self._add_tensor(value)
         elif isinstance(value, str | bytes | int):
             self._exact.update(ascii(value).encode())
+        elif not self._reads_lazy_parts and is_lazy(value):
+            self.lacks_lazy_parts = True
         elif isinstance(value, Mapping):
-            return self.add([value[key] for key in sorted(value, key=str)])
+            keys = sorted(value.keys(), key=str)  # Iterating over a TensorDict would give its rows.
+            values = list(readable_values(value, keys))
+            # If none can be read, its attributes must tell it from other batches.
+            return [value] if keys and not values else self.add(values)
         elif isinstance(value, list | tuple):
             others = []
             for item in value:

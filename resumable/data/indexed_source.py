@@ -5,7 +5,8 @@ import itertools
 from collections.abc import Generator, Set
 from typing import Any
 
-from resumable.data.fingerprint import Fingerprint, fingerprint, same, same_core
+from resumable.data.fingerprint import Fingerprint, same, same_core
+from resumable.data.lazy_batches import harmless_fingerprint
 from resumable.data.loader import Loader, omissions_in_steps
 from resumable.data.source import BatchSource, Position, StepBatches, Training, data_settings
 from resumable.data.step_plan import Plan, PlannedStep
@@ -107,7 +108,7 @@ class IndexedSource(BatchSource):
         if isinstance(batches, Exception) or not batches.requests:
             return None
         lacks_samples = batches.request(0) is not batches.requests[0]  # That is no sign of other data.
-        return None if lacks_samples else fingerprint(batches.batch(0))
+        return None if lacks_samples else harmless_fingerprint(batches.batch(0))
 
     def is_next(self, saved: Fingerprint, may_begin_epoch: bool) -> bool:
         """Check the next micro-batch against `saved`. Unless it `may_begin_epoch`, the data set is left as it is."""

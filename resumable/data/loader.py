@@ -6,8 +6,9 @@ from typing import Any
 
 from resumable.data import loader_arguments, supervision
 from resumable.data.fetcher import Fetcher
-from resumable.data.fingerprint import Fingerprint, fingerprint, steady_part
+from resumable.data.fingerprint import Fingerprint, steady_part
 from resumable.data.forked_call import call_in_fork
+from resumable.data.lazy_batches import harmless_fingerprint
 from resumable.data.loader_arguments import NOT_GIVEN
 from resumable.data.loading import Loading
 from resumable.data.omissions import Omissions, neighbours_in
@@ -239,10 +240,11 @@ class Loader:
         def load_twice() -> Fingerprint | None:
             before()
             request = make_request()
-            first = fingerprint(self.load_in_child(request))
+            first = harmless_fingerprint(self.load_in_child(request))
             # Every fork starts from the same state. So only a second load in the same child shows that a batch
             # depends on the loads before it.
-            return steady_part(first, fingerprint(self.load_in_child(request)))
+            second = harmless_fingerprint(self.load_in_child(request))
+            return steady_part(first, second) if first and second else None
 
         return call_in_fork(load_twice)
 

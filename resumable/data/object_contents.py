@@ -6,11 +6,13 @@ for a change of data.
 
 import inspect
 import sys
+from collections import ChainMap
+from collections.abc import Iterable, Iterator, Mapping
 from enum import Enum
 from fractions import Fraction
 from ipaddress import IPv4Address, IPv6Address
 from pathlib import PurePath
-from types import ModuleType
+from types import MappingProxyType, ModuleType
 from typing import Any
 from uuid import UUID
 
@@ -18,10 +20,15 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from resumable.objects.ownership import is_users
+
 # These keep their value in private attributes, beside caches, and their text says all of it.
 _KNOWN_BY_TEXT = (PurePath, UUID, Fraction, Enum, IPv4Address, IPv6Address)
 # A batch may point at these, but they are not part of it.
 _NOT_DATA = (Dataset, torch.nn.Module, ModuleType, type)
+# The methods that a fingerprint calls on any object, and those that it calls on a mapping, a list or a tuple.
+_READ_AN_OBJECT = frozenset({"__array__", "__array_interface__", "__getattribute__"})
+_READ_A_CONTAINER = _READ_AN_OBJECT | {"__getitem__", "__iter__", "__missing__", "keys"}
 
 
 def contents_of(value: Any) -> Any:
@@ -48,6 +55,35 @@ def contents_of(value: Any) -> Any:
     return _attributes(value)
 
 
+def is_lazy(value: Any) -> bool:
+    """Whether reading an object may run the user's own code, which may compute its values only then.
+
+    Args:
+        value: A batch, or a part of one. What it contains is not looked at.
+    """
+    if type(value) in (dict, list, tuple, float):
+        return False
+    if isinstance(value, MappingProxyType | ChainMap):  # They pass each read on to another mapping.
+        return True
+    methods = _READ_A_CONTAINER if isinstance(value, Mapping | list | tuple) else _READ_AN_OBJECT
+    return any(is_users(base) for base in type(value).__mro__ if not methods.isdisjoint(vars(base)))
+
+
+def readable_values(mapping: Mapping[Any, Any], keys: Iterable[Any]) -> Iterator[Any]:
+    """Yield a mapping's values, without those that fail to load. The script may never ask for them.
+
+    Args:
+        mapping: A batch, or a part of one, such as an open `.npz` file.
+        keys: Which values to read, in order.
+    """
+    for key in keys:
+        try:
+            value = mapping[key]
+        except Exception:
+            continue
+        yield value
+
+
 def _attributes(value: Any) -> dict[str, Any]:
     attributes = {}
     for base in type(value).__mro__:
@@ -64,8 +100,14 @@ def _is_private_state(owner: type, name: str) -> bool:
     """Other classes, such as graph batches, do keep data in private attributes. Only a cache's name rules one out."""
     if not name.startswith("_"):
         return False
+    return _is_from_standard_library(owner) or name == "_hash" or "cache" in name
+
+
+def _is_from_standard_library(owner: type) -> bool:
+    """A class that is made at run time, as a batch of torch_geometric's is, names `abc` or `types` as its module."""
     package = owner.__module__.partition(".")[0]
-    return package in sys.stdlib_module_names or name == "_hash" or "cache" in name
+    is_defined_there = hasattr(sys.modules.get(owner.__module__), owner.__qualname__.partition(".")[0])
+    return package in sys.stdlib_module_names and is_defined_there
 
 
 def _is_cached_property(owner: type, name: str) -> bool:

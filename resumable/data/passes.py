@@ -17,6 +17,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from resumable.data import supervision
 from resumable.data.loader import Loader
 from resumable.data.loader_arguments import is_stream
+from resumable.data.object_contents import readable_values
 from resumable.data.omissions import EarlierBatches, Omissions, StandIns, neighbours_in
 from resumable.data.pass_start import PassStart, parts_of
 from resumable.data.torch_loaders import as_loader
@@ -328,7 +329,9 @@ def count_samples(item: Any) -> int:
     """How many samples an `item` has: the length of its first tensor, or else 1."""
     if isinstance(item, torch.Tensor | np.ndarray):
         return len(item) if item.ndim else 1
-    parts: Iterable[Any] = (
-        item if isinstance(item, list | tuple) else item.values() if isinstance(item, Mapping) else ()
-    )
+    parts: Iterable[Any] = ()
+    if isinstance(item, list | tuple):
+        parts = item
+    elif isinstance(item, Mapping):
+        parts = readable_values(item, item.keys())
     return next((count for count in map(count_samples, itertools.islice(parts, 8)) if count > 1), 1)

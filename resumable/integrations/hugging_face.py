@@ -15,7 +15,7 @@ import transformers
 from transformers.trainer_callback import ExportableState
 
 from resumable.data.cursor import Cursor
-from resumable.data.fingerprint import fingerprint
+from resumable.data.lazy_batches import harmless_fingerprint
 from resumable.data.pass_start import attributes_of
 from resumable.data.passes import StandIn, choose_pass
 from resumable.errors import ResumableError
@@ -220,7 +220,7 @@ class _Protection:
             "is_over": self._is_over,
             "has_stopped_early": self._is_over and trainer.state.global_step < trainer.state.max_steps,
             "data_at_start": self._cursor.capture_start() if self._cursor and not has_ended_epoch else {},
-            "next": None if self._next_batch is None else fingerprint(self._next_batch),
+            "next": None if self._next_batch is None else harmless_fingerprint(self._next_batch),
         }
         progress = {name: getattr(trainer.state, name) for name in _PROGRESS}
         return {

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from resumable.data.cursor import Cursor
-from resumable.data.fingerprint import fingerprint
+from resumable.data.lazy_batches import harmless_fingerprint
 from resumable.data.passes import StandIn, choose_pass
 from resumable.errors import ResumableError
 from resumable.integrations import lightning_state
@@ -141,7 +141,7 @@ class _Protection:
         position = {
             "is_over": self._is_over,
             "data_at_start": [[*key, cursor.capture_start()] for key, cursor in self._cursors.items()],
-            "next": None if self._fetched is None else fingerprint(self._batch),
+            "next": None if self._fetched is None else harmless_fingerprint(self._batch),
         }
         return {"position": position, "trainer": self._rewound or lightning_state.capture(self._trainer)}
 

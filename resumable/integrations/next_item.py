@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from resumable.data.fingerprint import Fingerprint, fingerprint, same_core
+from resumable.data.fingerprint import Fingerprint, same_core
+from resumable.data.lazy_batches import harmless_fingerprint
 from resumable.integrations.session import Session
 
 
@@ -15,7 +16,8 @@ def require_same_item(session: Session, saved: Fingerprint | None, item: Any, wh
         item: The item as it has been drawn now.
         what: Names it for the user.
     """
-    is_same = saved is None or same_core(saved, fingerprint(item))
+    present = harmless_fingerprint(item) if saved else None
+    is_same = saved is None or present is None or same_core(saved, present)
     permission = session.lifecycle.launch.settings.permission
     is_explained = any(key.startswith("data.") for key in session.state.changes)
     is_explained |= any(map(permission.covers, ("seed", "ranks", "batch_size")))

@@ -2,9 +2,10 @@
 
 import math
 from collections import deque
+from typing import Any
 
 from resumable.data import rereading
-from resumable.data.fingerprint import fingerprint
+from resumable.data.lazy_batches import harmless_fingerprints
 from resumable.data.pool.patience import ATTEMPTS
 from resumable.data.pool.pool import Pool
 from resumable.data.pool.worker import WorkerLost
@@ -132,7 +133,7 @@ class LaneWorkers:
         for number, (place, known) in enumerate(recent):
             worker.ask(_NEXT_READ if number else place)
             again: Read = worker.answer()
-            if again.failure or fingerprint(again.loaded.batch) != fingerprint(known.loaded.batch):
+            if again.failure or not _are_same(again.loaded.batch, known.loaded.batch):
                 recent.clear()
                 self._pool.renew(lane)  # Loading the state has changed this worker's copy of the stream.
                 return False
@@ -148,3 +149,8 @@ class LaneWorkers:
             f"The last time, it {lost.what}.{lost.advice}"
         )
         return Failure(message, trace="")
+
+
+def _are_same(batch: Any, other: Any) -> bool:
+    first, second = harmless_fingerprints([batch, other])
+    return first is not None and first == second

@@ -8,8 +8,9 @@ from typing import Any
 
 from torch.utils.data._utils.pin_memory import pin_memory
 
-from resumable.data.fingerprint import Fingerprint, fingerprint
+from resumable.data.fingerprint import Fingerprint
 from resumable.data.forked_call import call_in_forks
+from resumable.data.lazy_batches import harmless_fingerprints
 from resumable.data.streams.lane import LaneReader
 from resumable.data.streams.lane_workers import LaneWorkers, batches_proving
 from resumable.data.streams.records import Key, Place, Read, Stream, StreamLayout
@@ -111,7 +112,8 @@ class Lanes:
 
     def _try_state(self, lane: int, proof: Any) -> bool:
         # With no tolerance, as the price of a doubt is only that the lane is read again.
-        return self.first_batches(lane, proof["count"], proof["batch_size"]) == proof["batches"]
+        present = self.first_batches(lane, proof["count"], proof["batch_size"])
+        return None not in present and present == proof["batches"]
 
     def _reader(self, stream: Stream) -> LaneReader:
         return LaneReader(stream, self._layout, self._key, self._world, self.places, self.next_lane)
@@ -138,5 +140,7 @@ class Lanes:
 
 
 def fingerprints(reads: Iterable[Read]) -> list[Fingerprint | None]:
-    """A fingerprint of the batch of each of some `reads`. None for one that has failed."""
-    return [None if read.failure else fingerprint(read.loaded.batch) for read in reads]
+    """A fingerprint of the batch of each of some `reads`. None for one that has failed or cannot be read."""
+    reads = list(reads)
+    found = iter(harmless_fingerprints([read.loaded.batch for read in reads if not read.failure]))
+    return [None if read.failure else next(found) for read in reads]

@@ -12,13 +12,13 @@ from typing import Any
 
 import torch
 
-from resumable.data.fingerprint import steady_part
+from resumable.data.fingerprint import fingerprint, steady_part
 from resumable.data.forked_call import call_in_fork, call_in_forks
 from resumable.data.own_attributes import left_as_it_is
 from resumable.data.source import Sharing, differs_by_rank
 from resumable.data.step_sizes import MicroBatches
 from resumable.data.streams import libraries
-from resumable.data.streams.lanes import Lanes, fingerprints
+from resumable.data.streams.lanes import Lanes
 from resumable.data.streams.records import Key, Stream, StreamLayout
 from resumable.data.workers import AlreadyBatched
 from resumable.distributed.process_group import World
@@ -127,7 +127,7 @@ def _beginnings(stream: Stream, layout: StreamLayout, key: Key, world: World, ep
             kind="unrepeatable_stream",
         )
     # Something beside the data, such as the time that loading took, is new in every batch.
-    return [[_roughly(batch) for batch in batches] for batches in (first, *second)]
+    return [list(map(_without_unsteady_parts, batches, first, again)) for batches in (first, *second)]
 
 
 def _beginnings_here(stream: Stream, layout: StreamLayout, lanes: Lanes, epoch: int | None) -> list[Any]:
@@ -142,8 +142,23 @@ def _beginnings_here(stream: Stream, layout: StreamLayout, lanes: Lanes, epoch: 
         if epoch is not None:
             forward_epoch(stream.dataset, epoch)
         reads = lanes.take(layout.common_reads * len(lanes.places))
-    by_lane = [[read for read in reads if read.lane == lane] for lane in range(len(lanes.places))]
-    return [fingerprints(own[: layout.common_reads]) for own in by_lane[:2]]
+        by_lane = [[read for read in reads if read.lane == lane] for lane in range(len(lanes.places))]
+        # These batches are thrown away, so even a lazy one may be read here.
+        return [
+            [None if read.failure else fingerprint(read.loaded.batch) for read in own[: layout.common_reads]]
+            for own in by_lane[:2]
+        ]
+
+
+def _without_unsteady_parts(batch: Any, first: Any, again: Any) -> list[Any]:
+    """Roughly a `batch`'s fingerprint, with those parts of its objects that two loads, `first` and `again`, share."""
+    parts = zip(_extra_parts(batch), _extra_parts(first), _extra_parts(again), strict=False)
+    return [*_roughly(batch), *(own for own, one, other in parts if one == other)]
+
+
+def _extra_parts(batch: Any) -> list[Any]:
+    extra = batch.get("extra")
+    return [extra["exact"], *extra["floats"]] if extra else []
 
 
 def _roughly(batch: Any) -> list[Any]:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from resumable.data.cursor import Cursor
-from resumable.data.fingerprint import fingerprint
+from resumable.data.lazy_batches import harmless_fingerprint
 from resumable.data.passes import Pass, PassKeys
 from resumable.objects.control_flow import ForLoop, for_loop_at, instruction_of
 from resumable.objects.frames import is_generator
@@ -202,7 +202,7 @@ class Level:
             "first": self.data.first,
         }
         if self.item is not NO_ITEM:
-            stored["next"] = fingerprint(self.item)
+            stored["next"] = harmless_fingerprint(self.item)
             if not self.data.can_seek and is_storable(self.item):  # Drawing it again may give another.
                 stored["item"] = self.item
         return stored

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from resumable.data.fingerprint import fingerprint, same
+from resumable.data.fingerprint import same
+from resumable.data.lazy_batches import harmless_fingerprint
 from resumable.distributed.process_group import agreed
 from resumable.errors import DamagedBundle, ResumableError
 from resumable.history.checkpoints import Checkpoints
@@ -131,7 +132,8 @@ class WayBack:
         what = f"the next item of the loop in {level.site.line}"
         expected = saved.get("next") if level.item is not NO_ITEM else None
         if expected and "item" in saved:
-            if not same(expected, fingerprint(level.item)):
+            present = harmless_fingerprint(level.item)
+            if present and not same(expected, present):
                 note = f"NOT EXACT, unless its items depend on the training: drawn again, {what} is another."
                 session.plan.notes = [*session.plan.notes, note]
             level.item = saved["item"]
