@@ -88,6 +88,7 @@ def test_the_whole_report_runs_on_the_simulated_device(tmp_path):
 def test_failed_and_skipped_tests_are_on_the_page(tmp_path, monkeypatch):
     Path("conftest.py").write_text(DEVICE_OPTION)
     Path("test_some.py").write_text(SOME_TESTS)
+    monkeypatch.setattr(gpu_report, "cores", lambda: 1)  # Each worker takes seconds to start.
     monkeypatch.setattr(gpu_report, "run_apart", lambda name, *_: Result(name, name))
     with pytest.raises(SystemExit, match=r"These failed: the tests\.$"):
         gpu_report.main(["--device", "sim", "--out", "page.md", "--tests", "test_some.py"])

@@ -15,7 +15,9 @@ import resumable as rs
 from resumable.data.fingerprint import fingerprint, same_core
 from resumable.data.lazy_batches import harmless_fingerprint
 from resumable.data.passes import count_samples
+from resumable.distributed.seeding import seed_host
 from tests.support import protected, resuming
+from tests.support.cases import exhaustive
 from tests.support.ranks import on_ranks, rank
 
 
@@ -92,17 +94,19 @@ class Rows(IterableDataset):
         return iter(resuming.rows())
 
 
-EVERY_KIND = pytest.mark.parametrize(
-    "kind",
-    [
-        AugmentedAtEachRead,
-        AugmentedOnce,
-        WithUnreadableValue,
-        AugmentingDict,
-        AugmentingUserDict,
-        WithOwnGenerator,
-        behind_a_proxy,
-    ],
+KINDS = [
+    AugmentedAtEachRead,
+    AugmentedOnce,
+    WithUnreadableValue,
+    AugmentingDict,
+    AugmentingUserDict,
+    WithOwnGenerator,
+    behind_a_proxy,
+]
+EVERY_KIND = pytest.mark.parametrize("kind", KINDS)
+# Each save forks, so `make test` trains on these alone. Every kind's fingerprint is tested further down.
+TRAINED_KINDS = pytest.mark.parametrize(
+    "kind", [kind if kind in (AugmentedAtEachRead, AugmentedOnce) else exhaustive(kind) for kind in KINDS]
 )
 
 
@@ -110,7 +114,8 @@ def loss(model, batch):
     return model(batch["x"]).square().mean()
 
 
-@EVERY_KIND
+@pytest.mark.slow
+@TRAINED_KINDS
 @pytest.mark.parametrize("data", [resuming.rows, Rows])
 def test_fit_is_exact(tmp_path, kind, data):
     def script(path, stops):
@@ -121,7 +126,8 @@ def test_fit_is_exact(tmp_path, kind, data):
     resuming.assert_exact(script, tmp_path)
 
 
-@EVERY_KIND
+@pytest.mark.slow
+@TRAINED_KINDS
 @pytest.mark.parametrize("is_generator", [False, True])
 def test_a_protected_loop_is_exact(tmp_path, kind, is_generator):
     def script(path):
@@ -180,6 +186,18 @@ def test_a_fingerprint_depends_on_the_data_alone(kind):
     augmented(rows[0])
     assert harmless_fingerprint(kind(rows[:2])) == first
     assert not same_core(harmless_fingerprint(kind(rows[2:4])), first)
+
+
+@EVERY_KIND
+def test_a_fingerprint_leaves_the_batch_as_it_was(kind):
+    def first_read(before):
+        seed_host("test")
+        batch = kind(list(resuming.rows(2)))
+        before(batch)
+        seed_host("step")
+        return batch["x"]
+
+    assert torch.equal(first_read(harmless_fingerprint), first_read(lambda batch: None))
 
 
 def test_a_wrapper_keeps_the_fingerprint_that_stored_runs_have():
