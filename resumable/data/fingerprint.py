@@ -117,7 +117,7 @@ class _Summary:
     """Collects the "exact" and "floats" keys of a fingerprint."""
 
     def __init__(self, reads_lazy_parts: bool) -> None:
-        self.lacks_lazy_parts = False
+        self.lacks_lazy_parts = False  # Whether a lazy part was met and left unread.
         self.other_count = 0  # How many values were given to `add_other`.
         self._reads_lazy_parts = reads_lazy_parts
         self._exact = xxhash.xxh3_64()

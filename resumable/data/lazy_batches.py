@@ -35,7 +35,7 @@ def harmless_fingerprints(batches: Sequence[Any]) -> list[Fingerprint | None]:
 
 
 def _seeded_fingerprint(batch: Any) -> Fingerprint:
-    """The batch must draw the same numbers at the save and at the resume, whatever was drawn before."""
+    """In the child, fingerprint a lazy batch under fixed seeds, so that a save and a resume see the same values."""
     seed_host("fingerprint")
     OwnGenerators([("batch", batch)], patterns=(), lent={}).seed("fingerprint")
     return fingerprint(batch)

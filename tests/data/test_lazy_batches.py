@@ -1,4 +1,4 @@
-"""Batches that are mappings, and compute or load a value only when it is asked for."""
+"""Batches that compute or load a value only when it is asked for, or that keep their data in objects."""
 
 import random
 import time

@@ -151,7 +151,13 @@ def _beginnings_here(stream: Stream, layout: StreamLayout, lanes: Lanes, epoch: 
 
 
 def _without_unsteady_parts(batch: Any, first: Any, again: Any) -> list[Any]:
-    """Roughly a `batch`'s fingerprint, with those parts of its objects that two loads, `first` and `again`, share."""
+    """Reduce a fingerprint to the parts that can be compared between lanes and ranks.
+
+    Args:
+        batch: The fingerprint to reduce.
+        first: That of the first lane's batch at the same place.
+        again: That of a second load of `first`. A part in which the two differ, such as a time, is left out.
+    """
     parts = zip(_extra_parts(batch), _extra_parts(first), _extra_parts(again), strict=False)
     return [*_roughly(batch), *(own for own, one, other in parts if one == other)]
 
